@@ -1,0 +1,1 @@
+"""A torch.distributed backend that is fast, never silently wrong, and never hangs."""
