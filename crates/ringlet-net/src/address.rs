@@ -1,0 +1,317 @@
+//! The address that a rank gives its peers, and the listener on it.
+//!
+//! The address comes from the routing table, never from what the host's own name resolves to,
+//! which is often 127.0.1.1. Nothing here sends a packet to a peer.
+
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs, UdpSocket};
+use std::ops::RangeInclusive;
+
+use ringlet_work::{Error, Result};
+use socket2::{Domain, Socket, Type};
+
+/// An address of this host.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Choice {
+    /// Where peers can reach this rank.
+    pub ip: IpAddr,
+    /// Where it came from, as a phrase such as `the default route, on eth0`.
+    pub why: String,
+}
+
+/// Picks this rank's address from the first of these that gives one:
+///
+/// 1. `interface`: a name, or a list with commas, of which the first with an address counts.
+/// 2. The route to `store_host`, unless that is loopback.
+/// 3. The route to one of `remote_peers` that is not loopback.
+/// 4. Loopback, if the store is there.
+/// 5. The default route.
+/// 6. Loopback.
+pub fn choose(
+    interface: Option<&str>,
+    store_host: Option<&str>,
+    remote_peers: &[IpAddr],
+) -> Result<Choice> {
+    choose_on(&Kernel, interface, store_host, remote_peers)
+}
+
+/// A non-blocking listener on `ip` alone: on the first free one of `ports`, else on any port.
+pub fn listen(ip: IpAddr, ports: Option<RangeInclusive<u16>>) -> Result<TcpListener> {
+    let failed = |cause: &dyn std::fmt::Display| Error::system(format!("listen on {ip}"), cause);
+    let Some(ports) = ports else { return listen_at((ip, 0).into()).map_err(|e| failed(&e)) };
+    for port in ports.clone() {
+        match listen_at((ip, port).into()) {
+            Err(error) if error.kind() == ErrorKind::AddrInUse => {}
+            other => return other.map_err(|e| failed(&format_args!("port {port}: {e}"))),
+        }
+    }
+    Err(failed(&format_args!(
+        "every port from {} to {} is taken. Each rank on a host needs one: widen the port range",
+        ports.start(),
+        ports.end()
+    )))
+}
+
+fn listen_at(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    // A restarted job must get its ports back while the old connections are in TIME_WAIT.
+    socket.set_reuse_address(address.port() != 0)?;
+    socket.bind(&address.into())?;
+    // The kernel cuts this down to `somaxconn`.
+    socket.listen(i32::MAX)?;
+    Ok(socket.into())
+}
+
+/// What the choice depends on, so that tests can describe any host.
+trait Network {
+    fn resolve(&self, host: &str) -> Vec<SocketAddr>;
+    /// The source address of a packet to `destination`.
+    fn route(&self, destination: SocketAddr) -> Option<IpAddr>;
+    /// Each address with the name of its interface.
+    fn addresses(&self) -> io::Result<Vec<(String, IpAddr)>>;
+    /// The interfaces that default routes leave by, best first.
+    fn default_interfaces(&self) -> Vec<String>;
+}
+
+fn choose_on(
+    network: &impl Network,
+    interface: Option<&str>,
+    store_host: Option<&str>,
+    remote_peers: &[IpAddr],
+) -> Result<Choice> {
+    let routed = by_route(network, store_host, remote_peers);
+    let names: Vec<_> =
+        interface.unwrap_or("").split(',').map(str::trim).filter(|name| !name.is_empty()).collect();
+    let addresses =
+        || network.addresses().map_err(|cause| Error::system("list the network interfaces", cause));
+    if !names.is_empty() {
+        return by_name(&addresses()?, &names, routed.map(|choice| choice.ip));
+    }
+    if let Some(choice) = routed {
+        return Ok(choice);
+    }
+    let addresses = addresses()?;
+    let by_default = network.default_interfaces().into_iter().find_map(|name| {
+        let ip = best_of(&addresses, &name, None)?;
+        Some(Choice { ip, why: format!("the default route, on {name}") })
+    });
+    Ok(by_default.unwrap_or_else(|| Choice {
+        ip: Ipv4Addr::LOCALHOST.into(),
+        why: "loopback, for want of a default route".into(),
+    }))
+}
+
+fn by_route(network: &impl Network, store_host: Option<&str>, peers: &[IpAddr]) -> Option<Choice> {
+    let source = |to| network.route(to).filter(|ip| is_portable(*ip));
+    let to_store = store_host.and_then(|host| {
+        let ip = network.resolve(host).into_iter().find_map(source)?;
+        Some(Choice { ip, why: format!("the route to the store's host, {host}") })
+    });
+    if to_store.as_ref().is_some_and(|choice| !choice.ip.is_loopback()) {
+        return to_store;
+    }
+    // Other ranks on the store's host have come up with loopback too, which says nothing.
+    let remote = peers.iter().map(IpAddr::to_canonical).filter(|peer| !peer.is_loopback());
+    let mut to_peers = remote.filter_map(|peer| {
+        let ip = source((peer, ANY_PORT).into()).filter(|ip| !ip.is_loopback())?;
+        Some(Choice { ip, why: format!("the route to the peer at {peer}") })
+    });
+    to_peers.next().or(to_store)
+}
+
+fn by_name(all: &[(String, IpAddr)], names: &[&str], routed: Option<IpAddr>) -> Result<Choice> {
+    let refuse = |name: &str| {
+        let usable = all.iter().filter(|(_, ip)| is_portable(*ip));
+        let list: Vec<_> = usable.map(|(name, ip)| format!("{name} ({ip})")).collect();
+        Error::Value(format!(
+            "this host has no network interface {name:?} with an IPv4 address or an IPv6 address \
+             that is not link-local. Set RINGLET_SOCKET_IFNAME to one of: {}",
+            list.join(", ")
+        ))
+    };
+    let choices = names.iter().map(|name| {
+        let ip = best_of(all, name, routed).ok_or_else(|| refuse(name))?;
+        Ok(Choice { ip, why: format!("the interface that was asked for, {name}") })
+    });
+    Ok(choices.collect::<Result<Vec<_>>>()?.swap_remove(0))
+}
+
+/// Of an interface's addresses: the one that routing picks, else one of its family, else IPv4.
+fn best_of(all: &[(String, IpAddr)], interface: &str, routed: Option<IpAddr>) -> Option<IpAddr> {
+    let wants_v6 = routed.is_some_and(|ip| ip.is_ipv6() && !ip.is_loopback());
+    let own = all.iter().filter(|(name, ip)| name == interface && is_portable(*ip));
+    own.map(|(_, ip)| *ip).min_by_key(|ip| (Some(*ip) != routed, ip.is_ipv6() != wants_v6))
+}
+
+/// A link-local IPv6 address means nothing without a scope, which differs from host to host.
+fn is_portable(ip: IpAddr) -> bool {
+    !ip.is_unspecified() && !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
+}
+
+/// Routing needs a port, and any will do.
+const ANY_PORT: u16 = 9;
+
+struct Kernel;
+
+impl Network for Kernel {
+    fn resolve(&self, host: &str) -> Vec<SocketAddr> {
+        let host = host.trim().trim_start_matches('[').trim_end_matches(']');
+        (host, ANY_PORT).to_socket_addrs().map(Iterator::collect).unwrap_or_default()
+    }
+
+    fn route(&self, mut destination: SocketAddr) -> Option<IpAddr> {
+        destination.set_ip(destination.ip().to_canonical());
+        let any: IpAddr = match destination {
+            SocketAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+            SocketAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+        };
+        // Connecting a datagram socket only looks the route up.
+        let socket = UdpSocket::bind((any, 0)).ok()?;
+        socket.connect(destination).ok()?;
+        Some(socket.local_addr().ok()?.ip())
+    }
+
+    fn addresses(&self) -> io::Result<Vec<(String, IpAddr)>> {
+        let all = if_addrs::get_if_addrs()?;
+        Ok(all.into_iter().map(|interface| (interface.name.clone(), interface.ip())).collect())
+    }
+
+    fn default_interfaces(&self) -> Vec<String> {
+        let table = |name| std::fs::read_to_string(format!("/proc/thread-self/net/{name}"));
+        default_interfaces(
+            &table("route").unwrap_or_default(),
+            &table("ipv6_route").unwrap_or_default(),
+        )
+    }
+}
+
+/// Reads the kernel's two routing tables: IPv4 before IPv6, and then by metric.
+fn default_interfaces(v4: &str, v6: &str) -> Vec<String> {
+    let zero = |field: &str| field.bytes().all(|digit| digit == b'0');
+    let mut routes = Vec::new();
+    for line in v4.lines().chain(v6.lines()) {
+        match line.split_whitespace().collect::<Vec<_>>()[..] {
+            [name, _, _, _, _, _, metric, mask, _, _, _] if zero(mask) => {
+                routes.push((4, metric.parse().ok(), name));
+            }
+            [_, prefix, _, _, _, metric, _, _, _, name] if zero(prefix) => {
+                routes.push((6, u32::from_str_radix(metric, 16).ok(), name));
+            }
+            _ => {}
+        }
+    }
+    routes.sort_unstable();
+    // The kernel keeps its "unreachable" routes on loopback.
+    routes.into_iter().filter(|route| route.2 != "lo").map(|route| route.2.to_owned()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Has loopback, `eth0` with the default route, `ib0`, and `ll0` with a link-local address.
+    struct Host;
+
+    fn ip(text: &str) -> IpAddr {
+        text.parse().unwrap()
+    }
+
+    impl Network for Host {
+        fn resolve(&self, host: &str) -> Vec<SocketAddr> {
+            let found = if host == "myself" { Ok(ip("127.0.1.1")) } else { host.parse() };
+            found.into_iter().map(|ip| (ip, ANY_PORT).into()).collect()
+        }
+
+        fn route(&self, to: SocketAddr) -> Option<IpAddr> {
+            let table = [
+                ("127.", "127.0.0.1"),
+                ("192.0.2.", "192.0.2.1"),
+                ("198.51.100.", "198.51.100.1"),
+                ("2001:", "2001:db8::1"),
+                ("fe80:", "fe80::1"),
+            ];
+            let to = to.ip().to_string();
+            table.iter().find(|(net, _)| to.starts_with(net)).map(|(_, source)| ip(source))
+        }
+
+        fn addresses(&self) -> io::Result<Vec<(String, IpAddr)>> {
+            let all = [
+                ("lo", "127.0.0.1"),
+                ("eth0", "192.0.2.1"),
+                ("ib0", "2001:db8::1"),
+                ("ib0", "198.51.100.1"),
+                ("ll0", "fe80::1"),
+            ];
+            Ok(all.map(|(name, address)| (name.to_owned(), ip(address))).to_vec())
+        }
+
+        fn default_interfaces(&self) -> Vec<String> {
+            vec!["ll0".into(), "eth0".into()]
+        }
+    }
+
+    fn chosen(interface: Option<&str>, store: Option<&str>, peers: &[&str]) -> String {
+        let peers: Vec<_> = peers.iter().map(|peer| ip(peer)).collect();
+        choose_on(&Host, interface, store, &peers).unwrap().ip.to_string()
+    }
+
+    #[test]
+    fn the_route_to_the_store_decides() {
+        assert_eq!(chosen(None, Some("198.51.100.7"), &["192.0.2.9"]), "198.51.100.1");
+        assert_eq!(chosen(Some(""), Some("2001:db8::7"), &[]), "2001:db8::1");
+    }
+
+    #[test]
+    fn on_the_stores_host_a_remote_peer_decides() {
+        let peers = ["127.0.0.1", "::ffff:127.0.0.1", "203.0.113.1", "198.51.100.7"];
+        assert_eq!(chosen(None, Some("myself"), &peers), "198.51.100.1");
+        assert_eq!(chosen(None, Some("myself"), &peers[..2]), "127.0.0.1");
+    }
+
+    #[test]
+    fn without_a_usable_store_address_the_default_route_decides() {
+        for store in [None, Some("fe80::7"), Some("unknown")] {
+            assert_eq!(chosen(None, store, &[]), "192.0.2.1");
+        }
+    }
+
+    #[test]
+    fn an_interface_wins_and_follows_the_stores_family() {
+        assert_eq!(chosen(Some("ib0, eth0"), Some("192.0.2.7"), &[]), "198.51.100.1");
+        assert_eq!(chosen(Some("ib0"), Some("2001:db8::7"), &[]), "2001:db8::1");
+    }
+
+    #[test]
+    fn an_unusable_interface_lists_the_others() {
+        for names in ["eth9", "eth0,eth9", "ll0"] {
+            let error = choose_on(&Host, Some(names), None, &[]).unwrap_err().to_string();
+            assert!(error.contains("one of: lo (127.0.0.1), eth0 (192.0.2.1), ib0"), "{error}");
+        }
+    }
+
+    #[test]
+    fn routing_tables_give_their_default_interfaces() {
+        let v4 = "Iface Destination Gateway Flags RefCnt Use Metric Mask MTU Window IRTT\n\
+                  wlan0 00000000 010200C0 0003 0 0 600 00000000 0 0 0\n\
+                  ib0 006433C6 00000000 0001 0 0 0 00FFFFFF 0 0 0\n\
+                  eth0 00000000 010200C0 0003 0 0 100 00000000 0 0 0";
+        let v6 = "0 00 0 00 0 ffffffff 1 0 00200200 lo\n0 00 0 00 1 00000400 1 0 00000003 eth6";
+        assert_eq!(default_interfaces(v4, v6), ["eth0", "wlan0", "eth6"]);
+    }
+
+    #[test]
+    fn the_kernel_knows_loopback() {
+        assert_eq!(choose(Some("lo"), None, &[]).unwrap().ip, ip("127.0.0.1"));
+        assert_eq!(choose(None, Some("127.0.1.1"), &[]).unwrap().ip, ip("127.0.0.1"));
+    }
+
+    #[test]
+    fn a_used_up_port_range_is_named() {
+        let first = listen(ip("127.0.0.1"), None).unwrap();
+        let taken = first.local_addr().unwrap();
+        assert_eq!(taken.ip(), ip("127.0.0.1"));
+        assert_eq!(first.accept().unwrap_err().kind(), ErrorKind::WouldBlock);
+        let error = listen(taken.ip(), Some(taken.port()..=taken.port())).unwrap_err();
+        assert!(error.to_string().contains(&format!("from {0} to {0} is taken", taken.port())));
+    }
+}

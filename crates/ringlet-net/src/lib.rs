@@ -1,0 +1,3 @@
+//! Collectives between hosts.
+
+pub mod address;
