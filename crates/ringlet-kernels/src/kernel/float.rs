@@ -1,0 +1,121 @@
+//! Kernels for the floats that accumulate in float32.
+
+use std::marker::PhantomData;
+
+use super::{Kernel, Recipe};
+use crate::Op;
+use crate::format::Format;
+use crate::vector::{NAN, SIGN, Vector};
+
+/// SUM and AVG.
+pub(super) const SUM: u8 = 0;
+pub(super) const PREMUL_SUM: u8 = 1;
+pub(super) const PRODUCT: u8 = 2;
+/// MIN, and MAX as the negated MIN of the negated sources.
+pub(super) const EXTREME: u8 = 3;
+
+/// Folds `N` vectors at a time.
+#[derive(Clone, Copy)]
+pub(super) struct Float<V, F, const N: usize, const OP: u8> {
+    format: F,
+    scale: Scale,
+    flip: u32,
+    vector: PhantomData<V>,
+}
+
+/// What becomes of a sum. The numbers are float32 bits.
+#[derive(Clone, Copy)]
+enum Scale {
+    Keep,
+    Multiply(u32),
+    Divide(u32),
+}
+
+impl Scale {
+    #[inline(always)]
+    fn dividing_by(divisor: f32) -> Self {
+        // Multiplying is faster, and gives the same bits where the reciprocal is exact.
+        let power_of_two = divisor.is_normal() && divisor.to_bits() << 9 == 0;
+        if power_of_two {
+            Self::Multiply(divisor.recip().to_bits())
+        } else {
+            Self::Divide(divisor.to_bits())
+        }
+    }
+}
+
+/// `array::map` takes a closure, which would not be compiled for the kernel's instruction set.
+macro_rules! map {
+    ($block:expr, |$vector:ident| $body:expr) => {{
+        let mut block = $block;
+        for slot in &mut block {
+            let $vector = *slot;
+            *slot = $body;
+        }
+        block
+    }};
+}
+
+impl<V: Vector, F: Format, const N: usize, const OP: u8> Kernel for Float<V, F, N, OP> {
+    type Block = [V; N];
+    const BYTES: usize = N * V::LANES * F::SIZE;
+
+    #[inline(always)]
+    fn new(&Recipe { dtype, op, divisor }: &Recipe) -> Self {
+        Self {
+            format: F::new(dtype),
+            scale: if op == Op::Avg { Scale::dividing_by(divisor as f32) } else { Scale::Keep },
+            flip: if op == Op::Max { SIGN } else { 0 },
+            vector: PhantomData,
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load(self, src: *const u8) -> [V; N] {
+        // SAFETY: the caller's promise.
+        let block: [V; N] = unsafe { self.format.load_block(src) };
+        if OP == EXTREME { map!(block, |x| x.xor(self.flip)) } else { block }
+    }
+
+    #[inline(always)]
+    fn weigh(self, block: [V; N], factors: &[f64], source: usize) -> [V; N] {
+        if OP != PREMUL_SUM {
+            return block;
+        }
+        let factor = (factors[source] as f32).to_bits();
+        map!(block, |x| x.fmul(factor))
+    }
+
+    #[inline(always)]
+    fn combine(self, mut earlier: [V; N], later: [V; N]) -> [V; N] {
+        for i in 0..N {
+            earlier[i] = match OP {
+                PRODUCT => earlier[i].fmul(later[i]),
+                EXTREME => earlier[i].fmin(later[i]),
+                _ => earlier[i].fadd(later[i]),
+            };
+        }
+        earlier
+    }
+
+    #[inline(always)]
+    fn finish(self, block: [V; N]) -> [V; N] {
+        let block = match OP {
+            SUM => match self.scale {
+                Scale::Keep => block,
+                Scale::Multiply(reciprocal) => map!(block, |x| x.fmul(reciprocal)),
+                Scale::Divide(divisor) => map!(block, |x| x.fdiv(divisor)),
+            },
+            EXTREME => map!(block, |x| x.xor(self.flip)),
+            _ => block,
+        };
+        // Which NaN comes out of an instruction depends on the CPU and on the compiler.
+        if V::any_nan(&block) { map!(block, |x| x.replace(x.is_nan(), NAN)) } else { block }
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, block: [V; N], dst: *mut u8) {
+        // SAFETY: the caller's promise. `finish` has left no NaN with a payload.
+        unsafe { self.format.store_block(block, dst) }
+    }
+}

@@ -1,0 +1,204 @@
+//! Kernels for bool, the integers and float64, as arrays that the compiler vectorises.
+//!
+//! Signed integers use the unsigned kernels wherever the bits come out the same.
+
+use std::marker::PhantomData;
+
+use bytemuck::Pod;
+
+use super::{Kernel, Recipe};
+use crate::{DType, Op};
+
+/// An op on one element.
+pub(super) trait Rule<T>: Copy {
+    fn new(recipe: &Recipe) -> Self;
+    fn combine(self, earlier: T, later: T) -> T;
+
+    #[inline(always)]
+    fn enter(self, value: T) -> T {
+        value
+    }
+
+    #[inline(always)]
+    fn weigh(self, value: T, _factors: &[f64], _source: usize) -> T {
+        value
+    }
+
+    #[inline(always)]
+    fn leave(self, value: T) -> T {
+        value
+    }
+}
+
+/// Applies a rule to `N` elements at a time.
+#[derive(Clone, Copy)]
+pub(super) struct Plain<T, R, const N: usize>(R, PhantomData<T>);
+
+impl<T: Pod, R: Rule<T>, const N: usize> Kernel for Plain<T, R, N> {
+    type Block = [T; N];
+    const BYTES: usize = size_of::<[T; N]>();
+
+    #[inline(always)]
+    fn new(recipe: &Recipe) -> Self {
+        Self(R::new(recipe), PhantomData)
+    }
+
+    #[inline(always)]
+    unsafe fn load(self, src: *const u8) -> [T; N] {
+        // SAFETY: the caller's promise, and any bits are a `T`.
+        let mut block = unsafe { src.cast::<[T; N]>().read_unaligned() };
+        for value in &mut block {
+            *value = self.0.enter(*value);
+        }
+        block
+    }
+
+    #[inline(always)]
+    fn weigh(self, mut block: [T; N], factors: &[f64], source: usize) -> [T; N] {
+        for value in &mut block {
+            *value = self.0.weigh(*value, factors, source);
+        }
+        block
+    }
+
+    #[inline(always)]
+    fn combine(self, mut earlier: [T; N], later: [T; N]) -> [T; N] {
+        for i in 0..N {
+            earlier[i] = self.0.combine(earlier[i], later[i]);
+        }
+        earlier
+    }
+
+    #[inline(always)]
+    fn finish(self, mut block: [T; N]) -> [T; N] {
+        for value in &mut block {
+            *value = self.0.leave(*value);
+        }
+        block
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, block: [T; N], dst: *mut u8) {
+        // SAFETY: the caller's promise.
+        unsafe { dst.cast::<[T; N]>().write_unaligned(block) }
+    }
+}
+
+/// A rule's state: a mask or a divisor, if it needs one.
+macro_rules! declare {
+    ($($(#[$doc:meta])* $name:ident($state:ty);)*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy)]
+        pub(super) struct $name($state);
+    )*};
+}
+
+declare! {
+    Sum(());
+    Product(());
+    /// MIN and MAX, as the unsigned MIN after flipping the bits that make the orders agree.
+    Extreme(u64);
+    Avg(f64);
+    PremulSum(());
+    /// BOR, and BAND as the complement of the BOR of the complements.
+    Bitwise(u8);
+    BXor(());
+    /// Or on bool, and likewise and.
+    Logical(u8);
+    /// Exclusive or on bool.
+    Parity(());
+}
+
+macro_rules! rule {
+    ($name:ident<$t:ty>($recipe:pat => $state:expr), |$a:ident, $b:ident| $combine:expr
+        $(, $step:ident |$this:pat, $x:ident| $body:expr)*) => {
+        impl Rule<$t> for $name {
+            #[inline(always)]
+            fn new($recipe: &Recipe) -> Self {
+                Self($state)
+            }
+
+            #[inline(always)]
+            fn combine(self, $a: $t, $b: $t) -> $t {
+                $combine
+            }
+
+            $(#[inline(always)]
+            fn $step(self, $x: $t) -> $t {
+                let Self($this) = self;
+                $body
+            })*
+        }
+    };
+}
+
+macro_rules! integer_rules {
+    ($($t:ty, $signed:ty;)*) => {$(
+        rule!(Sum<$t>(_ => ()), |a, b| a.wrapping_add(b));
+        rule!(Product<$t>(_ => ()), |a, b| a.wrapping_mul(b));
+        rule!(Extreme<$t>(recipe => order_mask(recipe)), |a, b| a.min(b),
+            enter |mask, x| x ^ mask as $t,
+            leave |mask, x| x ^ mask as $t);
+        rule!(Avg<$t>(recipe => recipe.divisor), |a, b| a.wrapping_add(b),
+            leave |divisor, x| (u64::from(x) / (divisor as u64).max(1)) as $t);
+        rule!(Avg<$signed>(recipe => recipe.divisor), |a, b| a.wrapping_add(b),
+            leave |divisor, x| (i64::from(x) / (divisor as i64).max(1)) as $signed);
+    )*};
+}
+
+integer_rules! { u8, i8; u16, i16; u32, i32; u64, i64; }
+
+#[inline(always)]
+fn order_mask(&Recipe { dtype, op, .. }: &Recipe) -> u64 {
+    let signed = matches!(dtype, DType::I8 | DType::I16 | DType::I32 | DType::I64);
+    let sign_bit = u64::from(signed) << (8 * dtype.size() - 1);
+    if op == Op::Max { !sign_bit } else { sign_bit }
+}
+
+rule!(BXor<u8>(_ => ()), |a, b| a ^ b);
+rule!(Bitwise<u8>(recipe => if recipe.op == Op::BAnd { !0 } else { 0 }), |a, b| a | b,
+    enter |mask, x| x ^ mask,
+    leave |mask, x| x ^ mask);
+
+rule!(Parity<u8>(_ => ()), |a, b| a ^ b, enter |(), x| x.min(1));
+rule!(Logical<u8>(recipe => matches!(recipe.op, Op::Product | Op::Min | Op::BAnd).into()),
+    |a, b| a | b,
+    enter |mask, x| x.min(1) ^ mask,
+    leave |mask, x| x ^ mask);
+
+rule!(Sum<f64>(_ => ()), |a, b| a + b, leave |(), x| one_nan(x));
+rule!(Avg<f64>(recipe => recipe.divisor), |a, b| a + b, leave |divisor, x| one_nan(x / divisor));
+rule!(Product<f64>(_ => ()), |a, b| a * b, leave |(), x| one_nan(x));
+rule!(Extreme<f64>(recipe => u64::from(recipe.op == Op::Max) << 63),
+    // Each `if` gives its second operand on a tie or a NaN, so both orders keep NaN and -0.0.
+    |a, b| f64::from_bits((if a < b { a } else { b }).to_bits() | (if b < a { b } else { a }).to_bits()),
+    enter |mask, x| f64::from_bits(x.to_bits() ^ mask),
+    leave |mask, x| one_nan(f64::from_bits(x.to_bits() ^ mask)));
+
+impl Rule<f64> for PremulSum {
+    #[inline(always)]
+    fn new(_: &Recipe) -> Self {
+        Self(())
+    }
+
+    #[inline(always)]
+    fn weigh(self, value: f64, factors: &[f64], source: usize) -> f64 {
+        value * factors[source]
+    }
+
+    #[inline(always)]
+    fn combine(self, earlier: f64, later: f64) -> f64 {
+        earlier + later
+    }
+
+    #[inline(always)]
+    fn leave(self, value: f64) -> f64 {
+        one_nan(value)
+    }
+}
+
+/// Replaces any NaN with the quiet one that has no sign and no payload.
+#[inline(always)]
+pub(super) fn one_nan(value: f64) -> f64 {
+    f64::from_bits(if value.is_nan() { 0x7ff8 << 48 } else { value.to_bits() })
+}

@@ -1,0 +1,129 @@
+//! The safe face of the reductions.
+
+use crate::float_mode::DefaultFloatMode;
+use crate::fold::Fold;
+use crate::kernel::Recipe;
+use crate::{DType, InstructionSet, Op};
+
+/// An op that makes no sense for a type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{op} is not defined for {dtype}, which {}", alternatives(*dtype))]
+pub struct Unsupported {
+    /// The op that was asked for.
+    pub op: Op,
+    /// The type that does not take it.
+    pub dtype: DType,
+}
+
+fn alternatives(dtype: DType) -> String {
+    let names: Vec<_> = Op::ALL.into_iter().filter(|op| op.accepts(dtype)).map(Op::name).collect();
+    match names.split_last() {
+        Some((last, rest)) => format!("takes {} and {last}", rest.join(", ")),
+        None => "can be moved but not reduced".to_owned(),
+    }
+}
+
+/// One operand of a reduction.
+#[derive(Clone, Copy, Debug)]
+pub enum Source<'a> {
+    /// As many bytes as the destination has.
+    Bytes(&'a [u8]),
+    /// What the destination holds before the reduction.
+    Destination,
+}
+
+/// An op on a type that takes it.
+///
+/// ```
+/// use ringlet_kernels::{DType, Op, Reducer, Source};
+///
+/// let mut mine = [1, 200];
+/// let sources = [Source::Bytes(&[2, 100]), Source::Destination];
+/// Reducer::new(DType::U8, Op::Sum)?.reduce(&mut mine, &sources, &[]);
+/// assert_eq!(mine, [3, 44]);
+/// # Ok::<(), ringlet_kernels::Unsupported>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct Reducer {
+    dtype: DType,
+    op: Op,
+    divisor: Option<f64>,
+    instructions: InstructionSet,
+}
+
+impl Reducer {
+    /// Fails unless [`Op::accepts`] the type.
+    #[inline]
+    pub fn new(dtype: DType, op: Op) -> Result<Self, Unsupported> {
+        if !op.accepts(dtype) {
+            return Err(Unsupported { op, dtype });
+        }
+        Ok(Self { dtype, op, divisor: None, instructions: InstructionSet::best() })
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The op.
+    pub fn op(&self) -> Op {
+        self.op
+    }
+
+    /// Sets what [`Op::Avg`] divides the sum by, in place of the number of sources.
+    ///
+    /// Floats cast it to their accumulator. Integers take its whole part, and at least 1.
+    #[must_use]
+    pub fn with_divisor(self, divisor: f64) -> Self {
+        Self { divisor: Some(divisor), ..self }
+    }
+
+    /// Runs on `instructions` in place of the best that the CPU has. The results are the same.
+    #[must_use]
+    pub fn with_instruction_set(self, instructions: InstructionSet) -> Self {
+        Self { instructions, ..self }
+    }
+
+    /// Sets each element of `dst` to the fold of the sources' elements, in list order.
+    ///
+    /// [`Op::PremulSum`] multiplies each source by its entry in `factors`, cast to the accumulator.
+    /// Other ops ignore `factors`. On bool, any byte but 0 is true, and the result is 0 or 1.
+    ///
+    /// # Panics
+    ///
+    /// If there is no source, the slices differ in length or end within an element, or
+    /// [`Op::PremulSum`] has not one factor a source.
+    #[inline]
+    pub fn reduce(&self, dst: &mut [u8], sources: &[Source<'_>], factors: &[f64]) {
+        self.run(dst, None, sources, factors);
+    }
+
+    /// Like [`Self::reduce`], and stores the result in `copy` too, in the same pass.
+    #[inline]
+    pub fn reduce_and_copy(
+        &self,
+        dst: &mut [u8],
+        copy: &mut [u8],
+        sources: &[Source<'_>],
+        factors: &[f64],
+    ) {
+        self.run(dst, Some(copy), sources, factors);
+    }
+
+    fn run(&self, dst: &mut [u8], copy: Option<&mut [u8]>, sources: &[Source], factors: &[f64]) {
+        let Self { dtype, op, instructions, .. } = *self;
+        // The size of every type that can be reduced is a power of two.
+        assert!(dst.len() & (dtype.size() - 1) == 0, "the destination ends within an element");
+        let factors = if op == Op::PremulSum {
+            assert_eq!(factors.len(), sources.len(), "PREMUL_SUM needs one factor a source");
+            factors
+        } else {
+            &[]
+        };
+        let divisor = self.divisor.unwrap_or(sources.len() as f64);
+        let recipe = Recipe { dtype, op, divisor };
+        let _mode = DefaultFloatMode::enter();
+        Fold::new(&recipe, dst, copy, sources, factors).run(instructions);
+    }
+}

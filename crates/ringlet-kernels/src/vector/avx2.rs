@@ -1,0 +1,95 @@
+//! Eight lanes, with AVX2 and F16C.
+
+use std::arch::x86_64::{_mm256_castps_si256 as bits, _mm256_castsi256_ps as floats, *};
+
+use super::{Operand, Routine, Vector};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Avx2(__m256i);
+
+impl Vector for Avx2 {
+    const LANES: usize = 8;
+    type Mask = __m256i;
+
+    #[target_feature(enable = "avx2,f16c")]
+    unsafe fn run<R: Routine>(args: &R::Args<'_>) {
+        // SAFETY: the caller's promise.
+        unsafe { R::run(args) }
+    }
+
+    #[inline(always)]
+    unsafe fn splat(bits: u32) -> Self {
+        // SAFETY: the caller's promise.
+        Self(unsafe { _mm256_set1_epi32(bits.cast_signed()) })
+    }
+
+    transfers! {
+        load_u32(src) => _mm256_loadu_si256(src.cast());
+        store_u32(v, dst) => _mm256_storeu_si256(dst.cast(), v);
+        load_u16(src) => _mm256_cvtepu16_epi32(_mm_loadu_si128(src.cast()));
+        store_u16(v, dst) => _mm_storeu_si128(dst.cast(), pack(v));
+        load_u8(src) => _mm256_cvtepu8_epi32(_mm_loadu_si64(src));
+        store_u8(v, dst) => _mm_storeu_si64(dst, _mm_packus_epi16(pack(v), pack(v)));
+        load_f16(src) => bits(_mm256_cvtph_ps(_mm_loadu_si128(src.cast())));
+        store_f16(v, dst) => {
+            _mm_storeu_si128(dst.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(floats(v)))
+        };
+    }
+
+    lanewise! {
+        and(a, b) => _mm256_and_si256(a, b);
+        or(a, b) => _mm256_or_si256(a, b);
+        xor(a, b) => _mm256_xor_si256(a, b);
+        add(a, b) => _mm256_add_epi32(a, b);
+        min(a, b) => _mm256_min_epu32(a, b);
+        shl(a, b) => _mm256_sllv_epi32(a, b);
+        shr(a, b) => _mm256_srlv_epi32(a, b);
+        with_low_half(a, b) => _mm256_blend_epi16::<0b0101_0101>(a, b);
+        fadd(a, b) => bits(_mm256_add_ps(floats(a), floats(b)));
+        fmul(a, b) => bits(_mm256_mul_ps(floats(a), floats(b)));
+        fdiv(a, b) => bits(_mm256_div_ps(floats(a), floats(b)));
+        // The instruction gives its second operand on a tie or a NaN, so take both orders.
+        fmin(a, b) => {
+            let (a, b) = (floats(a), floats(b));
+            bits(_mm256_or_ps(_mm256_min_ps(a, b), _mm256_min_ps(b, a)))
+        };
+    }
+
+    #[inline(always)]
+    fn equals(self, value: u32) -> __m256i {
+        // SAFETY: `self` exists, so the CPU has the instructions.
+        unsafe { _mm256_cmpeq_epi32(self.0, value.like(self).0) }
+    }
+
+    #[inline(always)]
+    fn exceeds(self, value: u32) -> __m256i {
+        // SAFETY: `self` exists, so the CPU has the instructions.
+        unsafe { _mm256_cmpgt_epi32(self.0, value.like(self).0) }
+    }
+
+    #[inline(always)]
+    fn replace(self, mask: __m256i, other: impl Operand<Self>) -> Self {
+        // SAFETY: `self` exists, so the CPU has the instructions.
+        Self(unsafe { _mm256_blendv_epi8(self.0, other.like(self).0, mask) })
+    }
+
+    #[inline(always)]
+    fn any_nan<const N: usize>(vectors: &[Self; N]) -> bool {
+        let mut any = 0.like(vectors[0]);
+        // SAFETY: a vector exists, so the CPU has the instructions.
+        unsafe {
+            for i in 0..N.div_ceil(2) {
+                let (a, b) = (floats(vectors[i].0), floats(vectors[N - 1 - i].0));
+                any = any.or(Self(bits(_mm256_cmp_ps::<_CMP_UNORD_Q>(a, b))));
+            }
+            _mm256_movemask_ps(floats(any.0)) != 0
+        }
+    }
+}
+
+/// Eight 32-bit lanes as eight 16-bit lanes.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn pack(v: __m256i) -> __m128i {
+    _mm_packus_epi32(_mm256_castsi256_si128(v), _mm256_extracti128_si256::<1>(v))
+}
