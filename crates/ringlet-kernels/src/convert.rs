@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use bytemuck::pod_read_unaligned as read;
 
 use crate::float_mode::DefaultFloatMode;
-use crate::format::{BF16, E8M0, F16, F32, Float8, Format};
+use crate::format::{BF16, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, E8M0, F16, F32, Format};
 use crate::instruction_set::with_vector;
 use crate::vector::{NAN, Routine, SIGN, Scalar, Vector};
 use crate::{DType, InstructionSet};
@@ -66,37 +66,33 @@ impl InstructionSet {
     }
 
     fn convert<const WIDEN: bool>(self, dtype: DType, src: &[u8], dst: &mut [u8]) {
-        if dtype.accumulator() == dtype {
-            return dst.copy_from_slice(src);
-        }
         match dtype {
-            DType::BF16 => self.convert_format::<BF16, WIDEN>(dtype, src, dst),
-            DType::F16 | DType::Complex32 => self.convert_format::<F16, WIDEN>(dtype, src, dst),
-            DType::F8E8M0 => self.convert_format::<E8M0, WIDEN>(dtype, src, dst),
-            _ => self.convert_format::<Float8, WIDEN>(dtype, src, dst),
+            DType::BF16 => self.convert_format::<BF16, WIDEN>(src, dst),
+            DType::F16 | DType::Complex32 => self.convert_format::<F16, WIDEN>(src, dst),
+            DType::F8E8M0 => self.convert_format::<E8M0, WIDEN>(src, dst),
+            DType::F8E4M3 => self.convert_format::<E4M3, WIDEN>(src, dst),
+            DType::F8E4M3Fnuz => self.convert_format::<E4M3FNUZ, WIDEN>(src, dst),
+            DType::F8E5M2 => self.convert_format::<E5M2, WIDEN>(src, dst),
+            DType::F8E5M2Fnuz => self.convert_format::<E5M2FNUZ, WIDEN>(src, dst),
+            _ => dst.copy_from_slice(src),
         }
     }
 
-    fn convert_format<F: Format, const WIDEN: bool>(
-        self,
-        dtype: DType,
-        src: &[u8],
-        dst: &mut [u8],
-    ) {
+    fn convert_format<F: Format, const WIDEN: bool>(self, src: &[u8], dst: &mut [u8]) {
         if WIDEN {
-            self.cast::<F, F32>(dtype, src, dst);
+            self.cast::<F, F32>(src, dst);
         } else {
-            self.cast::<F32, F>(dtype, src, dst);
+            self.cast::<F32, F>(src, dst);
         }
     }
 
-    fn cast<From: Format, To: Format>(self, dtype: DType, src: &[u8], dst: &mut [u8]) {
+    fn cast<From: Format, To: Format>(self, src: &[u8], dst: &mut [u8]) {
         let count = src.len() / From::SIZE;
         assert!(
             src.len() == count * From::SIZE && dst.len() == count * To::SIZE,
             "the slices do not hold the same whole number of elements"
         );
-        let args = Elements { dtype, src: src.as_ptr(), dst: dst.as_mut_ptr(), count };
+        let args = Elements { src: src.as_ptr(), dst: dst.as_mut_ptr(), count };
         let _mode = DefaultFloatMode::enter();
         // SAFETY: an `InstructionSet` shows that the CPU has it, and both slices hold `count`.
         with_vector!(self, V => unsafe { V::run::<Cast<V, From, To>>(&args) });
@@ -105,7 +101,6 @@ impl InstructionSet {
 
 /// Both pointers are valid for `count` elements of their formats.
 struct Elements {
-    dtype: DType,
     src: *const u8,
     dst: *mut u8,
     count: usize,
@@ -133,8 +128,8 @@ unsafe fn cast_range<V: Vector, From: Format, To: Format>(
     start: usize,
     end: usize,
 ) {
-    let Elements { dtype, src, dst, .. } = *args;
-    let (from, to) = (From::new(dtype), To::new(dtype));
+    let Elements { src, dst, .. } = *args;
+    let (from, to) = (From::default(), To::default());
     for index in (start..end).step_by(V::LANES) {
         // SAFETY: the caller promises a whole vector of elements at `index`.
         unsafe {

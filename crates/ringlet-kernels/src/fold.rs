@@ -73,7 +73,9 @@ impl<'a> Fold<'a> {
             // SAFETY: an `InstructionSet` shows that the CPU has it, and `done` is the end of the
             // last whole block.
             unsafe {
-                self.blocks(kernel, 0..done);
+                if done > 0 {
+                    self.blocks(kernel, 0..done);
+                }
                 if self.len - done > few {
                     return self.padded(kernel, done..self.len);
                 }
@@ -88,7 +90,7 @@ impl<'a> Fold<'a> {
     /// # Safety
     ///
     /// Here and below: the CPU can run `kernel`, and `bytes` lies within `len`.
-    #[inline]
+    #[inline(always)]
     unsafe fn blocks(&self, kernel: Compiled, bytes: Range<usize>) {
         // SAFETY: the caller's promise. One group needs no room for accumulators.
         unsafe {
@@ -122,7 +124,8 @@ impl<'a> Fold<'a> {
     unsafe fn pass(&self, kernel: Compiled, first: usize, bytes: Range<usize>, kept: *mut u8) {
         let mut pointers = [ptr::null(); GROUP];
         let group = self.group(first);
-        for (pointer, source) in pointers.iter_mut().zip(group) {
+        for (i, pointer) in pointers.iter_mut().enumerate() {
+            let Some(source) = group.get(i) else { break };
             *pointer = self.address(source).wrapping_add(bytes.start);
         }
         let pass = Pass {

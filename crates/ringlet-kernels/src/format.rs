@@ -1,7 +1,6 @@
 //! How each float that accumulates in float32 moves between memory and vectors.
 #![allow(unsafe_code)]
 
-use crate::DType;
 use crate::minifloat::{Minifloat, decode_exponent, encode_exponent, round_off};
 use crate::vector::Vector;
 
@@ -9,11 +8,10 @@ use crate::vector::Vector;
 ///
 /// The CPU must have `V`'s instructions, and a pointer must be valid for as many elements as the
 /// vectors have lanes. A NaN that is stored must have no payload.
-pub(crate) trait Format: Copy {
+pub(crate) trait Format: Copy + Default {
     /// Bytes in an element.
     const SIZE: usize;
 
-    fn new(dtype: DType) -> Self;
     unsafe fn load<V: Vector>(self, src: *const u8) -> V;
     unsafe fn store<V: Vector>(self, value: V, dst: *mut u8);
 
@@ -42,16 +40,11 @@ pub(crate) trait Format: Copy {
 macro_rules! format_of {
     ($name:ident, $size:literal, |$src:ident| $load:expr, |$value:ident, $dst:ident| $store:expr
         $(, $($methods:tt)*)?) => {
-        #[derive(Clone, Copy)]
+        #[derive(Clone, Copy, Default)]
         pub(crate) struct $name;
 
         impl Format for $name {
             const SIZE: usize = $size;
-
-            #[inline(always)]
-            fn new(_: DType) -> Self {
-                Self
-            }
 
             #[inline(always)]
             unsafe fn load<V: Vector>(self, $src: *const u8) -> V {
@@ -105,34 +98,20 @@ format_of! {
                 self.store(block[0], dst);
             }
             for i in 0..N / 2 {
-                let (even, odd) = (round_off(block[2 * i], 16), round_off(block[2 * i + 1], 16));
-                odd.with_low_half(even.shr(16)).store_u32(dst.add(i * V::LANES * 4));
+                V::pack_bf16(block[2 * i], block[2 * i + 1]).store_u32(dst.add(i * V::LANES * 4));
             }
         }
     }
 }
 
-/// The four signed float8 types. They share their machine code, which keeps the build short.
-#[derive(Clone, Copy)]
-pub(crate) struct Float8(Minifloat);
-
-impl Format for Float8 {
-    const SIZE: usize = 1;
-
-    #[inline(always)]
-    fn new(dtype: DType) -> Self {
-        Self(Minifloat::float8(dtype))
-    }
-
-    #[inline(always)]
-    unsafe fn load<V: Vector>(self, src: *const u8) -> V {
-        // SAFETY: the caller's promise.
-        self.0.decode(unsafe { V::load_u8(src) })
-    }
-
-    #[inline(always)]
-    unsafe fn store<V: Vector>(self, value: V, dst: *mut u8) {
-        // SAFETY: the caller's promise.
-        unsafe { self.0.encode(value).store_u8(dst) }
-    }
+macro_rules! float8_formats {
+    ($($name:ident)*) => {$(
+        format_of! {
+            $name, 1,
+            |src| Minifloat::$name.decode(V::load_u8(src)),
+            |value, dst| Minifloat::$name.encode(value).store_u8(dst)
+        }
+    )*};
 }
+
+float8_formats!(E4M3 E4M3FNUZ E5M2 E5M2FNUZ);

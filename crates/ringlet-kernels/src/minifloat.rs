@@ -1,9 +1,8 @@
-//! Branch-free conversions between float32 and the floats with a narrower exponent.
+//! Conversions between float32 and the floats with a narrower exponent.
 //!
 //! A *code* is a narrow float's bits, in the low end of a lane. What overflow gives follows torch's
 //! casts: float8_e4m3fn saturates, float8_e5m2 has infinities, and the other float8s give NaN.
 
-use crate::DType;
 use crate::vector::{INFINITY, NAN, SIGN, Vector};
 
 /// Stands for a code that a format lacks. No lane holds it.
@@ -26,19 +25,11 @@ pub(crate) struct Minifloat {
 
 impl Minifloat {
     pub const F16: Self = Self::ieee(16, 10);
-    const E5M2: Self = Self::ieee(8, 2);
-    const E4M3: Self = Self { largest: 0x7e, overflow: 0x7e, infinity: ABSENT, ..Self::ieee(8, 3) };
-
-    /// The format of a signed float8 type.
-    #[inline(always)]
-    pub const fn float8(dtype: DType) -> Self {
-        match dtype {
-            DType::F8E4M3 => Self { nan: 0x7f, ..Self::E4M3 },
-            DType::F8E5M2 => Self { nan: 0x7f, ..Self::E5M2 },
-            DType::F8E4M3Fnuz => Self::E4M3.fnuz(),
-            _ => Self::E5M2.fnuz(),
-        }
-    }
+    pub const E5M2: Self = Self { nan: 0x7f, ..Self::ieee(8, 2) };
+    pub const E5M2FNUZ: Self = Self::E5M2.fnuz();
+    pub const E4M3: Self =
+        Self { largest: 0x7e, overflow: 0x7e, infinity: ABSENT, nan: 0x7f, ..Self::ieee(8, 3) };
+    pub const E4M3FNUZ: Self = Self::E4M3.fnuz();
 
     const fn ieee(width: u32, mantissa: u32) -> Self {
         let infinity = (1 << (width - 1)) - (1 << mantissa);
@@ -80,6 +71,12 @@ impl Minifloat {
         let magnitude = code.and(sign_bit - 1);
         let aligned = magnitude.shl(23 - self.mantissa);
         let normal = aligned.add((127 - self.bias) << 23);
+        let sign = code.xor(magnitude).shl(32 - self.width);
+        if let Some(only) = magnitude.only_lane()
+            && (1 << self.mantissa..=self.largest).contains(&only)
+        {
+            return normal.or(sign);
+        }
         // Give a subnormal a leading one, then take its value away again.
         let subnormal = aligned.add(self.smallest_normal()).fadd(self.smallest_normal() | SIGN);
         let finite = subnormal.replace(magnitude.exceeds((1 << self.mantissa) - 1), normal);
@@ -90,7 +87,7 @@ impl Minifloat {
         } else {
             finite.replace(code.equals(sign_bit), NAN)
         };
-        value.or(code.xor(magnitude).shl(32 - self.width))
+        value.or(sign)
     }
 
     /// Rounds to nearest, ties to even.
@@ -99,6 +96,13 @@ impl Minifloat {
         let dropped = 23 - self.mantissa;
         let magnitude = value.and(!SIGN);
         let normal = round_off(magnitude.add(((127 - self.bias) << 23).wrapping_neg()), dropped);
+        let sign = value.xor(magnitude).shr(32 - self.width);
+        let largest = (self.largest << dropped) + ((127 - self.bias) << 23);
+        if let Some(only) = magnitude.only_lane()
+            && (self.smallest_normal()..=largest).contains(&only)
+        {
+            return normal.shr(dropped).or(sign);
+        }
         // This power of two's last place is worth one subnormal step, so adding it does the rounding.
         let anchor = self.smallest_normal() + (dropped << 23);
         let subnormal = magnitude.fadd(anchor).add(anchor.wrapping_neg());
@@ -106,7 +110,7 @@ impl Minifloat {
             .replace(magnitude.exceeds(self.smallest_normal() - 1), normal.shr(dropped))
             .min(self.overflow)
             .replace(magnitude.exceeds(INFINITY), self.nan);
-        let signed = code.or(value.xor(magnitude).shr(32 - self.width));
+        let signed = code.or(sign);
         if self.signed_zero { signed } else { signed.replace(code.equals(0), 0) }
     }
 }

@@ -20,8 +20,8 @@ impl<F: Format> Kernel for ComplexProduct<F> {
     type Block = Portable<2>;
     const BYTES: usize = 2 * F::SIZE;
 
-    fn new(recipe: &Recipe) -> Self {
-        Self(F::new(recipe.dtype))
+    fn new(_: &Recipe) -> Self {
+        Self(F::default())
     }
 
     #[inline(always)]

@@ -59,11 +59,12 @@ macro_rules! map {
 impl<V: Vector, F: Format, const N: usize, const OP: u8> Kernel for Float<V, F, N, OP> {
     type Block = [V; N];
     const BYTES: usize = N * V::LANES * F::SIZE;
+    const HOT: bool = OP == SUM && F::SIZE > 1;
 
     #[inline(always)]
-    fn new(&Recipe { dtype, op, divisor }: &Recipe) -> Self {
+    fn new(&Recipe { op, divisor, .. }: &Recipe) -> Self {
         Self {
-            format: F::new(dtype),
+            format: F::default(),
             scale: if op == Op::Avg { Scale::dividing_by(divisor as f32) } else { Scale::Keep },
             flip: if op == Op::Max { SIGN } else { 0 },
             vector: PhantomData,

@@ -59,6 +59,8 @@ trait Kernel: Copy {
     type Block: Copy;
     /// Bytes of a source in a block.
     const BYTES: usize;
+    /// Whether the kernel is worth a second loop, for the fewest sources: there overhead counts most.
+    const HOT: bool = false;
 
     fn new(recipe: &Recipe) -> Self;
 
@@ -96,6 +98,23 @@ impl<K: Kernel> Routine for Walk<K> {
 
     #[inline(always)]
     unsafe fn run(pass: &Pass<'_>) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match *pass.sources {
+                // With the count and the nulls known to the compiler, the loop has next to no overhead.
+                [a, b] if K::HOT && pass.resume.is_null() && pass.suspend.is_null() => {
+                    let none = std::ptr::null_mut();
+                    Self::walk(&Pass { sources: &[a, b], resume: none, suspend: none, ..*pass });
+                }
+                _ => Self::walk(pass),
+            }
+        }
+    }
+}
+
+impl<K: Kernel> Walk<K> {
+    #[inline(always)]
+    unsafe fn walk(pass: &Pass<'_>) {
         let Pass { recipe, sources, factors, len, resume, suspend, dst, copy } = *pass;
         let kernel = K::new(recipe);
         let (resume, suspend) = (resume.cast::<K::Block>(), suspend.cast::<K::Block>());

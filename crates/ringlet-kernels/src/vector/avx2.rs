@@ -55,6 +55,18 @@ impl Vector for Avx2 {
         };
     }
 
+    /// Rounds all sixteen at once, in 16-bit lanes.
+    #[inline(always)]
+    fn pack_bf16(even: Self, odd: Self) -> Self {
+        let (kept, dropped) = (odd.with_low_half(even.shr(16)), odd.shl(16).with_low_half(even));
+        // Positive past the tie, and on it if `kept` is odd. A true comparison is -1.
+        let excess = dropped.or(kept.and(0x0001_0001)).xor(0x8000_8000);
+        // SAFETY: a vector exists, so the CPU has the instructions.
+        Self(unsafe {
+            _mm256_sub_epi16(kept.0, _mm256_cmpgt_epi16(excess.0, _mm256_setzero_si256()))
+        })
+    }
+
     #[inline(always)]
     fn equals(self, value: u32) -> __m256i {
         // SAFETY: `self` exists, so the CPU has the instructions.

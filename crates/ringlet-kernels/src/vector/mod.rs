@@ -47,6 +47,8 @@ pub(crate) use portable::{Portable, Scalar};
 #[cfg(target_arch = "x86_64")]
 pub(crate) use {avx2::Avx2, avx512::Avx512};
 
+use crate::minifloat::round_off;
+
 /// float32's sign bit.
 pub(crate) const SIGN: u32 = 1 << 31;
 /// float32's infinity.
@@ -117,6 +119,18 @@ pub(crate) trait Vector: Copy {
     fn replace(self, mask: Self::Mask, other: impl Operand<Self>) -> Self;
     /// Whether any lane of any vector is NaN.
     fn any_nan<const N: usize>(vectors: &[Self; N]) -> bool;
+
+    /// The lane, if there is just one: then a branch is cheaper than computing every case.
+    #[inline(always)]
+    fn only_lane(self) -> Option<u32> {
+        None
+    }
+
+    /// Rounds to bfloat16 and interleaves. A NaN must have no payload.
+    #[inline(always)]
+    fn pack_bf16(even: Self, odd: Self) -> Self {
+        round_off(odd, 16).with_low_half(round_off(even, 16).shr(16))
+    }
 
     #[inline(always)]
     fn is_nan(self) -> Self::Mask {

@@ -88,6 +88,11 @@ impl<const N: usize> Vector for Portable<N> {
     }
 
     #[inline(always)]
+    fn only_lane(self) -> Option<u32> {
+        (N == 1).then_some(self.0[0])
+    }
+
+    #[inline(always)]
     fn equals(self, value: u32) -> [bool; N] {
         self.0.map(|lane| lane == value)
     }
