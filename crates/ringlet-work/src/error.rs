@@ -71,6 +71,11 @@ impl Error {
         }
     }
 
+    /// What a caught panic becomes.
+    pub fn bug() -> Self {
+        Self::System("ringlet met a bug of its own; please report it with the lines above".into())
+    }
+
     /// A system call failed while the engine tried to do `what`.
     pub fn system(what: impl fmt::Display, cause: impl fmt::Display) -> Self {
         Self::System(format!("could not {what}: {cause}"))

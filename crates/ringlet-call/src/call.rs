@@ -1,0 +1,327 @@
+//! A checked call.
+
+use std::sync::Arc;
+
+use ringlet_kernels::{DType, Op, Reducer};
+use ringlet_work::{Error, Rank, Result};
+use smallvec::SmallVec;
+
+use crate::span::Piece;
+use crate::{Buffer, Device, Kind, Owner, Seat, Signature, Span, Stamp, fingerprint_of, overlap};
+
+/// A span for each rank, or none where this rank has no such side.
+pub type Spans<'a> = SmallVec<[Span<'a>; 8]>;
+
+/// This rank's factor in a PREMUL_SUM.
+#[derive(Clone)]
+pub enum Factor {
+    /// Known when the call is made.
+    Scalar(f64),
+    /// One real element on the call's device, read when the call runs.
+    Tensor(Arc<Buffer>),
+}
+
+/// All that a call reads, or all that it writes, as one sequence of bytes.
+#[derive(Clone, Default)]
+pub(crate) struct Side {
+    pieces: SmallVec<[Piece; 1]>,
+    pub(crate) len: usize,
+    /// Where each rank's part ends. Empty unless the side has a part for each rank.
+    ends: SmallVec<[usize; 8]>,
+}
+
+impl Side {
+    pub(crate) fn push(&mut self, piece: Piece) {
+        if piece.len > 0 {
+            let at = self.len;
+            self.len += piece.len;
+            self.pieces.push(Piece { at, ..piece });
+        }
+    }
+
+    pub(crate) fn cut(&mut self, lens: impl Iterator<Item = usize>) {
+        self.ends.extend(lens.scan(0, |end, len| {
+            *end += len;
+            Some(*end)
+        }));
+    }
+
+    fn whole(&self) -> Span<'_> {
+        Span::over(&self.pieces, 0..self.len)
+    }
+
+    /// The rank's part, or the whole of a side that is not cut.
+    fn part(&self, rank: Rank) -> Span<'_> {
+        let Some(&end) = self.ends.get(rank) else { return self.whole() };
+        Span::over(&self.pieces, rank.checked_sub(1).map_or(0, |before| self.ends[before])..end)
+    }
+
+    fn parts(&self) -> Spans<'_> {
+        (0..self.ends.len()).map(|rank| self.part(rank)).collect()
+    }
+
+    fn is_even(&self) -> bool {
+        self.ends.iter().zip(1..).all(|(&end, parts)| end == self.ends[0] * parts)
+    }
+
+    /// Each rank's part becomes that rank's parts of all `sides`, one after the other.
+    fn join<'a>(sides: impl Iterator<Item = &'a Self> + Clone) -> Self {
+        let mut joined = Self::default();
+        let parts = sides.clone().next().map_or(0, |side| side.ends.len());
+        for rank in 0..parts.max(1) {
+            for piece in sides.clone().flat_map(|side| side.part(rank).to_pieces()) {
+                joined.push(piece);
+            }
+            joined.ends.extend((parts > 0).then_some(joined.len));
+        }
+        joined
+    }
+}
+
+/// A call whose arguments have been checked. It keeps its memory alive.
+///
+/// Outputs never overlap one another. The input of this rank's own part may be the very span of
+/// that part's output; any other overlap is reported by [`Call::input_overlaps_output`].
+pub struct Call {
+    pub(crate) kind: Kind,
+    pub(crate) seat: Seat,
+    pub(crate) dtype: DType,
+    pub(crate) device: Device,
+    pub(crate) reducer: Option<Reducer>,
+    pub(crate) factor: Factor,
+    pub(crate) peer: Option<Rank>,
+    pub(crate) tag: i64,
+    pub(crate) input: Side,
+    pub(crate) output: Side,
+    /// A hash of the signatures of the calls that were coalesced into this one; else 0.
+    pub(crate) grouping: u64,
+    pub(crate) input_overlaps_output: bool,
+    pub(crate) is_shadow: bool,
+    pub(crate) owners: SmallVec<[Owner; 2]>,
+}
+
+impl Call {
+    /// What the call does.
+    pub fn kind(&self) -> Kind {
+        self.kind
+    }
+
+    /// The place in the group that the call was checked for.
+    pub fn seat(&self) -> Seat {
+        self.seat
+    }
+
+    /// The type of every buffer.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The device of every buffer; the CPU for a barrier.
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    /// The op and its kernel, if the call reduces.
+    pub fn reducer(&self) -> Option<Reducer> {
+        self.reducer
+    }
+
+    /// This rank's PREMUL_SUM factor; 1 for other ops.
+    pub fn factor(&self) -> &Factor {
+        &self.factor
+    }
+
+    /// The value of a factor that is on the host, as it is now.
+    pub fn read_factor(&self) -> f64 {
+        match &self.factor {
+            Factor::Scalar(value) => *value,
+            Factor::Tensor(buffer) => {
+                let mut element = vec![0; buffer.piece.len];
+                Span::over(std::slice::from_ref(&buffer.piece), 0..element.len())
+                    .read(&mut element);
+                ringlet_kernels::to_f64(buffer.dtype, &element).unwrap_or(f64::NAN)
+            }
+        }
+    }
+
+    /// The root, or the other end of a message. `None` on a receive means any rank.
+    pub fn peer(&self) -> Option<Rank> {
+        self.peer
+    }
+
+    /// The tag of a message.
+    pub fn tag(&self) -> i64 {
+        self.tag
+    }
+
+    /// All that the call reads: empty if nothing.
+    pub fn input(&self) -> Span<'_> {
+        self.input.whole()
+    }
+
+    /// All that the call writes: empty if nothing.
+    pub fn output(&self) -> Span<'_> {
+        self.output.whole()
+    }
+
+    /// The input's part for each rank.
+    pub fn inputs(&self) -> Spans<'_> {
+        self.input.parts()
+    }
+
+    /// The output's part for each rank.
+    pub fn outputs(&self) -> Spans<'_> {
+        self.output.parts()
+    }
+
+    /// Whether writing the output could spoil input that is still needed. An engine then works
+    /// from a copy of the input.
+    pub fn input_overlaps_output(&self) -> bool {
+        self.input_overlaps_output
+    }
+
+    /// The number of elements in `span`.
+    pub fn count_of(&self, span: Span<'_>) -> u64 {
+        span.len().checked_div(self.dtype.size()).unwrap_or(0) as u64
+    }
+
+    /// The size of the message: the larger of what this rank reads and what it writes.
+    pub fn bytes(&self) -> usize {
+        self.input.len.max(self.output.len)
+    }
+
+    /// In a pairwise call, the elements that this rank sends to `rank`, if it sends to it.
+    pub fn count_to(&self, rank: Rank) -> Option<u64> {
+        self.flows(self.seat.rank, rank).then(|| self.count_of(self.input.part(rank)))
+    }
+
+    /// In a pairwise call, the elements that this rank expects from `rank`, if it expects any.
+    pub fn count_from(&self, rank: Rank) -> Option<u64> {
+        self.flows(rank, self.seat.rank).then(|| self.count_of(self.output.part(rank)))
+    }
+
+    fn flows(&self, source: Rank, destination: Rank) -> bool {
+        match self.kind {
+            Kind::Gather => self.peer == Some(destination),
+            Kind::Scatter => self.peer == Some(source),
+            kind => kind.is_pairwise(),
+        }
+    }
+
+    /// What must be the same on every rank.
+    pub fn signature(&self) -> Signature {
+        let sizes_known = !self.kind.is_pairwise() && self.kind != Kind::Collect;
+        let has_data = self.kind != Kind::Barrier;
+        let cut = if self.input.ends.is_empty() { &self.output } else { &self.input };
+        let uneven = sizes_known && !cut.is_even();
+        let divided = uneven || self.grouping != 0 || self.tag != 0;
+        let ends = if uneven { &cut.ends[..] } else { &[] };
+        let count = self.bytes().checked_div(self.dtype.size()).unwrap_or(0) as u64;
+        Signature {
+            kind: self.kind,
+            dtype: has_data.then_some(self.dtype),
+            op: self.reducer.map(|reducer| reducer.op()),
+            root: self.peer,
+            count: (has_data && sizes_known).then_some(count),
+            division: if divided { fingerprint_of((ends, self.grouping, self.tag)) } else { 0 },
+            cuda: self.device != Device::Cpu,
+        }
+    }
+
+    /// This rank's claim about the call.
+    pub fn stamp(&self) -> Stamp {
+        let me = self.seat.rank;
+        let mut balance = 0u64;
+        for peer in 0..if self.kind.is_pairwise() { self.seat.size } else { 0 } {
+            let sent = self.count_to(peer).map_or(0, |count| fingerprint_of((me, peer, count)));
+            let due = self.count_from(peer).map_or(0, |count| fingerprint_of((peer, me, count)));
+            balance = balance.wrapping_add(sent).wrapping_sub(due);
+        }
+        Stamp { fingerprint: fingerprint_of(self.signature()), balance }
+    }
+
+    /// The same call with its memory let go, for an engine that only compares it between ranks.
+    /// Its spans must not be read or written.
+    #[must_use]
+    pub fn shadow(&self) -> Self {
+        Self { is_shadow: true, factor: Factor::Scalar(1.0), ..self.without_owners() }
+    }
+
+    /// Whether this is a [`Call::shadow`].
+    pub fn is_shadow(&self) -> bool {
+        self.is_shadow
+    }
+
+    fn without_owners(&self) -> Self {
+        let (input, output, factor) =
+            (self.input.clone(), self.output.clone(), self.factor.clone());
+        Self { input, output, factor, owners: SmallVec::new(), ..*self }
+    }
+
+    /// Joins the calls of one coalesced function, which share their kind, op and root, so that
+    /// all those of one element type become one exchange.
+    pub fn coalesce(calls: &[Arc<Self>]) -> Result<Vec<Arc<Self>>> {
+        let mut by_type: Vec<Vec<Arc<Self>>> = Vec::new();
+        for call in calls {
+            match by_type.iter_mut().find(|like| like[0].dtype == call.dtype) {
+                Some(like) => like.push(call.clone()),
+                None => by_type.push(vec![call.clone()]),
+            }
+        }
+        by_type.into_iter().map(Self::join).collect()
+    }
+
+    fn join(calls: Vec<Arc<Self>>) -> Result<Arc<Self>> {
+        let first = &calls[0];
+        let refuse = |complaint| Error::Value(format!("coalesced {}: {complaint}", first.kind));
+        let essence = |call: &Self| (call.kind, call.op(), call.peer, call.device, call.seat);
+        if calls.iter().any(|call| essence(call) != essence(first)) {
+            return Err(refuse("the calls differ in device, kind or op; make them apart".into()));
+        }
+        if calls.len() == 1 {
+            return Ok(first.clone());
+        }
+        let signatures: Vec<_> = calls.iter().map(|call| call.signature()).collect();
+        let mut joined = Self {
+            input: Side::join(calls.iter().map(|call| &call.input)),
+            output: Side::join(calls.iter().map(|call| &call.output)),
+            grouping: fingerprint_of(signatures),
+            ..first.without_owners()
+        };
+        joined.check_overlap().map_err(|complaint| refuse(format!("the output {complaint}")))?;
+        joined.owners.push(Box::new(calls));
+        Ok(Arc::new(joined))
+    }
+
+    fn op(&self) -> Option<Op> {
+        self.reducer.map(|reducer| reducer.op())
+    }
+
+    /// The input and the output of what this rank passes to itself, if it does.
+    pub(crate) fn own_parts(&self) -> Option<(Span<'_>, Span<'_>)> {
+        let (reads, writes) = self.kind.arity(self.peer == Some(self.seat.rank));
+        let both = reads != crate::kind::Arity::None && writes != crate::kind::Arity::None;
+        both.then(|| (self.input.part(self.seat.rank), self.output.part(self.seat.rank)))
+    }
+
+    /// Refuses an output that overlaps itself, and notes an input that overlaps the output.
+    pub(crate) fn check_overlap(&mut self) -> Result<(), &'static str> {
+        if overlap::repeats_memory(&self.output.pieces) {
+            return Err("overlaps itself: it holds the same memory twice, as an expanded tensor \
+                        or a repeated list entry does; give every element its own memory");
+        }
+        let me = self.seat.rank;
+        let in_place = self.own_parts().is_some_and(|(input, output)| input.is_same(&output));
+        self.input_overlaps_output = if !in_place {
+            overlap::may_meet(&self.input.pieces, &self.output.pieces)
+        } else if self.input.ends.is_empty() {
+            false
+        } else {
+            let for_peers = (0..self.seat.size).filter(|&rank| rank != me);
+            let rest: Vec<_> =
+                for_peers.flat_map(|rank| self.input.part(rank).to_pieces()).collect();
+            overlap::may_meet(&rest, &self.output.pieces)
+        };
+        Ok(())
+    }
+}

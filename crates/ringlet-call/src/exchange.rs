@@ -1,0 +1,81 @@
+//! A collective at the moment it runs on the CPU, and the transports that run one.
+
+use ringlet_kernels::Reducer;
+use ringlet_work::{Rank, Result, Watch};
+use smallvec::smallvec;
+
+use crate::{Call, Kind, Span, Spans, Stamp};
+
+/// A collective over host memory. It comes from a [`Call`], or from an engine that builds a
+/// larger collective out of smaller ones.
+///
+/// Each side has one span for each rank where [`Kind`] says so, else at most one. The input
+/// of this rank's own part may be the very span of its output; nothing else overlaps.
+#[derive(Clone, Debug)]
+pub struct Exchange<'a> {
+    /// Any kind but a message or [`Kind::Collect`].
+    pub kind: Kind,
+    /// This rank's claim.
+    pub stamp: Stamp,
+    /// Present if the kind reduces.
+    pub reducer: Option<Reducer>,
+    /// This rank's PREMUL_SUM factor.
+    pub factor: f64,
+    /// Meaningful if the kind has a root.
+    pub root: Rank,
+    /// What is read.
+    pub inputs: Spans<'a>,
+    /// What is written.
+    pub outputs: Spans<'a>,
+}
+
+impl<'a> Exchange<'a> {
+    /// A step that an engine takes on its own account, rooted at rank 0.
+    pub fn internal(kind: Kind, inputs: Spans<'a>, outputs: Spans<'a>) -> Self {
+        Self { kind, stamp: Stamp::INTERNAL, reducer: None, factor: 1.0, root: 0, inputs, outputs }
+    }
+
+    /// Only compares `stamp` between the ranks.
+    pub fn barrier(stamp: Stamp) -> Self {
+        Self { stamp, ..Self::internal(Kind::Barrier, Spans::new(), Spans::new()) }
+    }
+
+    /// `call`, now that its turn has come.
+    pub fn of(call: &'a Call) -> Self {
+        if call.is_shadow() {
+            return Self::barrier(call.stamp());
+        }
+        let side =
+            |parts: Spans<'a>, whole| if parts.is_empty() { smallvec![whole] } else { parts };
+        Self {
+            kind: call.kind(),
+            stamp: call.stamp(),
+            reducer: call.reducer(),
+            factor: call.read_factor(),
+            root: call.peer().unwrap_or(0),
+            inputs: side(call.inputs(), call.input()),
+            outputs: side(call.outputs(), call.output()),
+        }
+    }
+
+    /// The only input; empty where this rank has none.
+    pub fn input(&self) -> Span<'a> {
+        self.inputs.first().copied().unwrap_or_default()
+    }
+
+    /// The only output; empty where this rank has none.
+    pub fn output(&self) -> Span<'a> {
+        self.outputs.first().copied().unwrap_or_default()
+    }
+}
+
+/// Runs collectives among a fixed set of ranks, one at a time.
+pub trait Transport: Send {
+    /// Runs `exchange` and returns the merge of every rank's stamp, which is the same on all.
+    ///
+    /// The first step is the same whatever the exchange, so no rank returns before all have
+    /// entered. If the merged stamp is not unanimous, every rank stops after that step, the
+    /// outputs are undefined, and the transport is ready for the next exchange. After an error
+    /// it is not used again.
+    fn run(&mut self, exchange: &Exchange<'_>, watch: &mut dyn Watch) -> Result<Stamp>;
+}

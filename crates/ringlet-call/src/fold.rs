@@ -1,0 +1,74 @@
+//! One reduction step over spans: this rank's elements and its peers' bytes, into an output.
+#![allow(unsafe_code)]
+
+use ringlet_kernels::{Reducer, Source};
+use smallvec::SmallVec;
+
+use crate::Span;
+
+/// What a step reduces: `others` in order, with `own` inserted at `own_position`.
+#[derive(Clone, Copy)]
+pub struct Terms<'a> {
+    /// This rank's elements: the output itself, or disjoint from it.
+    pub own: Span<'a>,
+    /// How many of `others` come before `own`.
+    pub own_position: usize,
+    /// The peers' elements, packed.
+    pub others: &'a [&'a [u8]],
+    /// For PREMUL_SUM, a factor for each term, `own` included.
+    pub factors: &'a [f64],
+}
+
+/// Reduces spans of any layout. Contiguous ones are used where they lie; the rest pass through
+/// memory kept here, which grows to the longest step and no further.
+#[derive(Default)]
+pub struct Fold {
+    own: Vec<u8>,
+    result: Vec<u8>,
+}
+
+impl Fold {
+    /// Stores the reduction of `terms` in `output`, in `copy`, or in both.
+    pub fn run(
+        &mut self,
+        reducer: &Reducer,
+        terms: Terms<'_>,
+        output: Option<Span<'_>>,
+        copy: Option<&mut [u8]>,
+    ) {
+        let len = terms.own.len();
+        let in_place = output.is_some_and(|out| out.address().is_some() && out.is_same(&terms.own));
+        // SAFETY: the output is `own` or disjoint from it. If it is `own`, either `in_place`
+        // holds and no second slice is made, or it is strided and neither slice exists.
+        // `others` and `copy` are borrowed apart from any span. Both slices end with this call.
+        let (direct_own, direct_output) = unsafe {
+            let own = if in_place { None } else { terms.own.as_slice() };
+            (own, output.and_then(|out| out.as_mut_slice()))
+        };
+        let own = match direct_own {
+            _ if in_place => Source::Destination,
+            Some(bytes) => Source::Bytes(bytes),
+            None => {
+                self.own.resize(len, 0);
+                terms.own.read(&mut self.own);
+                Source::Bytes(&self.own)
+            }
+        };
+        let mut sources: SmallVec<[Source<'_>; 16]> =
+            terms.others.iter().map(|bytes| Source::Bytes(bytes)).collect();
+        sources.insert(terms.own_position, own);
+
+        match (direct_output, copy) {
+            (Some(out), Some(copy)) => reducer.reduce_and_copy(out, copy, &sources, terms.factors),
+            (Some(out), None) => reducer.reduce(out, &sources, terms.factors),
+            (None, copy) => {
+                let result = copy.unwrap_or_else(|| {
+                    self.result.resize(len, 0);
+                    &mut self.result
+                });
+                reducer.reduce(result, &sources, terms.factors);
+                output.inspect(|out| out.write(result));
+            }
+        }
+    }
+}

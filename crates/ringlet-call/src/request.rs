@@ -1,0 +1,265 @@
+//! A call as the user made it, and the checks that it passes before anything is sent.
+
+use ringlet_kernels::{DType, Op, Reducer};
+use ringlet_work::{Error, Rank, Result};
+use smallvec::SmallVec;
+
+use crate::call::{Call, Factor, Side};
+use crate::kind::Arity;
+use crate::{Buffer, Device, Kind, Owner};
+
+/// A rank's place in its group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Seat {
+    /// This rank.
+    pub rank: Rank,
+    /// The number of ranks.
+    pub size: usize,
+}
+
+/// A function of some front end: its kind, and what it calls its arguments, for errors to name.
+#[derive(Clone, Debug)]
+pub struct Form {
+    /// What the function does.
+    pub kind: Kind,
+    /// The argument that is written.
+    pub output: String,
+    /// The argument that is read.
+    pub input: String,
+    /// The argument that names the root or the peer.
+    pub peer: String,
+}
+
+/// The arrays on one side of a call.
+#[derive(Default)]
+pub enum Operand {
+    /// None.
+    #[default]
+    Absent,
+    /// One array; where the call has a part for each rank, it is cut evenly.
+    Whole(Buffer),
+    /// One array, cut along its first dimension into these numbers of rows.
+    Split(Buffer, Vec<i64>),
+    /// An array for each rank.
+    List(Vec<Buffer>),
+    /// As an input: the output's array, read and then overwritten.
+    InPlace,
+}
+
+/// A call's arguments, unchecked. Those that its kind has no use for on this rank are ignored.
+#[derive(Default)]
+pub struct Request {
+    /// What is written.
+    pub output: Operand,
+    /// What is read.
+    pub input: Operand,
+    /// The reduce op; SUM if absent.
+    pub op: Option<Op>,
+    /// This rank's factor for PREMUL_SUM.
+    pub factor: Option<Factor>,
+    /// The root, or the other end of a message. Absent on a receive, it means any rank.
+    pub peer: Option<i64>,
+    /// Matches a send to its receive. On a collective, one more thing that ranks must agree on.
+    pub tag: i64,
+}
+
+impl Request {
+    /// Checks all that one rank can check alone.
+    pub fn check(self, form: &Form, seat: Seat) -> Result<Call> {
+        let kind = form.kind;
+        let mut checker = Checker { form, seat, first: None, owners: SmallVec::new() };
+        let peer = checker.peer(self.peer)?;
+        let (reads, writes) = kind.arity(kind.is_rooted() && peer == Some(seat.rank));
+        let (input, output) = match self.input {
+            Operand::InPlace if writes == Arity::None => {
+                (checker.side(self.output, reads, &form.output, false)?, Side::default())
+            }
+            Operand::InPlace => {
+                let output = checker.side(self.output, writes, &form.output, true)?;
+                (if reads == Arity::None { Side::default() } else { output.clone() }, output)
+            }
+            input => (
+                checker.side(input, reads, &form.input, false)?,
+                checker.side(self.output, writes, &form.output, true)?,
+            ),
+        };
+        let (dtype, device) = checker.first.map_or((DType::U8, Device::Cpu), |(t, d, _)| (t, d));
+        let op = kind.reduces().then(|| self.op.unwrap_or(Op::Sum));
+        let mut call = Call {
+            kind,
+            seat,
+            dtype,
+            device,
+            reducer: op.map(|op| checker.reducer(dtype, op)).transpose()?,
+            factor: checker.factor(op, self.factor, device)?,
+            peer,
+            tag: self.tag,
+            input,
+            output,
+            grouping: 0,
+            input_overlaps_output: false,
+            is_shadow: false,
+            owners: SmallVec::new(),
+        };
+        checker.own_part(&call)?;
+        call.check_overlap().map_err(|complaint| checker.refuse(&form.output, complaint))?;
+        call.owners = checker.owners;
+        Ok(call)
+    }
+}
+
+struct Checker<'a> {
+    form: &'a Form,
+    seat: Seat,
+    /// The type, device and name of the first array, which all others must match.
+    first: Option<(DType, Device, &'a str)>,
+    owners: SmallVec<[Owner; 2]>,
+}
+
+impl<'a> Checker<'a> {
+    #[cold]
+    fn refuse(&self, argument: &str, complaint: impl std::fmt::Display) -> Error {
+        Error::Value(format!("{}: `{argument}` {complaint}", self.form.kind))
+    }
+
+    fn peer(&self, peer: Option<i64>) -> Result<Option<Rank>> {
+        let (kind, last) = (self.form.kind, self.seat.size - 1);
+        match peer {
+            _ if !kind.is_rooted() && !kind.is_message() => Ok(None),
+            None if kind == Kind::Recv => Ok(None),
+            None => Err(self.refuse(&self.form.peer, "is missing")),
+            Some(peer) => match Rank::try_from(peer) {
+                Ok(rank) if rank <= last => Ok(Some(rank)),
+                _ => Err(self.refuse(
+                    &self.form.peer,
+                    format!("is {peer}, but this group's ranks are 0 to {last}"),
+                )),
+            },
+        }
+    }
+
+    fn side(&mut self, from: Operand, arity: Arity, name: &'a str, written: bool) -> Result<Side> {
+        let size = self.seat.size;
+        let mut side = Side::default();
+        match (arity, from) {
+            (Arity::None, _) => {}
+            (Arity::One, Operand::Whole(buffer)) => self.admit(buffer, name, written, &mut side)?,
+            (Arity::PerRank, Operand::Whole(buffer)) => {
+                let count = buffer.count();
+                if count % size != 0 {
+                    let complaint = format!(
+                        "has {count} elements, which {size} ranks cannot share evenly; \
+                         pass a multiple of {size}"
+                    );
+                    return Err(self.refuse(name, complaint));
+                }
+                self.admit(buffer, name, written, &mut side)?;
+                side.cut(std::iter::repeat_n(side.len / size, size));
+            }
+            (Arity::PerRank, Operand::Split(buffer, rows)) => {
+                self.check_split(&buffer, &rows, name)?;
+                let row_bytes = buffer.piece.len.checked_div(buffer.rows).unwrap_or(0);
+                self.admit(buffer, name, written, &mut side)?;
+                side.cut(rows.iter().map(|&rows| rows as usize * row_bytes));
+            }
+            (Arity::PerRank, Operand::List(buffers)) => {
+                if buffers.len() != size {
+                    let complaint = format!(
+                        "has {} entries, but needs one for each of the group's {size} ranks",
+                        buffers.len()
+                    );
+                    return Err(self.refuse(name, complaint));
+                }
+                side.cut(buffers.iter().map(|buffer| buffer.piece.len));
+                for buffer in buffers {
+                    self.admit(buffer, name, written, &mut side)?;
+                }
+            }
+            (_, Operand::Absent | Operand::InPlace) => {
+                return Err(self.refuse(name, format!("is needed on rank {}", self.seat.rank)));
+            }
+            (Arity::One, _) => return Err(self.refuse(name, "must be one array, not a list")),
+        }
+        Ok(side)
+    }
+
+    fn check_split(&self, buffer: &Buffer, rows: &[i64], name: &str) -> Result<()> {
+        let total = rows.iter().try_fold(0usize, |sum, &n| sum.checked_add(n.try_into().ok()?));
+        if rows.len() == self.seat.size && total == Some(buffer.rows) {
+            return Ok(());
+        }
+        let complaint = format!(
+            "is {rows:?}, but must be {} sizes, none negative, that add up to the {} rows of \
+             `{name}`",
+            self.seat.size, buffer.rows
+        );
+        Err(self.refuse(&format!("{name}_split_sizes"), complaint))
+    }
+
+    fn admit(&mut self, buffer: Buffer, name: &'a str, written: bool, to: &mut Side) -> Result<()> {
+        let (dtype, device, first) = *self.first.get_or_insert((buffer.dtype, buffer.device, name));
+        if buffer.dtype != dtype {
+            return Err(Error::Type(format!(
+                "{}: `{name}` holds {}, but `{first}` holds {dtype}; convert them to one type",
+                self.form.kind, buffer.dtype
+            )));
+        }
+        if buffer.device != device {
+            let complaint = format!(
+                "is on {}, but `{first}` is on {device}; move them to one device",
+                buffer.device
+            );
+            return Err(self.refuse(name, complaint));
+        }
+        if written && !buffer.writable {
+            return Err(self.refuse(name, "is read-only; pass a writable array"));
+        }
+        to.push(buffer.piece);
+        self.owners.push(buffer.owner);
+        Ok(())
+    }
+
+    fn reducer(&self, dtype: DType, op: Op) -> Result<Reducer> {
+        Reducer::new(dtype, op)
+            .map_err(|why| Error::Type(format!("{}: bad `op`: {why}", self.form.kind)))
+    }
+
+    fn factor(&self, op: Option<Op>, factor: Option<Factor>, device: Device) -> Result<Factor> {
+        match factor {
+            _ if op != Some(Op::PremulSum) => Ok(Factor::Scalar(1.0)),
+            None => Err(self.refuse("op", "is PREMUL_SUM with no factor; give it one")),
+            Some(Factor::Tensor(buffer)) if buffer.count() != 1 => {
+                let count = buffer.count();
+                Err(self.refuse("op", format!("has a factor of {count} elements; pass one")))
+            }
+            Some(Factor::Tensor(buffer)) if buffer.device != device => {
+                let complaint = format!("has a factor on {}; move it to {device}", buffer.device);
+                Err(self.refuse("op", complaint))
+            }
+            Some(Factor::Tensor(buffer))
+                if !buffer.dtype.is_float() && !buffer.dtype.is_integer() =>
+            {
+                let dtype = buffer.dtype;
+                Err(self.refuse("op", format!("has a factor of {dtype}; pass a real number")))
+            }
+            Some(factor) => Ok(factor),
+        }
+    }
+
+    /// What this rank passes to itself must have one size on both sides.
+    fn own_part(&self, call: &Call) -> Result<()> {
+        let Some((input, output)) = call.own_parts() else { return Ok(()) };
+        if input.len() == output.len() {
+            return Ok(());
+        }
+        let complaint = format!(
+            "has room for {} elements from this rank (rank {} of {}), but `{}` gives it {}",
+            call.count_of(output),
+            self.seat.rank,
+            self.seat.size,
+            self.form.input,
+            call.count_of(input)
+        );
+        Err(self.refuse(&self.form.output, complaint))
+    }
+}

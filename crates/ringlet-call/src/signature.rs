@@ -1,0 +1,100 @@
+//! What ranks must agree on in a call, and the two words that they compare to find out.
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+
+use ringlet_kernels::{DType, Op};
+use ringlet_work::Rank;
+use serde::{Deserialize, Serialize};
+
+use crate::Kind;
+
+/// All of a collective that must be the same on every rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Signature {
+    /// What the call does.
+    pub kind: Kind,
+    /// Absent for a barrier.
+    pub dtype: Option<DType>,
+    /// Absent unless the call reduces.
+    pub op: Option<Op>,
+    /// Absent unless the call has a root.
+    pub root: Option<Rank>,
+    /// Elements in the whole message. Absent where not every rank knows it.
+    pub count: Option<u64>,
+    /// A hash of the list of sizes, where the call is uneven or coalesced; else 0.
+    pub division: u64,
+    /// Whether the buffers are in a GPU's memory.
+    pub cuda: bool,
+}
+
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let facts = [
+            self.count.map(|count| format!("{count} elements")),
+            self.dtype.map(|dtype| dtype.to_string()),
+            self.op.map(|op| op.to_string()),
+            self.root.map(|root| format!("root {root}")),
+            (self.division != 0).then(|| format!("sizes that hash to {:08x}", self.division >> 32)),
+            self.cuda.then(|| "cuda".to_owned()),
+        ];
+        write!(f, "{}({})", self.kind, facts.into_iter().flatten().collect::<Vec<_>>().join(", "))
+    }
+}
+
+/// One rank's claim about a call, or several ranks' claims merged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stamp {
+    /// A hash of the signature, never 0; 0 after merging stamps that differ.
+    pub fingerprint: u64,
+    /// Checksums of (source, destination, count), those sent minus those received.
+    pub balance: u64,
+}
+
+impl Stamp {
+    /// The stamp of a step that an engine takes on its own account, the same on every rank.
+    pub const INTERNAL: Self = Self { fingerprint: 1, balance: 0 };
+
+    /// Merges in any order, but each rank's stamp must be counted exactly once.
+    #[must_use]
+    pub fn merge(self, other: Self) -> Self {
+        let same = self.fingerprint == other.fingerprint;
+        Self {
+            fingerprint: if same { self.fingerprint } else { 0 },
+            balance: self.balance.wrapping_add(other.balance),
+        }
+    }
+
+    /// Whether the ranks made the same call, once all their stamps are merged.
+    pub fn is_unanimous(self) -> bool {
+        self.fingerprint != 0 && self.balance == 0
+    }
+}
+
+/// A hash that is the same in every process, and quick on a few integers. Never 0 or 1.
+pub fn fingerprint_of(value: impl Hash) -> u64 {
+    let mut mixer = Mixer(0x243F_6A88_85A3_08D3);
+    value.hash(&mut mixer);
+    mixer.finish().max(2)
+}
+
+/// std's hashers may change between Rust releases, and ranks must agree.
+struct Mixer(u64);
+
+impl Hasher for Mixer {
+    #[inline]
+    fn write(&mut self, bytes: &[u8]) {
+        for chunk in bytes.chunks(8) {
+            let mut word = [0; 8];
+            word[..chunk.len()].copy_from_slice(chunk);
+            // A bijection of the state, so inputs that differ in one word never collide.
+            let mixed = (self.0 ^ u64::from_le_bytes(word)).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+            let mixed = (mixed ^ (mixed >> 32)).wrapping_mul(0xD6E8_FEB8_6659_FD93);
+            self.0 = mixed ^ (mixed >> 29);
+        }
+    }
+
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}
