@@ -23,6 +23,21 @@ pub(crate) struct Layout {
     pub(crate) lazy: Lazy,
 }
 
+/// A stretch of a strided buffer, for an engine that copies it where the host cannot.
+#[derive(Clone, Debug)]
+pub struct Strides {
+    /// The buffer's address.
+    pub address: usize,
+    /// The stretch, in the buffer's index order.
+    pub bytes: Range<usize>,
+    /// Bytes that are contiguous.
+    pub run: usize,
+    /// The extent, in runs, and the stride, in bytes, of each dimension, innermost first.
+    pub dims: Vec<(usize, isize)>,
+    /// How to read the stored bits.
+    pub lazy: Lazy,
+}
+
 /// `count` runs of `len` bytes, the first at `offset` from the buffer's address.
 #[derive(Clone, Copy)]
 pub(crate) struct Row {
@@ -57,6 +72,11 @@ impl Layout {
             dims.push(Dim { extent: 1, stride: run as isize });
         }
         Some(Self { run, dims, dtype, lazy: geometry.lazy })
+    }
+
+    pub(crate) fn describe(&self, address: usize, bytes: Range<usize>) -> Strides {
+        let dims = self.dims.iter().map(|dim| (dim.extent, dim.stride)).collect();
+        Strides { address, bytes, run: self.run, dims, lazy: self.lazy }
     }
 
     /// Visits the memory behind `bytes` of the buffer's index order, in that order.

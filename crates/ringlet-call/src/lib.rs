@@ -22,6 +22,7 @@ pub use call::{Call, Factor, Spans};
 pub use exchange::{Exchange, Transport};
 pub use fold::{Fold, Terms};
 pub use kind::Kind;
+pub use layout::Strides;
 pub use mismatch::{Testimony, explain_mismatch};
 pub use request::{Form, Operand, Request, Seat};
 pub use ringlet_kernels::{DType, Op, Reducer};

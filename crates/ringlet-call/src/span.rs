@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::{ptr, slice};
 
 use crate::buffer::Lazy;
-use crate::layout::{Layout, Row};
+use crate::layout::{Layout, Row, Strides};
 
 /// A stretch of one buffer, placed in a longer sequence.
 #[derive(Clone, Debug)]
@@ -103,6 +103,13 @@ impl<'a> Span<'a> {
     /// The address, if this is plain contiguous memory.
     pub fn address(&self) -> Option<usize> {
         self.pieces.is_empty().then_some(self.start)
+    }
+
+    /// Where the bytes lie, if this is a stretch of one buffer that is not plain memory.
+    pub fn strides(&self) -> Option<Strides> {
+        let [piece] = self.pieces else { return None };
+        let skip = piece.skip + (self.start - piece.at);
+        Some(piece.layout.as_ref()?.describe(piece.address, skip..skip + self.len))
     }
 
     /// The part of each buffer that the span covers, in order.
