@@ -1,0 +1,267 @@
+//! A group's engine for one GPU, and the handle of what it has enqueued.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use ringlet_call::{Call, Device, Kind};
+use ringlet_work::{Deadline, Error, Interrupt, Rank, Result, Site, Work};
+use smallvec::SmallVec;
+
+use crate::ffi::{Gpu, Libraries, Stream};
+use crate::flight::{Flight, Hold};
+use crate::lane::{Batch, Lane};
+use crate::patience::poll;
+use crate::peers::Peers;
+use crate::plan::admit;
+use crate::watchdog::Watchdog;
+
+/// How a call is to be enqueued.
+#[derive(Clone, Copy, Debug)]
+pub struct Launch {
+    /// The caller's stream. The call comes after all that is on it now.
+    pub stream: Stream,
+    /// Whether to run beside `stream`, until [`Pending::order_before`], and not on it.
+    pub asynchronous: bool,
+    /// Whether the buffers come from an allocator, such as torch's, that gives freed memory only
+    /// to later work on `stream`. They are then let go as soon as `stream` is behind the call.
+    pub stream_ordered_memory: bool,
+    /// In place of the group's timeout.
+    pub timeout: Option<Duration>,
+}
+
+type Slot = Mutex<Option<Arc<Lane>>>;
+
+/// Runs one rank's calls on CUDA memory, for one group. Dropping it without [`Engine::close`]
+/// aborts what is unfinished.
+pub struct Engine {
+    dog: Arc<Watchdog>,
+    whole_group: Slot,
+    /// By the other rank.
+    pairs: Vec<Slot>,
+}
+
+impl Engine {
+    /// For the GPU with this ordinal. It does not wait for the peers.
+    pub fn new(libraries: &'static Libraries, ordinal: i32, peers: Box<dyn Peers>) -> Result<Self> {
+        libraries.check_process()?;
+        let pairs = (0..peers.seat().size).map(|_| Slot::default()).collect();
+        let dog = Watchdog::start(Gpu::get(libraries, ordinal)?, peers)?;
+        Ok(Self { dog, whole_group: Slot::default(), pairs })
+    }
+
+    /// The ordinal of its GPU.
+    pub fn device(&self) -> i32 {
+        self.dog.gpu.ordinal
+    }
+
+    /// Refuses any GPU but its own.
+    pub fn check_device(&self, what: &str, device: Device) -> Result<()> {
+        let (group, own) = (self.dog.peers.name(), Device::Cuda(self.device()));
+        if device == own {
+            return Ok(());
+        }
+        Err(Error::Value(format!(
+            "{what}: this rank drives {own} in group {group:?}, so it cannot use {device} there \
+             too; run one process for each GPU, and move the array to {own}"
+        )))
+    }
+
+    /// Makes the group's communicator now, with all other ranks, instead of at first use.
+    pub fn connect(&self, interrupt: Interrupt<'_>) -> Result<()> {
+        let _inside = self.enter()?;
+        self.lane(None, "connecting the GPUs", interrupt).map(drop)
+    }
+
+    /// Enqueues one call. A message goes over a communicator of its two ranks alone.
+    pub fn run(
+        &self,
+        call: Arc<Call>,
+        launch: &Launch,
+        interrupt: Interrupt<'_>,
+    ) -> Result<Pending> {
+        let partner = call.peer().filter(|_| call.kind().is_message());
+        self.enqueue(Hold::from_buf([call]), partner, launch, interrupt)
+    }
+
+    /// Enqueues calls as one operation, in which they all make progress together.
+    pub fn run_batch(
+        &self,
+        calls: Vec<Arc<Call>>,
+        launch: &Launch,
+        interrupt: Interrupt<'_>,
+    ) -> Result<Pending> {
+        if calls.is_empty() {
+            return Err(Error::Value("a batch needs at least one call".to_owned()));
+        }
+        self.enqueue(calls.into(), None, launch, interrupt)
+    }
+
+    fn enqueue(
+        &self,
+        calls: Hold,
+        partner: Option<Rank>,
+        launch: &Launch,
+        interrupt: Interrupt<'_>,
+    ) -> Result<Pending> {
+        let _inside = self.enter()?;
+        let batch = self.check(calls)?;
+        let lane = self.lane(partner, batch.calls[0].kind().name(), interrupt)?;
+        let flight = lane.launch(&self.dog, batch, launch, interrupt)?;
+        Ok(Pending { dog: self.dog.clone(), flight })
+    }
+
+    fn enter(&self) -> Result<impl Sized> {
+        self.dog.gpu.libraries.check_process()?;
+        if self.dog.fault().is_some() {
+            self.dog.sweep();
+        }
+        self.dog.fault().map_or_else(|| self.dog.gpu.enter(), Err)
+    }
+
+    /// All that can be refused before anything is sent.
+    fn check(&self, calls: Hold) -> Result<Batch> {
+        let mut arithmetic = SmallVec::new();
+        for call in &calls {
+            if call.kind() != Kind::Barrier {
+                self.check_device(call.kind().name(), call.device())?;
+            }
+            arithmetic.push(admit(call, self.dog.gpu.generation)?);
+        }
+        check_messages_to_self(&calls)?;
+        let (mut shadows, mut stage_inputs) = (SmallVec::new(), false);
+        let mut compare = |call: &Call| {
+            stage_inputs |= call.input_overlaps_output();
+            shadows.push(call.shadow());
+        };
+        let essence =
+            |call: &Call| (call.kind(), call.reducer().map(|reducer| reducer.op()), call.peer());
+        for alike in calls.chunk_by(|a, b| !a.kind().is_message() && essence(a) == essence(b)) {
+            match alike {
+                [call] => compare(call),
+                // As one, because NCCL runs calls that are grouped otherwise than those that are not.
+                _ => Call::coalesce(alike)?.iter().for_each(|call| compare(call)),
+            }
+        }
+        Ok(Batch { calls, arithmetic, shadows, stage_inputs })
+    }
+
+    /// The lane, made by one init call if this is its first use. No NCCL group is ever open here.
+    fn lane(
+        &self,
+        partner: Option<Rank>,
+        call: &str,
+        interrupt: Interrupt<'_>,
+    ) -> Result<Arc<Lane>> {
+        let mut slot = partner.map_or(&self.whole_group, |partner| &self.pairs[partner]).lock();
+        if let Some(lane) = &*slot {
+            return Ok(lane.clone());
+        }
+        let dog = &self.dog;
+        let site = Site { group: dog.peers.name().to_owned(), call: call.to_owned(), seq: None };
+        let lane = Lane::open(dog, partner, &site, interrupt)
+            .map_err(|error| dog.give_up(error, site, partner))?;
+        Ok(slot.insert(dog.adopt(lane)?).clone())
+    }
+
+    /// Aborts the communicators at once, if the group is broken.
+    pub fn notice_fault(&self) {
+        if self.dog.gpu.libraries.check_process().is_ok() {
+            self.dog.sweep();
+        }
+    }
+
+    /// Waits for unfinished calls, for at most `patience`, and frees the communicators.
+    pub fn close(&self, patience: Duration, interrupt: Interrupt<'_>) {
+        if self.dog.gpu.libraries.check_process().is_err() {
+            return;
+        }
+        poll(Deadline::after(patience), interrupt, || (!self.dog.sweep()).then_some(Ok(())));
+        self.dog.close();
+        self.dog.await_release();
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        if self.dog.gpu.libraries.check_process().is_ok() {
+            self.dog.close();
+        }
+    }
+}
+
+/// NCCL copies from a rank to itself only if the send and the receive are in one group.
+fn check_messages_to_self(calls: &[Arc<Call>]) -> Result<()> {
+    let sizes = |kind| {
+        let to_self =
+            move |call: &&Arc<Call>| call.kind() == kind && call.peer() == Some(call.seat().rank);
+        calls.iter().filter(to_self).map(|call| (call.bytes(), call.dtype()))
+    };
+    if sizes(Kind::Send).eq(sizes(Kind::Recv)) {
+        return Ok(());
+    }
+    let message = "NCCL cannot pass a message from a rank to itself, unless the send and a receive \
+                   of the same size and type are in one batch_isend_irecv";
+    Err(Error::Value(message.to_owned()))
+}
+
+/// An enqueued call. Dropping it is safe: the engine holds the buffers for as long as it must.
+pub struct Pending {
+    dog: Arc<Watchdog>,
+    flight: Arc<Flight>,
+}
+
+impl Pending {
+    /// It succeeds once the GPU is done and the ranks are known to have made the same call.
+    pub fn work(&self) -> &Work {
+        &self.flight.work
+    }
+
+    /// The stream that the call runs on. It lives at least as long as this handle, unless it is
+    /// the caller's own.
+    pub fn stream(&self) -> Stream {
+        self.flight.stream()
+    }
+
+    /// Why the call has failed, or is bound to.
+    pub fn error(&self) -> Option<Error> {
+        if let Err(error) = self.dog.gpu.libraries.check_process() {
+            return Some(error);
+        }
+        if self.work().outcome().is_none() && self.dog.fault().is_some() {
+            self.dog.sweep();
+        }
+        self.work().outcome().map_or_else(|| self.dog.fault(), Result::err)
+    }
+
+    /// Makes later work on `stream` wait for the call. The host does not wait.
+    pub fn order_before(&self, stream: Stream) -> Result<()> {
+        self.error().map_or(Ok(()), Err)?;
+        let _inside = self.dog.gpu.enter()?;
+        if self.flight.captured && !self.dog.gpu.is_capturing(stream)? {
+            // The capture is over, and with it all meaning of the call's event.
+            return Ok(());
+        }
+        self.flight.order_before(stream)
+    }
+
+    /// Whether the GPU is done with the call, or the call has failed.
+    pub fn is_done(&self) -> bool {
+        let landed = || {
+            let _inside = self.dog.gpu.enter()?.beside_captures()?;
+            self.flight.has_landed()
+        };
+        self.error().is_some() || self.work().outcome().is_some() || landed() == Ok(true)
+    }
+
+    /// Waits on the host until [`Pending::work`] has ended. `None` means that the deadline came
+    /// first; then, and after an interrupt, the call goes on.
+    pub fn wait(&self, deadline: Deadline, interrupt: Interrupt<'_>) -> Option<Result<()>> {
+        poll(deadline, interrupt, || {
+            self.error().map(Err).or_else(|| {
+                self.dog.sweep();
+                self.work().outcome()
+            })
+        })
+    }
+}

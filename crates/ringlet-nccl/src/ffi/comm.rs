@@ -1,0 +1,257 @@
+//! An NCCL communicator.
+//!
+//! It is a blocking one, because a non-blocking one starts a thread for every call, which triples
+//! the host's cost. A thread may therefore be stuck inside NCCL, waiting for a peer, when the
+//! communicator must go. `ncclCommAbort` would free it under that thread, so `ncclCommRevoke`,
+//! which frees nothing, gets the thread out first.
+#![allow(unsafe_code)]
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use ringlet_call::Seat;
+use ringlet_work::{Error, Result};
+use smallvec::SmallVec;
+
+use super::checked::checked;
+use super::gpu::{created, pointer};
+use super::{Gpu, Libraries, Stream, raw};
+
+/// A thread that stays in NCCL for longer than this is taken to be stuck.
+const ENQUEUE_TAKES: Duration = Duration::from_millis(10);
+
+/// What the ranks of a new communicator find each other by.
+#[derive(Clone, Copy)]
+pub(crate) struct UniqueId(pub(crate) [u8; size_of::<raw::ncclUniqueId>()]);
+
+impl UniqueId {
+    pub(crate) fn new(libraries: &Libraries) -> Result<Self> {
+        let mut id = raw::ncclUniqueId { internal: [0; _] };
+        // SAFETY: `id` is a local of the declared type.
+        unsafe { checked!(libraries.nccl, ncclGetUniqueId(&mut id))? };
+        Ok(Self(id.internal.map(|byte| byte as u8)))
+    }
+}
+
+/// Which NCCL function a step calls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Verb {
+    AllReduce,
+    Reduce,
+    ReduceScatter,
+    Broadcast,
+    AllGather,
+    Send,
+    Recv,
+}
+
+/// How a step reduces.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Operator {
+    Builtin(raw::ncclRedOp_t),
+    /// PREMUL_SUM, with the bytes of a factor of the step's own type.
+    TimesScalar([u8; 8]),
+    /// PREMUL_SUM, with the device address of a factor of the step's own type.
+    TimesElement(usize),
+}
+
+/// The arguments of one NCCL call. Those that its function lacks are ignored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Step {
+    pub(crate) verb: Verb,
+    pub(crate) send: usize,
+    pub(crate) recv: usize,
+    pub(crate) count: usize,
+    pub(crate) dtype: raw::ncclDataType_t,
+    pub(crate) operator: Operator,
+    /// The root or the peer, as a rank of the communicator.
+    pub(crate) peer: usize,
+}
+
+pub(crate) struct Comm {
+    gpu: &'static Gpu,
+    handle: usize,
+    /// Held by the one thread that may pass `handle` to NCCL, other than to revoke it.
+    gate: Mutex<()>,
+    /// Set by the thread that frees the communicator, before it takes the gate to do so.
+    retired: AtomicBool,
+}
+
+impl Comm {
+    /// Returns when all ranks have joined, and cannot be interrupted.
+    pub(crate) fn join(gpu: &'static Gpu, id: UniqueId, seat: Seat) -> Result<Self> {
+        let _inside = gpu.enter()?.beside_captures()?;
+        let id = raw::ncclUniqueId { internal: id.0.map(|byte| byte as _) };
+        let (nccl, size, rank) = (&gpu.libraries.nccl, seat.size as i32, seat.rank as i32);
+        // SAFETY: `created` passes a handle to write.
+        let handle = created(|to| unsafe { checked!(nccl, ncclCommInitRank(to, size, id, rank)) })?;
+        let comm = Self { gpu, handle, gate: Mutex::new(()), retired: AtomicBool::new(false) };
+        // SAFETY: no other thread has the communicator yet.
+        unsafe { comm.settle("ncclCommInitRank")? };
+        Ok(comm)
+    }
+
+    fn nccl(&self) -> &'static raw::Nccl {
+        &self.gpu.libraries.nccl
+    }
+
+    fn is_retired(&self) -> bool {
+        self.retired.load(Ordering::Acquire)
+    }
+
+    fn check_live(&self) -> Result<()> {
+        if self.is_retired() {
+            return Err(Error::System("the NCCL communicator has been closed".to_owned()));
+        }
+        Ok(())
+    }
+
+    /// Enqueues `steps` as one operation. It waits for the peers where NCCL has yet to connect.
+    ///
+    /// # Safety
+    /// The steps' memory is this GPU's until they have run, or the communicator is aborted.
+    pub(crate) unsafe fn enqueue(&self, steps: &[Step], stream: Stream) -> Result<()> {
+        let _gate = self.gate.lock();
+        self.check_live()?;
+        let nccl = self.nccl();
+        let mut made = SmallVec::new();
+        // SAFETY: the gate is held and the communicator is live. The caller vouches for the memory.
+        // A group that was opened is closed on every path, and the operators outlive it.
+        unsafe {
+            let mut call_all =
+                || steps.iter().try_for_each(|step| self.call(step, stream, &mut made));
+            let called = if steps.len() > 1 {
+                checked!(nccl, ncclGroupStart())?;
+                call_all().and(checked!(nccl, ncclGroupEnd()))
+            } else {
+                call_all()
+            };
+            called.and_then(|()| self.settle("an NCCL call"))?;
+            made.into_iter()
+                .try_for_each(|op| checked!(nccl, ncclRedOpDestroy(op, pointer(self.handle))))
+        }
+    }
+
+    /// # Safety
+    /// As for `enqueue`, with the gate held.
+    unsafe fn call(&self, step: &Step, on: Stream, made: &mut SmallVec<[i32; 1]>) -> Result<()> {
+        let (nccl, comm, on) = (self.nccl(), pointer(self.handle), on.raw());
+        let Step { count, dtype, .. } = *step;
+        let (send, recv, peer) = (pointer(step.send), pointer(step.recv), step.peer as i32);
+        // SAFETY: the caller's promise. NCCL reads a factor on the host before it returns.
+        unsafe {
+            let mut premultiply = |factor, residence| {
+                let mut op = 0;
+                checked!(nccl, ncclRedOpCreatePreMulSum(&mut op, factor, dtype, residence, comm))?;
+                made.push(op);
+                Ok::<_, Error>(op)
+            };
+            let op = match step.operator {
+                Operator::Builtin(op) => op,
+                Operator::TimesElement(at) => premultiply(pointer(at), raw::ncclScalarDevice)?,
+                Operator::TimesScalar(mut bytes) => {
+                    premultiply(bytes.as_mut_ptr().cast(), raw::ncclScalarHostImmediate)?
+                }
+            };
+            match step.verb {
+                Verb::AllReduce => {
+                    checked!(nccl, ncclAllReduce(send, recv, count, dtype, op, comm, on))
+                }
+                Verb::Reduce => {
+                    checked!(nccl, ncclReduce(send, recv, count, dtype, op, peer, comm, on))
+                }
+                Verb::ReduceScatter => {
+                    checked!(nccl, ncclReduceScatter(send, recv, count, dtype, op, comm, on))
+                }
+                Verb::Broadcast => {
+                    checked!(nccl, ncclBroadcast(send, recv, count, dtype, peer, comm, on))
+                }
+                Verb::AllGather => {
+                    checked!(nccl, ncclAllGather(send, recv, count, dtype, comm, on))
+                }
+                Verb::Send => checked!(nccl, ncclSend(send, count, dtype, peer, comm, on)),
+                Verb::Recv => checked!(nccl, ncclRecv(recv, count, dtype, peer, comm, on)),
+            }
+        }
+    }
+
+    /// # Safety
+    /// The communicator is live, and no other thread is using it.
+    unsafe fn status(&self) -> Result<raw::ncclResult_t> {
+        let mut status = raw::ncclSuccess;
+        // SAFETY: the caller's promise; `status` is a local.
+        unsafe { checked!(self.nccl(), ncclCommGetAsyncError(pointer(self.handle), &mut status))? };
+        Ok(status)
+    }
+
+    /// Waits for the last call to leave `ncclInProgress`: until then it is not on its stream.
+    ///
+    /// # Safety
+    /// As for `status`.
+    unsafe fn settle(&self, what: &str) -> Result<()> {
+        loop {
+            // SAFETY: the caller's promise.
+            match unsafe { self.status()? } {
+                raw::ncclInProgress => self.check_live().map(|()| thread::yield_now())?,
+                status => return self.nccl().check(what, status),
+            }
+        }
+    }
+
+    /// Fails if NCCL has met an error in the background. It never waits.
+    pub(crate) fn check_health(&self) -> Result<()> {
+        let Some(_gate) = self.gate.try_lock().filter(|_| !self.is_retired()) else {
+            return Ok(());
+        };
+        // SAFETY: the gate is held and the communicator is live.
+        self.nccl().check("an operation in flight", unsafe { self.status()? })
+    }
+
+    /// Stops the communicator's kernels and frees it. It returns only when every CUDA graph that
+    /// holds one of its calls is gone, so call it on a thread that can be left waiting.
+    pub(crate) fn abort(&self) -> Result<()> {
+        if self.retired.swap(true, Ordering::AcqRel) {
+            return Ok(());
+        }
+        let _inside = self.gpu.enter()?.beside_captures()?;
+        let (nccl, comm) = (self.nccl(), pointer(self.handle));
+        let _gate = self.gate.try_lock_for(ENQUEUE_TAKES).unwrap_or_else(|| {
+            // SAFETY: only this thread frees the communicator, and has not yet.
+            unsafe { (nccl.ncclCommRevoke)(comm, raw::NCCL_REVOKE_DEFAULT) };
+            self.gate.lock()
+        });
+        // SAFETY: the gate is held, and whoever takes it later finds `retired` set.
+        unsafe { checked!(nccl, ncclCommAbort(comm)) }
+    }
+
+    /// Frees an idle communicator after its last bytes have left this host. It may wait for the
+    /// peers, and for graphs as `abort` does.
+    pub(crate) fn destroy(&self) -> Result<()> {
+        let _gate = self.gate.lock();
+        if self.retired.swap(true, Ordering::AcqRel) {
+            return Ok(());
+        }
+        let _inside = self.gpu.enter()?.beside_captures()?;
+        let (nccl, comm) = (self.nccl(), pointer(self.handle));
+        // SAFETY: the gate is held, and whoever takes it later finds `retired` set.
+        unsafe {
+            checked!(nccl, ncclCommFinalize(comm))?;
+            while self.status()? == raw::ncclInProgress {
+                thread::sleep(ENQUEUE_TAKES);
+            }
+            checked!(nccl, ncclCommDestroy(comm))
+        }
+    }
+}
+
+impl Drop for Comm {
+    fn drop(&mut self) {
+        if self.gpu.libraries.check_process().is_ok()
+            && let Err(error) = self.abort()
+        {
+            log::warn!("{error}");
+        }
+    }
+}

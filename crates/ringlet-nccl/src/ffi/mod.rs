@@ -1,0 +1,15 @@
+//! The foreign libraries, in three layers: [`raw`] declarations, checked calls whose status is a
+//! `Result`, and owned handles. No other module of the engine calls C.
+
+mod checked;
+mod comm;
+mod gpu;
+mod load;
+pub mod raw;
+mod strided;
+
+pub(crate) use comm::{Comm, Operator, Step, UniqueId, Verb};
+pub use gpu::Stream;
+pub(crate) use gpu::{Event, Gpu, OwnedStream, Scratch};
+pub use load::{Libraries, Search};
+pub(crate) use strided::{Direction, StridedCopy};

@@ -1,0 +1,68 @@
+//! One enqueued operation, from its launch until the GPU and the peers are done with it.
+
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use ringlet_call::{Call, Kind};
+use ringlet_work::{Result, Site, Work};
+use smallvec::SmallVec;
+
+use crate::ffi::{Event, OwnedStream, Stream};
+
+/// Calls that keep their memory alive.
+pub(crate) type Hold = SmallVec<[Arc<Call>; 1]>;
+
+pub(crate) struct Flight {
+    /// It succeeds when the GPU is done and the ranks are known to have agreed.
+    pub(crate) work: Work,
+    pub(crate) kind: Kind,
+    /// Its number among the group's collectives on the GPU.
+    pub(crate) seq: Option<u64>,
+    /// The caller's stream at the launch.
+    pub(crate) origin: Stream,
+    /// The stream that it runs on, if not `origin`.
+    pub(crate) side: Option<Arc<OwnedStream>>,
+    /// It went into a graph, so nothing runs now, and `end` may not be queried.
+    pub(crate) captured: bool,
+    /// Whether its memory, once freed, is reused only by later work on `origin`.
+    pub(crate) stream_ordered_memory: bool,
+    /// Set when all of it is on its stream.
+    pub(crate) end: OnceLock<Event>,
+    pub(crate) hold: Mutex<Hold>,
+}
+
+impl Flight {
+    pub(crate) fn site(&self, group: &str) -> Site {
+        Site { group: group.to_owned(), call: self.kind.to_string(), seq: self.seq }
+    }
+
+    pub(crate) fn stream(&self) -> Stream {
+        self.side.as_ref().map_or(self.origin, |side| side.get())
+    }
+
+    /// Makes later work on `stream` wait for this.
+    pub(crate) fn order_before(&self, stream: Stream) -> Result<()> {
+        if let Some(end) = self.end.get().filter(|_| stream != self.stream()) {
+            end.hold_back(stream)?;
+        }
+        // Holding on until the GPU is done would keep the allocator from reusing the memory for
+        // as long as the host runs ahead, which can be a whole training step.
+        if self.stream_ordered_memory && stream == self.origin {
+            self.let_go();
+        }
+        Ok(())
+    }
+
+    /// Whether the GPU has nothing left to do for it.
+    pub(crate) fn has_landed(&self) -> Result<bool> {
+        match self.end.get() {
+            Some(end) if !self.captured => end.has_happened(),
+            end => Ok(end.is_some()),
+        }
+    }
+
+    pub(crate) fn let_go(&self) {
+        // Dropped after the lock is released, since an owner may run any code.
+        let _hold = std::mem::take(&mut *self.hold.lock());
+    }
+}

@@ -1,0 +1,133 @@
+//! What the engine needs from the CPU side, and the little that it says there.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::time::Duration;
+
+use ringlet_call::{
+    Buffer, Call, DType, Device, Form, Geometry, Kind, Lazy, Operand, Request, Seat,
+};
+use ringlet_work::{Error, Rank, Result, Site};
+
+/// How a call on the CPU side ended, once it has. Asking never waits.
+pub type Answer = Box<dyn Fn() -> Option<Result<()>> + Send + Sync>;
+
+/// The group's ranks as the CPU side reaches them, on a channel that only this engine uses.
+pub trait Peers: Send + Sync {
+    /// The group's name.
+    fn name(&self) -> &str;
+    /// This rank's place in the group.
+    fn seat(&self) -> Seat;
+    /// What errors call `rank` of this group.
+    fn global_rank(&self, rank: Rank) -> Rank;
+    /// How long a call may wait for a peer.
+    fn timeout(&self) -> Duration;
+    /// Starts a call on host memory, or a [`Call::shadow`], in the background.
+    fn start(&self, call: Call, timeout: Duration) -> Result<Answer>;
+    /// Tells of one of `ranks` that has died. One that left in good order does not count: its
+    /// GPU had finished all that it was asked to do.
+    fn lost_among(&self, ranks: &[Rank]) -> Option<Error>;
+    /// What broke the group, on whichever rank.
+    fn fault(&self) -> Option<Error>;
+    /// Breaks the group and tells every member.
+    fn fail(&self, error: Error);
+}
+
+/// Messages between two ranks keep their order within a topic.
+#[derive(Clone, Copy)]
+pub(crate) enum Topic {
+    /// The id of a communicator.
+    Id,
+    /// The size of a send on the pair's own communicator.
+    LoneMessage,
+    /// The size of a send on the group's communicator.
+    BatchedMessage,
+}
+
+/// A few bytes to pass between ranks.
+pub(crate) struct Note<const N: usize>(Arc<[AtomicU8; N]>);
+
+impl<const N: usize> Note<N> {
+    pub(crate) fn new(bytes: [u8; N]) -> Self {
+        Self(Arc::new(bytes.map(AtomicU8::new)))
+    }
+
+    /// To be asked only while no call on the note is under way.
+    pub(crate) fn bytes(&self) -> [u8; N] {
+        self.0.each_ref().map(|byte| byte.load(Ordering::Relaxed))
+    }
+
+    /// Starts a send, a receive or a broadcast of the note.
+    pub(crate) fn pass(
+        &self,
+        peers: &dyn Peers,
+        kind: Kind,
+        peer: Rank,
+        topic: Topic,
+    ) -> Result<Answer> {
+        let address = self.0.as_ptr().expose_provenance();
+        let geometry = Geometry { address, shape: &[N], strides: &[1], lazy: Lazy::default() };
+        // SAFETY: the owner keeps the bytes alive, atomics may be written through a shared
+        // pointer, and `bytes` is not asked while the call runs.
+        let buffer = unsafe {
+            Buffer::new(geometry, DType::U8, Device::Cpu, true, Box::new(self.0.clone()))
+        };
+        let request = Request {
+            output: Operand::Whole(buffer),
+            input: Operand::InPlace,
+            peer: Some(peer as i64),
+            tag: topic as i64,
+            ..Request::default()
+        };
+        let form = Form { kind, output: String::new(), input: String::new(), peer: String::new() };
+        peers.start(request.check(&form, peers.seat())?, peers.timeout())
+    }
+}
+
+/// Starts to compare the call that `shadow` stands for with what the other ranks called.
+pub(crate) fn compare(
+    peers: &dyn Peers,
+    shadow: Call,
+    topic: Topic,
+    timeout: Duration,
+) -> Result<Answer> {
+    let (kind, me) = (shadow.kind(), shadow.seat().rank);
+    let Some(peer) = shadow.peer().filter(|_| kind.is_message()) else {
+        return peers.start(shadow, timeout);
+    };
+    let count = shadow.bytes().checked_div(shadow.dtype().size()).unwrap_or(0);
+    let ours = format!("{count} elements of {}", shadow.dtype());
+    let mut padded = [b' '; 64];
+    padded.iter_mut().zip(ours.bytes()).for_each(|(slot, byte)| *slot = byte);
+    let note = Note::new(padded);
+    let passed = note.pass(peers, kind, peer, topic)?;
+    if kind == Kind::Send {
+        return Ok(passed);
+    }
+    let (sender, receiver) = (peers.global_rank(peer), peers.global_rank(me));
+    let site = Site { group: peers.name().to_owned(), call: kind.to_string(), seq: None };
+    let judge = move |theirs: [u8; 64]| {
+        if theirs == padded {
+            return Ok(());
+        }
+        let calls = vec![
+            format!("rank {sender} sends {}", String::from_utf8_lossy(&theirs).trim_end()),
+            format!("rank {receiver} expects {ours}"),
+        ];
+        let ranks = vec![sender.min(receiver), sender.max(receiver)];
+        Err(Error::Mismatch { site: site.clone().into(), ranks, calls })
+    };
+    Ok(Box::new(move || Some(passed()?.and_then(|()| judge(note.bytes())))))
+}
+
+/// `error`, as having happened in the user's call and not in the engine's own traffic.
+pub(crate) fn placed_at(place: Site, mut error: Error) -> Error {
+    if let Error::Mismatch { site, .. }
+    | Error::PeerLost { site, .. }
+    | Error::PeerTimeout { site, .. } = &mut error
+    {
+        **site = place;
+    }
+    error
+}

@@ -1,0 +1,222 @@
+//! The one place that turns calls into NCCL steps.
+//!
+//! Steps: copy into scratch memory each input that NCCL cannot read where it lies; run the NCCL
+//!   steps as one group; copy the part that a rank passes to itself; copy out of scratch memory
+//!   each output that NCCL could not write where it lies.
+//! Cost: contiguous buffers need no copy. A side that is strided, or a list that NCCL wants in
+//!   one piece, costs one copy and scratch memory of its size.
+//! Safe: the NCCL steps follow from the kind and the sizes alone, which the ranks share. Addresses,
+//!   strides and whether a side is a list, which they do not share, decide only the copies. All
+//!   inputs are staged before any output is written.
+
+use ringlet_call::{Call, Kind, Span, Spans};
+use ringlet_work::{Error, Rank, Result};
+use smallvec::SmallVec;
+
+use crate::arithmetic::Arithmetic;
+use crate::ffi::{Direction, Step, StridedCopy, Verb};
+
+/// A copy within the GPU's memory.
+#[derive(Debug)]
+pub(crate) enum Move {
+    Flat { to: usize, from: usize, len: usize },
+    Strided(Box<StridedCopy>),
+}
+
+/// What to enqueue, in the order of the fields.
+#[derive(Debug, Default)]
+pub(crate) struct Plan {
+    pub(crate) packs: Vec<Move>,
+    pub(crate) steps: SmallVec<[Step; 1]>,
+    pub(crate) own_parts: Vec<Move>,
+    pub(crate) unpacks: Vec<Move>,
+}
+
+/// What a plan needs of the GPU that it is for.
+pub(crate) trait Memory {
+    /// The address of `len` bytes of scratch memory.
+    fn scratch(&mut self, len: usize) -> Result<usize>;
+    /// The address of a byte whose value does not matter.
+    fn spare_byte(&self) -> usize;
+}
+
+/// Refuses what NCCL cannot do, and says how it does the rest.
+pub(crate) fn admit(call: &Call, generation: i32) -> Result<Arithmetic> {
+    let refuse = |what| Err(Error::Value(format!("{}: NCCL cannot {what}", call.kind())));
+    match (call.kind(), call.peer()) {
+        (Kind::Collect, _) => {
+            refuse("reduce a sparse tensor; make it dense, or move it to the CPU")
+        }
+        (Kind::Recv, None) => {
+            refuse("receive from any source; name the source, or use a CPU tensor")
+        }
+        _ => Arithmetic::of(call, generation),
+    }
+}
+
+/// Adds one call to a plan.
+pub(crate) struct Planner<'a> {
+    pub(crate) plan: &'a mut Plan,
+    pub(crate) memory: &'a mut dyn Memory,
+    pub(crate) call: &'a Call,
+    pub(crate) arithmetic: Arithmetic,
+    /// Whether an output, of this call or of one beside it, may cover the input.
+    pub(crate) stage_input: bool,
+}
+
+impl Planner<'_> {
+    pub(crate) fn run(mut self) -> Result<()> {
+        let call = self.call;
+        let (me, peer) = (call.seat().rank, call.peer().unwrap_or(0));
+        let (input, output) = (call.input(), call.output());
+        match call.kind() {
+            Kind::Barrier => {
+                let byte = self.memory.spare_byte();
+                self.step(Verb::AllReduce, (byte, byte), 1, 0);
+            }
+            Kind::AllReduce => self.whole(Verb::AllReduce, input.len(), 0)?,
+            Kind::Reduce => self.whole(Verb::Reduce, input.len(), peer)?,
+            Kind::Send => self.whole(Verb::Send, input.len(), peer)?,
+            Kind::Recv => self.whole(Verb::Recv, output.len(), peer)?,
+            Kind::Broadcast => {
+                let data = if me == peer { self.read(input)? } else { self.write(output)? };
+                self.step(Verb::Broadcast, (data, data), call.bytes(), peer);
+            }
+            Kind::AllGather if is_even(&call.outputs()) => {
+                self.whole(Verb::AllGather, input.len(), 0)?
+            }
+            Kind::AllGather => {
+                let own = self.read(input)?;
+                for (root, part) in call.outputs().into_iter().enumerate() {
+                    let to = self.write(part)?;
+                    self.step(
+                        Verb::Broadcast,
+                        (if root == me { own } else { to }, to),
+                        part.len(),
+                        root,
+                    );
+                }
+            }
+            Kind::ReduceScatter if is_even(&call.inputs()) => {
+                self.whole(Verb::ReduceScatter, output.len(), 0)?;
+            }
+            Kind::ReduceScatter => {
+                let own = self.write(output)?;
+                for (root, part) in call.inputs().into_iter().enumerate() {
+                    let from = self.read(part)?;
+                    self.step(
+                        Verb::Reduce,
+                        (from, if root == me { own } else { 0 }),
+                        part.len(),
+                        root,
+                    );
+                }
+            }
+            Kind::Gather | Kind::Scatter | Kind::AllToAll => self.pairwise()?,
+            Kind::Collect => return admit(call, 0).map(drop),
+        }
+        Ok(())
+    }
+
+    /// One step, from all of the input to all of the output.
+    fn whole(&mut self, verb: Verb, len: usize, peer: Rank) -> Result<()> {
+        let (input, output) = (self.call.input(), self.call.output());
+        let from = self.read(input)?;
+        let to = if output.address().is_none() && output.is_same(&input) {
+            self.shuttle(output, from, Direction::Unpack)?
+        } else {
+            self.write(output)?
+        };
+        self.step(verb, (from, to), len, peer);
+        Ok(())
+    }
+
+    fn pairwise(&mut self) -> Result<()> {
+        let call = self.call;
+        let (inputs, outputs) = (call.inputs(), call.outputs());
+        for peer in 0..call.seat().size {
+            let sent =
+                call.count_to(peer).map(|_| inputs.get(peer).copied().unwrap_or(call.input()));
+            let due =
+                call.count_from(peer).map(|_| outputs.get(peer).copied().unwrap_or(call.output()));
+            let (sent, due) = (sent.unwrap_or_default(), due.unwrap_or_default());
+            let (from, to) = (self.read(sent)?, self.write(due)?);
+            if peer != call.seat().rank {
+                self.step(Verb::Send, (from, 0), sent.len(), peer);
+                self.step(Verb::Recv, (0, to), due.len(), peer);
+            } else if from != to && !sent.is_empty() {
+                self.plan.own_parts.push(Move::Flat { to, from, len: sent.len() });
+            }
+        }
+        Ok(())
+    }
+
+    /// Empty steps are left out, by every rank that would take part in them.
+    fn step(&mut self, verb: Verb, (send, recv): (usize, usize), len: usize, peer: Rank) {
+        let Arithmetic { dtype, unit, operator } = self.arithmetic;
+        if len > 0 {
+            self.plan.steps.push(Step {
+                verb,
+                send,
+                recv,
+                count: len / unit,
+                dtype,
+                operator,
+                peer,
+            });
+        }
+    }
+
+    /// Where NCCL can read `span`.
+    fn read(&mut self, span: Span<'_>) -> Result<usize> {
+        match contiguous(span) {
+            Some(address) if !self.stage_input || span.is_empty() => Ok(address),
+            _ => self.stage(span, Direction::Pack),
+        }
+    }
+
+    /// Where NCCL can write `span`.
+    fn write(&mut self, span: Span<'_>) -> Result<usize> {
+        contiguous(span).map_or_else(|| self.stage(span, Direction::Unpack), Ok)
+    }
+
+    fn stage(&mut self, span: Span<'_>, direction: Direction) -> Result<usize> {
+        let packed = self.memory.scratch(span.len())?;
+        self.shuttle(span, packed, direction)
+    }
+
+    /// Plans the copies between `span` and the memory at `start`, and returns `start`.
+    fn shuttle(&mut self, span: Span<'_>, start: usize, direction: Direction) -> Result<usize> {
+        let mut packed = start;
+        for buffer in span.buffers() {
+            let (address, len) = (buffer.address().unwrap_or(0), buffer.len());
+            let copy = match (buffer.strides(), direction) {
+                (Some(strides), _) => {
+                    let copy = StridedCopy::new(&strides, self.call.dtype(), packed, direction)?;
+                    Move::Strided(Box::new(copy))
+                }
+                (None, Direction::Pack) => Move::Flat { to: packed, from: address, len },
+                (None, Direction::Unpack) => Move::Flat { to: address, from: packed, len },
+            };
+            match direction {
+                Direction::Pack => self.plan.packs.push(copy),
+                Direction::Unpack => self.plan.unpacks.push(copy),
+            }
+            packed += len;
+        }
+        Ok(start)
+    }
+}
+
+fn is_even(parts: &Spans<'_>) -> bool {
+    parts.iter().all(|part| part.len() == parts[0].len())
+}
+
+/// The address of a span that is one stretch of memory, as the chunks of one tensor are.
+fn contiguous(span: Span<'_>) -> Option<usize> {
+    span.address().or_else(|| {
+        let start = span.buffers().next()?.address()?;
+        let follow = |end, next: Span<'_>| (next.address()? == end).then(|| end + next.len());
+        span.buffers().try_fold(start, follow).map(|_| start)
+    })
+}
