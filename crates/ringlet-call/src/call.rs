@@ -46,7 +46,7 @@ impl Side {
         }));
     }
 
-    fn whole(&self) -> Span<'_> {
+    pub(crate) fn whole(&self) -> Span<'_> {
         Span::over(&self.pieces, 0..self.len)
     }
 

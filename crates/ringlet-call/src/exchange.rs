@@ -4,7 +4,7 @@ use ringlet_kernels::Reducer;
 use ringlet_work::{Rank, Result, Watch};
 use smallvec::smallvec;
 
-use crate::{Call, Kind, Span, Spans, Stamp};
+use crate::{Call, Kind, Seat, Span, Spans, Stamp};
 
 /// A collective over host memory. It comes from a [`Call`], or from an engine that builds a
 /// larger collective out of smaller ones.
@@ -56,6 +56,22 @@ impl<'a> Exchange<'a> {
             inputs: side(call.inputs(), call.input()),
             outputs: side(call.outputs(), call.output()),
         }
+    }
+
+    /// In a gather, scatter or all_to_all: what this rank sends to each rank, and what it
+    /// receives from each. Empty where nothing flows.
+    pub fn by_peer(&self, seat: Seat) -> (Spans<'a>, Spans<'a>) {
+        let each = |parts: &Spans<'a>, only_with_root: bool, only_at_root: bool| {
+            let mut all: Spans<'a> = smallvec![Span::default(); seat.size];
+            if only_with_root {
+                all[self.root] = parts.first().copied().unwrap_or_default();
+            } else if !only_at_root || seat.rank == self.root {
+                all.copy_from_slice(parts);
+            }
+            all
+        };
+        let (gathers, scatters) = (self.kind == Kind::Gather, self.kind == Kind::Scatter);
+        (each(&self.inputs, gathers, scatters), each(&self.outputs, scatters, gathers))
     }
 
     /// The only input; empty where this rank has none.

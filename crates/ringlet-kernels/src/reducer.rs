@@ -79,6 +79,24 @@ impl Reducer {
         Self { divisor: Some(divisor), ..self }
     }
 
+    /// What [`Self::with_divisor`] set.
+    pub fn divisor(&self) -> Option<f64> {
+        self.divisor
+    }
+
+    /// The same op on [`DType::accumulator`].
+    #[must_use]
+    pub fn widened(self) -> Self {
+        Self { dtype: self.dtype.accumulator(), ..self }
+    }
+
+    /// Combines partial results of this op: for AVG and PREMUL_SUM that is a plain sum.
+    #[must_use]
+    pub fn partial(self) -> Self {
+        let op = if matches!(self.op, Op::Avg | Op::PremulSum) { Op::Sum } else { self.op };
+        Self { op, ..self }
+    }
+
     /// Runs on `instructions` in place of the best that the CPU has. The results are the same.
     #[must_use]
     pub fn with_instruction_set(self, instructions: InstructionSet) -> Self {

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::{Rank, Result};
+use crate::{Error, Rank, Result};
 
 /// The longest that a waiting thread sleeps before it looks for a reason to stop.
 pub const TICK: Duration = Duration::from_millis(50);
@@ -64,4 +64,10 @@ pub trait Watch {
 
     /// The call moves again, after one or more reports of [`Watch::blocked`].
     fn resumed(&mut self);
+
+    /// The error for a connection to `peer` that ended some seconds ago, as `how` says, while
+    /// [`Watch::blocked`] has found no fault to explain it.
+    fn severed(&mut self, peer: Rank, how: &str) -> Error {
+        Error::System(format!("lost the connection to the group's rank {peer}: {how}"))
+    }
 }
