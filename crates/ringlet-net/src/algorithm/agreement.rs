@@ -1,0 +1,155 @@
+//! The first step of every collective, and the whole of a barrier.
+//!
+//! Steps: in each round of the [butterfly](super::butterfly), a host sends the merged stamp of its
+//!   block to its listeners and merges those of its sources. A small collective rides along as the
+//!   payload of the same frames, and is over when they are.
+//! Cost: R = ceil(log_radix P) rounds, each of about radix-1 frames sent per host.
+//! Safe: who sends to whom depends on nothing but P, and a frame carries its own length. So hosts
+//!   that make different calls still read exactly what was sent, and all end with the same stamp.
+//!   A payload is used only while every stamp met so far is the same. A round's sends and
+//!   receives run side by side, so full socket buffers cannot deadlock it.
+
+use std::cell::Cell;
+
+use ringlet_call::{Span, Stamp};
+use ringlet_work::{Error, Result};
+use smallvec::SmallVec;
+
+use super::butterfly::{self, Round};
+use crate::frame::Header;
+use crate::scratch::Lease;
+use crate::task::{all, both};
+use crate::wire::Wire;
+
+/// A collective that is small enough to travel with the stamps.
+pub(super) trait Rider {
+    /// The payload for `listener`. It is not changed before the round's sends are done.
+    fn load(&self, round: &Round, listener: usize) -> Span<'_>;
+
+    /// The length of the payload that `source` must have sent.
+    fn due(&self, round: &Round, source: usize) -> usize;
+
+    /// Takes the round's payloads, in the order of its sources.
+    fn unload(&mut self, round: &Round, payloads: &[&[u8]]);
+}
+
+/// Carries nothing.
+pub(super) struct NoRider;
+
+impl Rider for NoRider {
+    fn load(&self, _: &Round, _: usize) -> Span<'_> {
+        Span::default()
+    }
+
+    fn due(&self, _: &Round, _: usize) -> usize {
+        0
+    }
+
+    fn unload(&mut self, _: &Round, _: &[&[u8]]) {}
+}
+
+/// A first step that is yet to be taken.
+pub(super) struct Agreement<'a> {
+    wire: &'a Wire<'a>,
+    stamp: Stamp,
+    root: usize,
+}
+
+type Frame<'a> = (Stamp, Lease<'a>);
+
+impl<'a> Agreement<'a> {
+    pub(super) fn new(wire: &'a Wire<'a>, stamp: Stamp, root: usize) -> Self {
+        Self { wire, stamp, root }
+    }
+
+    /// The longest payload of any frame. The more rounds there are, the more a ring would take,
+    /// so the more it pays to send whole messages in place of chunks.
+    pub(super) fn payload_limit(&self) -> usize {
+        let (hosts, tuning) = (self.wire.hosts, self.wire.tuning);
+        let listeners = hosts.clamp(2, tuning.radix) - 1;
+        tuning.eager * butterfly::depth(hosts, tuning.radix) as usize / listeners
+    }
+
+    /// Whether all hosts meet in one round.
+    pub(super) fn is_direct(&self) -> bool {
+        self.wire.hosts <= self.wire.tuning.radix
+    }
+
+    /// Whether a frame has room for the `parts` of all the hosts that its sender speaks for.
+    pub(super) fn carries_blocks_of(&self, parts: &[Span<'_>]) -> bool {
+        self.rounds().last().is_some_and(|last| {
+            last.blocks().all(|block| total(&parts[block]) <= self.payload_limit())
+        })
+    }
+
+    fn rounds(&self) -> SmallVec<[Round; 4]> {
+        butterfly::rounds(self.wire.me, self.wire.hosts, self.wire.tuning.radix, self.root)
+    }
+
+    /// Compares the stamps alone, and runs `transfer` if they are unanimous.
+    pub(super) async fn then(self, transfer: impl Future<Output = Result<()>>) -> Result<Stamp> {
+        let stamp = self.reach(&mut NoRider).await?;
+        if stamp.is_unanimous() {
+            transfer.await?;
+        }
+        Ok(stamp)
+    }
+
+    /// Returns the merge of all stamps. If that is unanimous, `rider` has been through every round.
+    pub(super) async fn reach(self, rider: &mut dyn Rider) -> Result<Stamp> {
+        let mut stamp = self.stamp;
+        let mut fits = true;
+        for round in &self.rounds() {
+            let cargo: &dyn Rider = if fits && stamp.fingerprint != 0 { rider } else { &NoRider };
+            let frames = self.meet(round, stamp, cargo).await?;
+            stamp = frames.iter().fold(stamp, |merged, (theirs, _)| merged.merge(*theirs));
+            let payloads: SmallVec<[&[u8]; 4]> = frames.iter().map(|frame| &*frame.1).collect();
+            let due = round.sources().map(|source| rider.due(round, source));
+            // Where only two hosts know a length, a wrong one shows in the balance, at the end.
+            fits &= stamp.fingerprint != 0 && due.eq(payloads.iter().map(|payload| payload.len()));
+            if fits {
+                rider.unload(round, &payloads);
+            }
+        }
+        if stamp.is_unanimous() && !fits {
+            return Err(garbled("a payload of the wrong length for the call that it signed"));
+        }
+        Ok(stamp)
+    }
+
+    async fn meet(&self, round: &Round, stamp: Stamp, cargo: &dyn Rider) -> Result<Vec<Frame<'a>>> {
+        let sends = round.listeners().map(async |listener| {
+            let payload = cargo.load(round, listener);
+            let header = Header { stamp, len: payload.len() as u32 };
+            self.wire.send_after(listener, &header.encode(), payload).await
+        });
+        let frames: SmallVec<[_; 4]> = round.sources().map(|_| Cell::new(None)).collect();
+        let receives = round.sources().zip(&frames).map(async |(source, frame)| {
+            frame.set(Some(self.receive(source).await?));
+            Ok(())
+        });
+        both(all(sends), all(receives)).await?;
+        Ok(frames.into_iter().filter_map(Cell::into_inner).collect())
+    }
+
+    async fn receive(&self, source: usize) -> Result<Frame<'a>> {
+        let mut bytes = [0; Header::SIZE];
+        self.wire.receive(source, Span::of(&mut bytes)).await?;
+        let header = Header::decode(&bytes, self.payload_limit()).map_err(garbled)?;
+        let mut payload = self.wire.scratch.lease(header.len as usize);
+        self.wire.receive(source, Span::of(&mut payload)).await?;
+        Ok((header.stamp, payload))
+    }
+}
+
+/// The length of all of `parts`.
+pub(super) fn total(parts: &[Span<'_>]) -> usize {
+    parts.iter().map(Span::len).sum()
+}
+
+fn garbled(what: impl std::fmt::Display) -> Error {
+    Error::System(format!(
+        "another host sent {what}. Check that every rank runs the same build of ringlet, and \
+         that nothing between the hosts alters their traffic."
+    ))
+}

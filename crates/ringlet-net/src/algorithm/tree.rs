@@ -1,0 +1,85 @@
+//! Pipelined trees for large broadcast and reduce.
+//!
+//! Steps: hosts are numbered from the root, and host v has children av+1..=av+a. A broadcast takes
+//!   each segment from the parent and sends it to the children. A reduce takes it from the
+//!   children, adds this host's elements and sends it to the parent. Socket buffers keep the links
+//!   busy meanwhile. The arity a is 2, or 1 once the message is long enough to fill a chain.
+//! Cost: as many rounds as the tree is deep, floor(log2 P) or P-1. Each edge carries S bytes, so
+//!   the busiest host moves aS.
+//! Safe: data flows one way along a tree, so there is no cycle to deadlock. Only the root of a
+//!   reduce writes its output, and the order of additions depends on nothing but S, P and the root.
+
+use ringlet_call::{Fold, Span, Terms};
+use ringlet_work::Result;
+use smallvec::SmallVec;
+
+use super::Arithmetic;
+use crate::task::pause;
+use crate::wire::Wire;
+
+/// One host's neighbours.
+struct Tree {
+    parent: Option<usize>,
+    children: SmallVec<[usize; 2]>,
+}
+
+impl Tree {
+    fn new(wire: &Wire<'_>, root: usize, len: usize) -> Self {
+        // A chain halves what the busiest host sends, but takes P segments to fill.
+        let arity = if len / wire.tuning.segment >= 2 * wire.hosts { 1 } else { 2 };
+        let (me, host) = (wire.behind(root), |number| (root + number) % wire.hosts);
+        Self {
+            parent: me.checked_sub(1).map(|before| host(before / arity)),
+            children: (arity * me + 1..wire.hosts).take(arity).map(host).collect(),
+        }
+    }
+}
+
+/// `data` is the root's input, or another host's output.
+pub(super) async fn broadcast(wire: &Wire<'_>, data: Span<'_>, root: usize) -> Result<()> {
+    let tree = Tree::new(wire, root, data.len());
+    for offset in (0..data.len()).step_by(wire.tuning.segment) {
+        let segment = data.window(offset, wire.tuning.segment);
+        if let Some(parent) = tree.parent {
+            wire.receive(parent, segment).await?;
+        }
+        for &child in &tree.children {
+            wire.send(child, segment).await?;
+        }
+        pause().await;
+    }
+    Ok(())
+}
+
+pub(super) async fn reduce(
+    wire: &Wire<'_>,
+    input: Span<'_>,
+    output: Span<'_>,
+    root: usize,
+    math: &Arithmetic,
+) -> Result<()> {
+    let (tree, segment) = (Tree::new(wire, root, input.len()), wire.tuning.segment);
+    if let (Some(parent), []) = (tree.parent, &tree.children[..]) {
+        return wire.send(parent, input).await;
+    }
+    let mut inbox = wire.scratch.lease(tree.children.len() * segment);
+    let mut sum = wire.scratch.lease(tree.parent.map_or(0, |_| segment));
+    let mut fold = Fold::default();
+    for offset in (0..input.len()).step_by(segment) {
+        let own = input.window(offset, segment);
+        for (&child, slot) in tree.children.iter().zip(inbox.chunks_mut(segment)) {
+            wire.receive(child, Span::of(&mut slot[..own.len()])).await?;
+        }
+        let others: SmallVec<[_; 2]> = inbox.chunks(segment).map(|s| &s[..own.len()]).collect();
+        let terms = Terms { own, own_position: 0, others: &others, factors: &[] };
+        if let Some(parent) = tree.parent {
+            let sum = Span::of(&mut sum[..own.len()]);
+            fold.run(&math.partial, terms, Some(sum), None);
+            wire.send(parent, sum).await?;
+        } else {
+            fold.run(&math.last, terms, Some(output.window(offset, segment)), None);
+        }
+        pause().await;
+    }
+    Ok(())
+}

@@ -1,0 +1,8 @@
+//! The algorithms on an in-memory network with virtual time. Everything comes from a seed.
+#![allow(clippy::unwrap_used)]
+
+mod case;
+mod costs;
+mod faults;
+mod network;
+mod values;
