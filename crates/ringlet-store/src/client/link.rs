@@ -1,0 +1,217 @@
+//! One connection to a server: sending requests and reading replies, within a deadline.
+
+use std::io::{self, Read};
+use std::net::SocketAddr;
+use std::ops::Range;
+use std::time::Instant;
+
+use ringlet_work::fork::Guarded;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use socket2::Socket;
+
+use super::patience::{Patience, Stop};
+use crate::protocol::{Dialect, Frame, MAX_VALUE_BYTES, Request, Status};
+use crate::socket;
+
+const BUFFER_BYTES: usize = 16 << 10;
+
+/// Why an exchange failed. Only after `Refused` is the link still in step.
+#[derive(Debug)]
+pub(super) enum Fault {
+    Stopped(Stop),
+    Io(io::Error),
+    Garbled(&'static str),
+    Refused(String),
+}
+
+impl From<Stop> for Fault {
+    fn from(stop: Stop) -> Self {
+        Self::Stopped(stop)
+    }
+}
+
+impl From<io::Error> for Fault {
+    fn from(error: io::Error) -> Self {
+        Self::Io(error)
+    }
+}
+
+pub(super) type Outcome<T> = Result<T, Fault>;
+
+#[derive(Debug)]
+pub(super) struct Link {
+    socket: Guarded<Socket>,
+    pub dialect: Dialect,
+    /// Whether writes were sent that no reply has confirmed.
+    pub unconfirmed: bool,
+    buffer: Box<[u8]>,
+    unread: Range<usize>,
+}
+
+impl Link {
+    pub fn connect(address: SocketAddr, until: Instant, patience: &mut Patience) -> Outcome<Self> {
+        let socket = socket::open(address)?;
+        match socket.connect(&address.into()) {
+            Err(error) if Errno::from_io_error(&error) == Some(Errno::INPROGRESS) => {
+                ready(&socket, PollFlags::OUT, until, patience)?;
+                socket.take_error()?.map_or(Ok(()), Err)?;
+            }
+            connected => connected?,
+        }
+        // With nobody listening, the kernel may pick the very port as the source, and connect
+        // the socket to itself.
+        if socket.local_addr()? == socket.peer_addr()? {
+            socket.set_linger(Some(std::time::Duration::ZERO))?;
+            return Err(io::Error::from(Errno::CONNREFUSED).into());
+        }
+        let buffer = vec![0; BUFFER_BYTES].into();
+        Ok(Self { socket, dialect: Dialect::Torch, unconfirmed: false, buffer, unread: 0..0 })
+    }
+
+    pub fn send(&mut self, requests: &[Request<&[u8]>], patience: &mut Patience) -> Outcome<()> {
+        self.unconfirmed |= requests.iter().any(|request| !request.has_reply());
+        let frame = Frame::of(requests);
+        let mut pieces = frame.pieces();
+        let mut pieces = pieces.as_mut_slice();
+        while !pieces.is_empty() {
+            match socket::send(&self.socket, pieces.iter().copied()) {
+                Ok(sent) => pieces = advance(pieces, sent),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    ready(&self.socket, PollFlags::OUT, patience.answer_by, patience)?;
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits for the first byte of a reply. An expiry leaves the link in step.
+    pub fn await_reply(&mut self, until: Instant, patience: &mut Patience) -> Outcome<()> {
+        if self.unread.is_empty() {
+            ready(&self.socket, PollFlags::IN, until, patience)?;
+            self.unread = 0..receive(&self.socket, &mut self.buffer, patience)?;
+        }
+        self.unconfirmed = false;
+        Ok(())
+    }
+
+    /// Reads up to the result of a request that does not wait.
+    pub fn begin_reply(&mut self, patience: &mut Patience) -> Outcome<()> {
+        match self.dialect {
+            Dialect::Torch => self.await_reply(patience.answer_by, patience),
+            Dialect::Ringlet => self.expect(Status::Done, patience),
+        }
+    }
+
+    pub fn expect(&mut self, status: Status, patience: &mut Patience) -> Outcome<()> {
+        (self.status(patience)? == status)
+            .then_some(())
+            .ok_or(Fault::Garbled("a reply out of turn"))
+    }
+
+    pub fn status(&mut self, patience: &mut Patience) -> Outcome<Status> {
+        let [byte] = self.array(patience)?;
+        match Status::from_byte(byte).ok_or(Fault::Garbled("an unknown status"))? {
+            Status::Refused => {
+                Err(Fault::Refused(String::from_utf8_lossy(&self.value(patience)?).into()))
+            }
+            status => Ok(status),
+        }
+    }
+
+    pub fn array<const N: usize>(&mut self, patience: &mut Patience) -> Outcome<[u8; N]> {
+        let mut bytes = [0; N];
+        self.fill(&mut bytes, patience).map(|()| bytes)
+    }
+
+    pub fn number(&mut self, patience: &mut Patience) -> Outcome<i64> {
+        self.array(patience).map(i64::from_le_bytes)
+    }
+
+    pub fn count(&mut self, patience: &mut Patience) -> Outcome<usize> {
+        self.number(patience)?.try_into().map_err(|_| Fault::Garbled("a negative length"))
+    }
+
+    pub fn value(&mut self, patience: &mut Patience) -> Outcome<Vec<u8>> {
+        let len = self.count(patience)?;
+        // Zeroed pages cost nothing until bytes arrive in them. Only appends on torch's server
+        // make a value longer than one step.
+        let mut value = vec![0; len.min(MAX_VALUE_BYTES)];
+        self.fill(&mut value, patience)?;
+        while value.len() < len {
+            let start = value.len();
+            value.resize(len.min(start + BUFFER_BYTES), 0);
+            self.fill(&mut value[start..], patience)?;
+        }
+        Ok(value)
+    }
+
+    pub fn values(&mut self, count: usize, patience: &mut Patience) -> Outcome<Vec<Vec<u8>>> {
+        (0..count).map(|_| self.value(patience)).collect()
+    }
+
+    pub fn fill(&mut self, mut target: &mut [u8], patience: &mut Patience) -> Outcome<()> {
+        while !target.is_empty() {
+            let len = if self.unread.is_empty() && target.len() >= BUFFER_BYTES {
+                receive(&self.socket, target, patience)?
+            } else {
+                self.await_reply(patience.answer_by, patience)?;
+                let len = target.len().min(self.unread.len());
+                target[..len].copy_from_slice(&self.buffer[self.unread.start..][..len]);
+                self.unread.start += len;
+                len
+            };
+            target = &mut target[len..];
+        }
+        Ok(())
+    }
+}
+
+fn advance<'a, 'b>(mut pieces: &'a mut [&'b [u8]], mut sent: usize) -> &'a mut [&'b [u8]] {
+    while pieces.first().is_some_and(|first| first.len() <= sent) {
+        sent -= pieces[0].len();
+        pieces = &mut pieces[1..];
+    }
+    if let Some(first) = pieces.first_mut() {
+        *first = &first[sent..];
+    }
+    pieces
+}
+
+fn receive(mut socket: &Socket, target: &mut [u8], patience: &mut Patience) -> Outcome<usize> {
+    loop {
+        match socket.read(target) {
+            Ok(0) => {
+                let closed = io::Error::new(io::ErrorKind::UnexpectedEof, "the server closed it");
+                return Err(closed.into());
+            }
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                ready(socket, PollFlags::IN, patience.answer_by, patience)?;
+            }
+            result => return Ok(result?),
+        }
+    }
+}
+
+fn ready(
+    socket: &Socket,
+    flags: PollFlags,
+    until: Instant,
+    patience: &mut Patience,
+) -> Outcome<()> {
+    loop {
+        // Look once more at the deadline: it may be this process that was held up.
+        let (slice, last) = match patience.slice(until) {
+            Ok(slice) => (Timespec::try_from(slice).unwrap_or_default(), false),
+            Err(Stop::Expired) => (Timespec::default(), true),
+            Err(stop) => return Err(stop.into()),
+        };
+        match poll(&mut [PollFd::new(socket, flags)], Some(&slice)) {
+            Ok(0) if last => return Err(Stop::Expired.into()),
+            Ok(0) | Err(Errno::INTR) => {}
+            Ok(_) => return Ok(()),
+            Err(errno) => return Err(io::Error::from(errno).into()),
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! How long a call may take, and what may cut it short.
+
+use std::time::{Duration, Instant};
+
+/// How often a waiting call asks whether it has been interrupted.
+const SLICE: Duration = Duration::from_millis(50);
+/// The least that the server is given for an answer that needs no other client. Without it a
+/// timeout of zero could not even find a key that is there.
+pub(super) const GRACE: Duration = Duration::from_millis(500);
+/// Longer timeouts would overflow the clock.
+const LONGEST: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+
+/// Why a wait ended early.
+#[derive(Debug)]
+pub(super) enum Stop {
+    Expired,
+    Interrupted,
+}
+
+/// The time allowed to one call, counted from when this was made.
+pub struct Patience<'a> {
+    pub(super) timeout: Duration,
+    start: Instant,
+    /// For what the server can answer alone.
+    pub(super) answer_by: Instant,
+    asked: Instant,
+    interrupted: &'a mut dyn FnMut() -> bool,
+}
+
+impl<'a> Patience<'a> {
+    /// A waiting call asks `interrupted` every 50 ms, and gives up if it returns true.
+    pub fn new(timeout: Duration, interrupted: &'a mut dyn FnMut() -> bool) -> Self {
+        let (start, timeout) = (Instant::now(), timeout.min(LONGEST));
+        Self { timeout, start, answer_by: start + timeout.max(GRACE), asked: start, interrupted }
+    }
+
+    /// For what depends on other clients.
+    pub(super) fn deadline(&self) -> Instant {
+        self.start + self.timeout
+    }
+
+    /// Allows the server time to say how a wait stands.
+    pub(super) fn extend(&mut self) {
+        self.answer_by = self.answer_by.max(Instant::now() + GRACE);
+    }
+
+    /// How long to block before asking again.
+    pub(super) fn slice(&mut self, until: Instant) -> Result<Duration, Stop> {
+        let now = Instant::now();
+        if now >= self.asked + SLICE {
+            self.asked = now;
+            if (self.interrupted)() {
+                return Err(Stop::Interrupted);
+            }
+        }
+        if now >= until {
+            return Err(Stop::Expired);
+        }
+        Ok(until.min(self.asked + SLICE) - now)
+    }
+
+    /// Sleeps for `pause`, or until the deadline.
+    pub(super) fn sleep(&mut self, pause: Duration) -> Result<(), Stop> {
+        let wake = Instant::now() + pause;
+        loop {
+            match self.slice(wake.min(self.deadline())) {
+                Ok(slice) => std::thread::sleep(slice),
+                Err(Stop::Expired) if wake < self.deadline() => return Ok(()),
+                Err(stop) => return Err(stop),
+            }
+        }
+    }
+}

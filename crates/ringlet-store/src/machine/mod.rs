@@ -1,0 +1,190 @@
+//! The server as a state machine: bytes in, bytes out, and no socket, clock or thread.
+//!
+//! The driver calls [`Machine::receive`] with what a client sent, and then sends the outboxes of
+//! that client and of those that [`Machine::next_woken`] names.
+
+mod apply;
+mod gate;
+mod outbox;
+mod session;
+mod table;
+mod waits;
+
+use std::collections::VecDeque;
+
+pub use outbox::Outbox;
+
+use crate::protocol::{Decoded, Dialect, Malformed, Request};
+use crate::token::Token;
+use gate::{Gate, Stage};
+use session::Session;
+use table::Table;
+use waits::Waits;
+
+/// A client with this much unsent is not read from, so it cannot fill the server's memory.
+const OUTBOX_BYTES: usize = 256 << 10;
+/// What a request may hold before its client is admitted.
+const STRANGER_ROOM: usize = 64;
+/// What a request may hold however full the server is, so that reads and deletes still work.
+const LEAST_ROOM: usize = 1 << 20;
+
+/// Names an open connection. The numbers are small, and are used again after a close.
+pub type ClientId = usize;
+
+/// Why a connection must be closed.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "each message documents its variant")]
+pub enum Violation {
+    #[error("it sent {0}")]
+    Malformed(#[from] Malformed),
+    #[error("it did not open as a store's client does")]
+    NotValidated,
+    #[error("it did not prove that it holds RINGLET_STORE_TOKEN, which torch's client cannot do")]
+    NoToken,
+    #[error("its RINGLET_STORE_TOKEN differs from the server's")]
+    WrongToken,
+    #[error("it sent {0}")]
+    OutOfTurn(&'static str),
+    #[error("torch's client cannot be sent an error, and the store refused {0}")]
+    Refused(String),
+}
+
+/// A store and its connections.
+#[derive(Debug)]
+pub struct Machine {
+    gate: Gate,
+    table: Table,
+    waits: Waits,
+    sessions: Vec<Session>,
+    vacant: Vec<ClientId>,
+    woken: VecDeque<ClientId>,
+    /// The bytes held by all unfinished requests.
+    arriving: usize,
+}
+
+impl Machine {
+    /// An empty store of at most `max_bytes`. `seed` must be random and secret.
+    pub fn new(max_bytes: usize, token: Option<Token>, seed: &[u8; 32]) -> Self {
+        Self {
+            gate: Gate::new(token, seed),
+            table: Table::new(max_bytes),
+            waits: Waits::default(),
+            sessions: Vec::new(),
+            vacant: Vec::new(),
+            woken: VecDeque::new(),
+            arriving: 0,
+        }
+    }
+
+    /// Takes note of a new connection.
+    pub fn open(&mut self) -> ClientId {
+        self.vacant.pop().unwrap_or_else(|| {
+            self.sessions.push(Session::new());
+            self.sessions.len() - 1
+        })
+    }
+
+    /// Forgets an open connection, with its wait and any unfinished request.
+    pub fn close(&mut self, client: ClientId) {
+        self.waits.cancel(client);
+        self.arriving -= self.sessions[client].decoder.held();
+        self.sessions[client] = Session::new();
+        self.vacant.push(client);
+    }
+
+    /// Whether the client has finished its handshake.
+    pub fn is_admitted(&self, client: ClientId) -> bool {
+        self.sessions[client].stage == Stage::Admitted
+    }
+
+    /// Whether the client has read enough of its replies to be heard again.
+    pub fn is_listening_to(&self, client: ClientId) -> bool {
+        self.sessions[client].outbox.len() < OUTBOX_BYTES
+    }
+
+    /// Consumes `input` for as long as [`Self::is_listening_to`] holds. After an error the
+    /// driver sends what it can of the outbox, and closes.
+    pub fn receive(&mut self, client: ClientId, input: &mut &[u8]) -> Result<(), Violation> {
+        while !input.is_empty() && self.is_listening_to(client) {
+            match self.decode(client, input)? {
+                Some(Decoded::Whole(request)) => {
+                    if let Some(request) = self.gate.screen(&mut self.sessions[client], request)? {
+                        self.answer(client, request, true)?;
+                    }
+                }
+                Some(Decoded::Dropped(request)) => match self.sessions[client].stage {
+                    Stage::Admitted => self.answer(client, request, false)?,
+                    Stage::Connected => return Err(Violation::NotValidated),
+                    _ => return Err(Violation::NoToken),
+                },
+                None => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// What the client has yet to be sent.
+    pub fn outbox(&mut self, client: ClientId) -> &mut Outbox {
+        &mut self.sessions[client].outbox
+    }
+
+    /// A client whose wait has ended. It may have been closed since.
+    pub fn next_woken(&mut self) -> Option<ClientId> {
+        self.woken.pop_front()
+    }
+
+    fn decode(
+        &mut self,
+        client: ClientId,
+        input: &mut &[u8],
+    ) -> Result<Option<Decoded>, Malformed> {
+        let admitted = self.is_admitted(client);
+        let decoder = &mut self.sessions[client].decoder;
+        let others = self.arriving - decoder.held();
+        // Twice the limit, since a COMPARE_SET carries two values and stores one.
+        let shared = self.table.limit().saturating_mul(2).saturating_sub(others);
+        let room = if admitted { shared.max(LEAST_ROOM) } else { STRANGER_ROOM };
+        let decoded = decoder.decode(input, room);
+        self.arriving = others + decoder.held();
+        decoded
+    }
+
+    /// Carries out a request if it is `whole`, and tells the client of a refusal as best it can.
+    fn answer(&mut self, client: ClientId, request: Request, whole: bool) -> Result<(), Violation> {
+        self.check_turn(client, &request)?;
+        let has_reply = request.has_reply();
+        let session = &mut self.sessions[client];
+        session.unconfirmed |= !has_reply;
+        if has_reply && request != Request::Cancel && session.report_deferred() {
+            return Ok(());
+        }
+        let outcome = if whole {
+            self.apply(client, request)
+        } else {
+            Err(self.table.full(request.keys().next().map_or(&[], |key| key)))
+        };
+        let Err(refusal) = outcome else { return Ok(()) };
+        let session = &mut self.sessions[client];
+        match session.dialect {
+            Dialect::Torch => return Err(Violation::Refused(refusal.to_string())),
+            Dialect::Ringlet if has_reply => session.refuse(&refusal.to_string()),
+            Dialect::Ringlet => session.defer(refusal),
+        }
+        Ok(())
+    }
+
+    fn check_turn(&self, client: ClientId, request: &Request) -> Result<(), Violation> {
+        use Request::{Barrier, Fetch, Prove, Take, Validate, Wait};
+        let what = match request {
+            Validate(_) | Prove(_) => "a second handshake",
+            Fetch(_) | Take(_) if self.sessions[client].dialect == Dialect::Torch => {
+                "an extended request without asking for the extension"
+            }
+            Wait(_) | Barrier(..) | Fetch(_) | Take(_) if self.waits.is_waiting(client) => {
+                "a wait while another was pending"
+            }
+            _ => return Ok(()),
+        };
+        Err(Violation::OutOfTurn(what))
+    }
+}

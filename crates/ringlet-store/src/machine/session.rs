@@ -1,0 +1,67 @@
+//! What the server remembers of one connection.
+
+use super::Outbox;
+use super::gate::Stage;
+use super::table::Refusal;
+use crate::protocol::{Decoder, Dialect, Status};
+
+#[derive(Debug)]
+pub(super) struct Session {
+    pub stage: Stage,
+    pub dialect: Dialect,
+    pub decoder: Decoder,
+    pub outbox: Outbox,
+    /// Whether writes have come since the last reply.
+    pub unconfirmed: bool,
+    /// The first write refused since the last reply, and how many were refused after it.
+    refused: Option<(Refusal, usize)>,
+}
+
+impl Session {
+    pub fn new() -> Self {
+        Self {
+            stage: Stage::default(),
+            dialect: Dialect::Torch,
+            decoder: Decoder::default(),
+            outbox: Outbox::default(),
+            unconfirmed: false,
+            refused: None,
+        }
+    }
+
+    pub fn status(&mut self, status: Status) -> &mut Outbox {
+        self.unconfirmed = false;
+        self.outbox.raw(&[status as u8])
+    }
+
+    /// Starts a reply that carries a result.
+    pub fn reply(&mut self) -> &mut Outbox {
+        match self.dialect {
+            Dialect::Torch => &mut self.outbox,
+            Dialect::Ringlet => self.status(Status::Done),
+        }
+    }
+
+    pub fn refuse(&mut self, reason: &str) {
+        self.status(Status::Refused).field(reason.as_bytes());
+    }
+
+    /// Keeps the refusal of a write for the next reply.
+    pub fn defer(&mut self, refusal: Refusal) {
+        match &mut self.refused {
+            Some((_, more)) => *more += 1,
+            None => self.refused = Some((refusal, 0)),
+        }
+    }
+
+    /// Replies with the deferred refusal, if there is one.
+    pub fn report_deferred(&mut self) -> bool {
+        let Some((refusal, more)) = self.refused.take() else { return false };
+        let others = if more > 0 { format!(", as were {more} more") } else { String::new() };
+        self.refuse(&format!(
+            "{refusal}. That was an earlier write, which was dropped{others}; \
+             this call was not carried out"
+        ));
+        true
+    }
+}
