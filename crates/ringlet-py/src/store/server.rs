@@ -1,0 +1,87 @@
+//! `StoreServer`.
+#![allow(unsafe_code)]
+
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use pyo3::prelude::*;
+use ringlet_store::{Listeners, Server, ServerOptions};
+
+use super::convert::{self, Exceptions};
+
+/// Serves a store from a thread of its own, until it is closed or collected.
+///
+/// `listener` is a bound `socket.socket` to take over. With `require_token` false,
+/// `RINGLET_STORE_TOKEN` is ignored. A failure to listen is an `OSError` with its `errno`.
+#[pyclass(frozen, weakref, module = "ringlet._core")]
+pub struct StoreServer {
+    /// Locked only under the GIL, so never across a fork.
+    server: Mutex<Option<Server>>,
+    #[pyo3(get)]
+    host: String,
+    #[pyo3(get)]
+    port: u16,
+    #[pyo3(get)]
+    requires_token: bool,
+}
+
+#[pymethods]
+impl StoreServer {
+    #[new]
+    #[pyo3(signature = (host, port, *, listener=None, max_bytes=None, require_token=true))]
+    fn new(
+        py: Python<'_>,
+        host: String,
+        port: i64,
+        listener: Option<Bound<'_, PyAny>>,
+        max_bytes: Option<&str>,
+        require_token: bool,
+    ) -> PyResult<Self> {
+        let raise = |error| Exceptions::built_in(py).convert(py, &error);
+        let port = convert::port(port)?;
+        let mut options = ServerOptions::from_env(max_bytes).map_err(raise)?;
+        options.token.take_if(|_| !require_token);
+        let listeners = match listener {
+            Some(socket) => Listeners::adopt(&host, detach(&socket)?),
+            None => py.detach(|| Listeners::bind(&host, port)),
+        };
+        let listeners = listeners.map_err(raise)?;
+        if listeners.widened() {
+            let line = "the name %r resolves only to a loopback address, which other hosts \
+                        cannot reach, so the store listens on all interfaces; give an address, \
+                        or \"localhost\", to listen on that alone";
+            let logger = py.import("logging")?.call_method1("getLogger", ("ringlet",))?;
+            logger.call_method1("warning", (line, &host))?;
+        }
+        let requires_token = options.token.is_some();
+        let server = Server::start(listeners, options).map_err(raise)?;
+        Ok(Self { host, port: server.port(), requires_token, server: Mutex::new(Some(server)) })
+    }
+
+    /// False once it is closed or has failed, and in a forked child.
+    #[getter]
+    fn running(&self) -> bool {
+        self.server().as_ref().is_some_and(Server::is_running)
+    }
+
+    /// Closes every connection and frees the port.
+    fn close(&self, py: Python<'_>) {
+        let server = self.server().take();
+        py.detach(|| drop(server));
+    }
+}
+
+impl StoreServer {
+    fn server(&self) -> MutexGuard<'_, Option<Server>> {
+        self.server.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn detach(socket: &Bound<'_, PyAny>) -> PyResult<OwnedFd> {
+    let class = socket.py().import("socket")?.getattr("socket")?;
+    // This raises for anything but an open socket.
+    class.call_method1("getsockname", (socket,))?;
+    let descriptor = class.call_method1("detach", (socket,))?.extract()?;
+    // SAFETY: the descriptor is open, and `detach` has given up the socket object's ownership.
+    Ok(unsafe { OwnedFd::from_raw_fd(descriptor) })
+}
