@@ -1,0 +1,33 @@
+"""The `ringlet` command.
+
+Each subcommand is a module here with `add_arguments(parser)` and `run(arguments)`, which returns
+the exit status. Only the one that is asked for is imported, so none pays for another's imports.
+"""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from ringlet._core import __version__
+
+_SUBCOMMANDS = {
+    "store": "serve a store that outlives any rank",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="ringlet")
+    parser.add_argument("--version", action="version", version=f"ringlet {__version__}")
+    subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, summary in _SUBCOMMANDS.items():
+        subparser = subparsers.add_parser(name, help=summary, description=summary)
+        if words[:1] == [name]:
+            module = importlib.import_module(f"{__name__}.{name}")
+            module.add_arguments(subparser)
+            subparser.set_defaults(run=module.run)
+    arguments = parser.parse_args(words)
+    status: int = arguments.run(arguments)
+    return status

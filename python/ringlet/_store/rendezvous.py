@@ -1,0 +1,136 @@
+"""`init_method="ringlet://HOST:PORT"`.
+
+The server may outlive a job, or a process group, so each start gets a new prefix for its keys:
+
+1. Every other rank puts a random ticket in a queue. Rank 0 answers each ticket with the prefix.
+2. A rank that has its answer reports through the same queue, which shows that it is alive.
+   Tickets left by a job that died are answered too, and never heard of again.
+3. Once all have reported, or two contradict each other, rank 0 publishes its verdict.
+"""
+
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+from urllib.parse import parse_qsl, urlsplit
+
+import torch.distributed as dist
+from torch.distributed.constants import default_pg_timeout
+
+from ringlet._store import hosting, lifetime
+from ringlet._store.torch_store import Store
+
+_QUEUE = "ringlet/start"
+_NAMED_RANKS = 16
+
+
+def handler(
+    url: str, timeout: timedelta = default_pg_timeout, **_: object
+) -> Iterator[tuple[Store, int, int]]:
+    """Yield the store, the rank and the world size. Rank 0 serves, unless a server is there."""
+    host, port, rank, size = _parse(url)
+    lifetime.release_unused()
+    server = hosting.serve_if_vacant(host, port) if rank == 0 else None
+    meeting = _Meeting(Store._of(host, port, timeout, server), size)
+    yield meeting.lead() if rank == 0 else meeting.join(rank), rank, size
+    raise RuntimeError("ringlet:// cannot rendezvous again; call init_process_group anew")
+
+
+def _parse(url: str) -> tuple[str, int, int, int]:
+    parts = urlsplit(url)
+    if not parts.hostname or parts.port is None or parts.path.strip("/"):
+        raise ValueError(f"init_method must look like ringlet://HOST:PORT, not {url!r}")
+    query = dict(parse_qsl(parts.query))
+    rank, size = (_number(name, query) for name in ("rank", "world_size"))
+    if not 0 <= rank < size:
+        raise ValueError(f"rank {rank} is not in a world of size {size}")
+    if parts.port == 0 and size > 1:
+        raise ValueError("ringlet:// needs a port other than 0, or the ranks cannot find it")
+    return parts.hostname, parts.port, rank, size
+
+
+def _number(name: str, query: dict[str, str]) -> int:
+    text = query.get(name) or os.environ.get(name.upper())
+    if not text:
+        raise ValueError(f"ringlet:// needs {name}= in init_process_group, or {name.upper()} set")
+    return int(text)
+
+
+class _Meeting:
+    def __init__(self, store: Store, size: int) -> None:
+        self._store = store
+        self._size = size
+        self._deadline = time.monotonic() + store.timeout.total_seconds()
+
+    def lead(self) -> Store:
+        job = f"ringlet/{secrets.token_hex(8)}/"
+        verdict = self._admit_all(job)
+        self._store.set(job + "verdict", verdict)
+        return self._conclude(job, verdict)
+
+    def join(self, rank: int) -> Store:
+        ticket = f"ringlet/{secrets.token_hex(8)}"
+        self._store.queue_push(_QUEUE, ticket)
+        job = self._await(ticket)
+        if job is None:
+            raise dist.DistStoreError(self._timed_out("rank 0 did not come"))
+        self._store.delete_key(ticket)
+        self._store.append(job + "came", f" {rank}")
+        self._store.queue_push(_QUEUE, f"{job} {rank} {self._size}")
+        verdict = self._await(job + "verdict")
+        if verdict is None:
+            verdict = self._too_few({0, *map(int, self._store.get(job + "came").split())})
+        return self._conclude(job, verdict)
+
+    def _admit_all(self, job: str) -> str:
+        """Return what went wrong, or nothing."""
+        came = {0}
+        while len(came) < self._size:
+            try:
+                message = self._store._client.queue_pop(_QUEUE, True, self._time_left())
+            except dist.DistStoreError:
+                if self._time_left():
+                    raise
+                return self._too_few(came)
+            name, *report = message.decode().split()
+            if not report:
+                self._store.set(name, job)
+            elif name == job:
+                rank, size = map(int, report)
+                if size != self._size:
+                    return f"rank {rank} has world_size {size}, but rank 0 has {self._size}"
+                if rank in came:
+                    return f"two processes both have rank {rank}; give each its own"
+                came.add(rank)
+        return ""
+
+    def _await(self, key: str) -> str | None:
+        try:
+            return self._store._client.get(key, self._time_left()).decode()
+        except dist.DistStoreError:
+            if self._time_left():
+                raise
+        return None
+
+    def _conclude(self, job: str, verdict: str) -> Store:
+        if verdict:
+            # A round trip, so that the others have the verdict before rank 0's server goes.
+            self._store.check([])
+            raise dist.DistStoreError(verdict)
+        return self._store._under(job + "keys/")
+
+    def _time_left(self) -> float:
+        return max(0.0, self._deadline - time.monotonic())
+
+    def _too_few(self, came: set[int]) -> str:
+        missing = [str(rank) for rank in range(self._size) if rank not in came]
+        names = ", ".join(missing[:_NAMED_RANKS] + ["..."] * (len(missing) > _NAMED_RANKS))
+        return self._timed_out(f"{len(came)} of {self._size} ranks came (missing: {names})")
+
+    def _timed_out(self, what: str) -> str:
+        store = self._store
+        return (
+            f"timed out after {store.timeout.total_seconds():g}s at the start-up of the store at "
+            f"{store.host}:{store.port}: {what}; check that all are running, or raise the timeout"
+        )
