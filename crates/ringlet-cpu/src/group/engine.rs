@@ -1,0 +1,145 @@
+//! Runs one collective at a time over a group's transport, and says what went wrong if the ranks
+//! disagree.
+
+use ringlet_call::{
+    Call, Exchange, Kind, Span, Spans, Stamp, Testimony, Transport, explain_mismatch,
+    fingerprint_of,
+};
+use ringlet_work::{Error, Result};
+use smallvec::smallvec;
+
+use super::transport;
+use crate::membership::Membership;
+use crate::ticket::Ticket;
+use crate::watcher::Watcher;
+
+#[derive(Default)]
+pub(super) struct Engine {
+    transport: Option<Box<dyn Transport>>,
+}
+
+/// A transport and the watch of the call that is using it.
+struct Session<'a, 'w> {
+    group: &'a Membership,
+    transport: &'a mut dyn Transport,
+    watcher: &'a mut Watcher<'w>,
+}
+
+impl Engine {
+    fn session<'a, 'w>(
+        &'a mut self,
+        group: &'a Membership,
+        watcher: &'a mut Watcher<'w>,
+    ) -> Result<Session<'a, 'w>> {
+        let transport = match &mut self.transport {
+            Some(transport) => transport,
+            empty => empty.insert(transport::open(group, watcher)?),
+        };
+        Ok(Session { group, transport: transport.as_mut(), watcher })
+    }
+
+    /// Waits for all members, and checks that their settings let them work together.
+    pub(super) fn convene(&mut self, group: &Membership, watcher: &mut Watcher<'_>) -> Result<()> {
+        let stamp = Stamp { fingerprint: fingerprint_of(group.settings.slot_size), balance: 0 };
+        if self.session(group, watcher)?.agrees(&Exchange::barrier(stamp))? {
+            return Ok(());
+        }
+        Err(Error::Value(format!(
+            "group {:?}: the ranks disagree on `slot_size`; set it alike on all",
+            group.name
+        )))
+    }
+
+    pub(super) fn run(
+        &mut self,
+        group: &Membership,
+        call: &Call,
+        ticket: Option<&Ticket>,
+        watcher: &mut Watcher<'_>,
+    ) -> Result<()> {
+        let mut session = self.session(group, watcher)?;
+        let agreed = match call.kind() {
+            Kind::Collect => session.collect(call, ticket)?,
+            _ if call.input_overlaps_output() && !call.is_shadow() => {
+                session.run_from_copy(call)?
+            }
+            _ => session.agrees(&Exchange::of(call))?,
+        };
+        if agreed { Ok(()) } else { Err(session.explain(call)?) }
+    }
+}
+
+impl Session<'_, '_> {
+    fn agrees(&mut self, exchange: &Exchange<'_>) -> Result<bool> {
+        Ok(self.transport.run(exchange, self.watcher)?.is_unanimous())
+    }
+
+    fn run_from_copy(&mut self, call: &Call) -> Result<bool> {
+        let mut copy = zeroed(call.input().len())?;
+        call.input().read(&mut copy);
+        let mut exchange = Exchange::of(call);
+        let mut rest = Span::of(&mut copy);
+        exchange.inputs = exchange.inputs.iter().map(|part| rest.take(part.len())).collect();
+        self.agrees(&exchange)
+    }
+
+    /// Gathers the sizes, and then the bytes.
+    fn collect(&mut self, call: &Call, ticket: Option<&Ticket>) -> Result<bool> {
+        let own_len = (call.input().len() as u64).to_le_bytes();
+        let Some(lens) = self.gather_records(own_len, call.stamp())? else { return Ok(false) };
+        let parts = lens.into_iter().map(|len| zeroed(u64::from_le_bytes(len) as usize));
+        let mut parts = parts.collect::<Result<Vec<_>>>()?;
+        let outputs = parts.iter_mut().map(|part| Span::of(part)).collect();
+        let agreed =
+            self.agrees(&Exchange::internal(Kind::AllGather, smallvec![call.input()], outputs))?;
+        ticket.map(|ticket| ticket.collected.set(parts));
+        Ok(agreed)
+    }
+
+    /// `None` if the ranks' stamps differ.
+    fn gather_records<const N: usize>(
+        &mut self,
+        mut own: [u8; N],
+        stamp: Stamp,
+    ) -> Result<Option<Vec<[u8; N]>>> {
+        let mut all = vec![[0; N]; self.group.seat.size];
+        let gather =
+            Exchange::internal(Kind::AllGather, smallvec![Span::of(&mut own)], spans(&mut all));
+        let agreed = self.agrees(&Exchange { stamp, ..{ gather } })?;
+        Ok(agreed.then_some(all))
+    }
+
+    /// Every rank comes here from the same call, so they can go on to compare their calls in full.
+    #[cold]
+    fn explain(&mut self, call: &Call) -> Result<Error> {
+        let size = self.group.seat.size;
+        let mut to_send: Vec<_> =
+            (0..size).map(|rank| call.count_to(rank).unwrap_or(0).to_le_bytes()).collect();
+        let mut offered = vec![[0; 8]; size];
+        self.agrees(&Exchange::internal(Kind::AllToAll, spans(&mut to_send), spans(&mut offered)))?;
+        let offered: Vec<_> = offered.into_iter().map(u64::from_le_bytes).collect();
+
+        let garbled = |cause| Error::system("compare the ranks' calls, which differ", cause);
+        let mut own = [0; 128];
+        postcard::to_slice(&Testimony::new(call, &offered), &mut own).map_err(garbled)?;
+        let records = self.gather_records(own, Stamp::INTERNAL)?.unwrap_or_default();
+        let testimonies =
+            records.iter().map(|record| postcard::from_bytes(record).map_err(garbled));
+        let testimonies = testimonies.collect::<Result<Vec<Testimony>>>()?;
+        Ok(explain_mismatch(self.watcher.site(), &testimonies, &self.group.global_ranks))
+    }
+}
+
+fn spans<const N: usize>(records: &mut [[u8; N]]) -> Spans<'_> {
+    records.iter_mut().map(|record| Span::of(record)).collect()
+}
+
+/// A lack of memory is an error here, not an abort.
+fn zeroed(len: usize) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    bytes
+        .try_reserve_exact(len)
+        .map_err(|cause| Error::system(format!("allocate {len} bytes"), cause))?;
+    bytes.resize(len, 0);
+    Ok(bytes)
+}

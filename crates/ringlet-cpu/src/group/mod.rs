@@ -1,0 +1,260 @@
+//! A group of ranks: the engine's face to the front ends.
+
+mod engine;
+mod ledger;
+mod pending;
+mod queue;
+mod shrink;
+mod transport;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::AcqRel};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use ringlet_call::{Call, Device, Kind, Seat};
+use ringlet_work::{Deadline, Error, Interrupt, Rank, Result, TICK, UNINTERRUPTED};
+
+pub(crate) use self::ledger::Ledger;
+pub use self::ledger::{Record, Status, Wait};
+pub use self::pending::Pending;
+use self::queue::Queue;
+use crate::mail::Mail;
+pub use crate::membership::Charter;
+use crate::membership::{Membership, Suspicion};
+use crate::node::{Invitation, Node, Peer, Rendezvous};
+
+/// How long closing a group waits for its calls and sends, after the last sign of progress.
+const FLUSH_TIME: Duration = Duration::from_secs(5);
+
+/// What ends a caller's wait, besides a fault.
+#[derive(Clone, Copy)]
+pub struct Patience<'a> {
+    /// In place of the group's timeout.
+    pub timeout: Option<Duration>,
+    /// See [`Interrupt`].
+    pub interrupt: Interrupt<'a>,
+}
+
+impl Default for Patience<'_> {
+    fn default() -> Self {
+        Self { timeout: None, interrupt: UNINTERRUPTED }
+    }
+}
+
+/// One rank's handle on a group. Dropping it closes the group.
+pub struct Group {
+    membership: Arc<Membership>,
+    queue: Arc<Queue>,
+    mail: Arc<Mail>,
+    closed: AtomicBool,
+    /// For [`Group::lost_among`].
+    suspicion: Mutex<Suspicion>,
+}
+
+impl Group {
+    /// Makes a group on a new node, whose ranks meet through `store`. Returns when all have come.
+    pub fn join(
+        store: &dyn Rendezvous,
+        rank: Rank,
+        charter: Charter,
+        interrupt: Interrupt<'_>,
+    ) -> Result<Self> {
+        let Charter { name, global_ranks, timeout, settings } = &charter;
+        let size = global_ranks.len();
+        if rank >= size {
+            let complaint =
+                format!("`rank` is {rank}, but must be less than the world size, {size}");
+            return Err(Error::Value(complaint));
+        }
+        let (settings, timeout) = (&settings.node, *timeout);
+        let invitation = Invitation { store, rank, group: name, global_ranks, settings, timeout };
+        let node = Node::join(&invitation, interrupt)?;
+        Self::new(node, (0..size).collect(), charter, 0)?.convene(interrupt)
+    }
+
+    /// Makes a group for every rank at once, for threads of this process to take.
+    pub fn for_threads(charter: &Charter) -> Result<Vec<Self>> {
+        let peers: Arc<[Peer]> = (0..charter.global_ranks.len()).collect();
+        let nodes = Node::for_threads(peers.len())?;
+        nodes.into_iter().map(|node| Self::new(node, peers.clone(), charter.clone(), 0)).collect()
+    }
+
+    /// Makes a group of `ranks` of this one, in that order. Only they call it. It needs no store,
+    /// and works even if this group is broken. Returns when all have come.
+    pub fn child(
+        &self,
+        ranks: &[Rank],
+        charter: Charter,
+        interrupt: Interrupt<'_>,
+    ) -> Result<Self> {
+        self.offspring(ranks, charter, 0)?.convene(interrupt)
+    }
+
+    /// Makes a group with the same members and its own order of calls, without waiting for them.
+    pub fn sibling(&self, purpose: &str) -> Result<Self> {
+        let ranks: Vec<_> = (0..self.seat().size).collect();
+        let salt = ringlet_call::fingerprint_of((self.membership.id, purpose));
+        self.offspring(&ranks, self.charter(), salt)
+    }
+
+    fn offspring(&self, ranks: &[Rank], charter: Charter, salt: u64) -> Result<Self> {
+        self.check_open()?;
+        let peers: Option<Arc<[Peer]>> =
+            ranks.iter().map(|&r| self.membership.peers.get(r).copied()).collect();
+        let distinct: std::collections::HashSet<_> = ranks.iter().collect();
+        match peers {
+            Some(peers)
+                if distinct.len() == ranks.len() && ranks.len() == charter.global_ranks.len() =>
+            {
+                Self::new(self.membership.node.clone(), peers, charter, salt)
+            }
+            _ => Err(Error::Value(format!(
+                "`ranks` is {ranks:?}, but must be distinct ranks from 0 to {}",
+                self.seat().size - 1
+            ))),
+        }
+    }
+
+    fn new(node: Arc<Node>, peers: Arc<[Peer]>, charter: Charter, salt: u64) -> Result<Self> {
+        let membership = Arc::new(Membership::new(node, peers, charter, salt)?);
+        let (queue, mail) = (Queue::new(membership.clone()), Mail::new(membership.clone()));
+        let (closed, suspicion) = Default::default();
+        Ok(Self { membership, queue, mail, closed, suspicion })
+    }
+
+    fn convene(self, interrupt: Interrupt<'_>) -> Result<Self> {
+        self.queue.convene(interrupt).map(|()| self)
+    }
+
+    /// This rank and the number of ranks.
+    pub fn seat(&self) -> Seat {
+        self.membership.seat
+    }
+
+    /// What the group was made with, and its timeout now.
+    pub fn charter(&self) -> Charter {
+        let Membership { name, global_ranks, settings, .. } = &*self.membership;
+        let (name, global_ranks, settings) = (name.clone(), global_ranks.clone(), settings.clone());
+        Charter { name, global_ranks, timeout: self.timeout(), settings }
+    }
+
+    /// How long a call waits for a peer.
+    pub fn timeout(&self) -> Duration {
+        self.membership.timeout()
+    }
+
+    /// Applies to the calls that are waiting, too.
+    pub fn set_timeout(&self, timeout: Duration) {
+        self.membership.set_timeout(timeout);
+    }
+
+    /// Runs `call` to its end: on this thread, if nothing is ahead of it.
+    pub fn run(&self, call: &Arc<Call>, patience: Patience<'_>) -> Result<()> {
+        self.check_call(call)?;
+        if !call.kind().is_message()
+            && let Some(outcome) = self.queue.run_now(call, patience)
+        {
+            return outcome;
+        }
+        let pending = self.start(vec![call.clone()], patience.timeout)?;
+        pending.wait(Patience { timeout: None, ..patience })
+    }
+
+    /// Starts one message, or collectives that end together. `timeout` replaces the group's.
+    pub fn start(&self, mut calls: Vec<Arc<Call>>, timeout: Option<Duration>) -> Result<Pending> {
+        calls.iter().try_for_each(|call| self.check_call(call))?;
+        if !calls.iter().any(|call| call.kind().is_message()) {
+            return self.queue.start(calls, timeout);
+        }
+        match calls.pop() {
+            Some(message) if calls.is_empty() => self.mail.post(message),
+            _ => {
+                Err(Error::Value("a message cannot be coalesced on the CPU; start it alone".into()))
+            }
+        }
+    }
+
+    #[inline]
+    fn check_call(&self, call: &Call) -> Result<()> {
+        self.membership.check_process()?;
+        if call.seat() != self.seat() {
+            return Err(Error::Value("the call was described for another group".into()));
+        }
+        if call.device() != Device::Cpu && !call.is_shadow() {
+            let (kind, device) = (call.kind(), call.device());
+            return Err(Error::Value(format!("{kind}: the CPU engine cannot reach {device}")));
+        }
+        self.membership.check()
+    }
+
+    fn check_open(&self) -> Result<()> {
+        self.membership.check_process()?;
+        if self.membership.desk.papers().closed { self.membership.check() } else { Ok(()) }
+    }
+
+    /// The first cause, if the group is broken or closed.
+    pub fn fault(&self) -> Option<Error> {
+        self.membership.check_process().and_then(|()| self.membership.check()).err()
+    }
+
+    /// Breaks the group for all its members, and returns the first cause.
+    pub fn fail(&self, error: Error) -> Error {
+        self.membership
+            .check_process()
+            .map_or_else(|forked| forked, |()| self.membership.fail(error))
+    }
+
+    /// Ends every call of the group, pending or later, on all its members.
+    pub fn abort(&self, why: &str) {
+        self.fail(self.membership.aborted(why));
+    }
+
+    /// For another engine that waits for `ranks` in a call of `kind`: asked about once a
+    /// [`TICK`], it tells when some are gone.
+    pub fn lost_among(&self, ranks: &[Rank], kind: Kind) -> Option<Error> {
+        self.suspicion.lock().check(&self.membership, ranks, kind.name(), None).err()
+    }
+
+    /// What the group is doing and has done. It does not communicate.
+    pub fn status(&self) -> Result<Status> {
+        self.membership.check_process()?;
+        Ok(Status::of(&self.membership, &self.queue, &self.mail))
+    }
+
+    /// Lets pending collectives and sends end, for a bounded time, and then leaves the group.
+    pub fn close(&self, interrupt: Interrupt<'_>) {
+        if self.membership.is_inherited() || self.closed.swap(true, AcqRel) {
+            return;
+        }
+        self.flush(interrupt);
+        self.membership.desk.shut(self.membership.aborted("it has been destroyed"));
+        self.queue.stop();
+        self.mail.stop();
+        self.membership.leave();
+    }
+
+    fn flush(&self, interrupt: Interrupt<'_>) {
+        let limit = FLUSH_TIME.min(self.timeout());
+        let backlog = || (self.queue.backlog(), self.mail.backlog());
+        let (mut last, mut deadline) = (backlog(), Deadline::after(limit));
+        let mut nap = TICK / 256;
+        while last != (0, 0) && !deadline.expired() && self.fault().is_none() && !interrupt() {
+            std::thread::sleep(nap);
+            nap = (nap * 2).min(TICK / 4);
+            if std::mem::replace(&mut last, backlog()) != last {
+                deadline = Deadline::after(limit);
+            }
+        }
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        if self.membership.is_inherited() {
+            // What these hold belongs to threads that a forked child does not have.
+            std::mem::forget((self.queue.clone(), self.mail.clone()));
+        }
+        self.close(UNINTERRUPTED);
+    }
+}

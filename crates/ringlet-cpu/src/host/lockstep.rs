@@ -1,0 +1,113 @@
+//! The slot protocol: every rank publishes round n, then waits until all have.
+//!
+//! Steps: fill slot n % 2, store n in its flag, wait for n in every peer's flag, read their slots.
+//! Cost: a rank writes one flag and reads P - 1. No line is written by two ranks, but for the
+//!   count of sleepers, which only a rank on its way to sleep touches.
+//! Safe: a rank publishes round n + 1 only after its last read of round n. So once all have
+//!   published n + 1, slot n % 2 is free for round n + 2, and no acknowledgement is needed.
+
+use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release, SeqCst};
+use std::time::Duration;
+
+use ringlet_work::{Rank, Result, Watch};
+
+use crate::spin::Spin;
+
+/// The words that the protocol runs on: shared memory and futexes, or loom's model of them.
+pub(super) trait Board {
+    fn load(&self, word: Word, order: Ordering) -> u32;
+    fn store(&self, word: Word, value: u32, order: Ordering);
+    fn add(&self, word: Word, delta: i32, order: Ordering);
+    fn fence(&self, order: Ordering);
+    /// Sleeps for at most `nap`, unless the word no longer holds `seen`.
+    fn sleep(&self, word: Word, seen: u32, nap: Duration);
+    fn wake(&self, word: Word);
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Word {
+    /// The last round that `rank` published in `slot`.
+    Flag { rank: Rank, slot: usize },
+    /// How many peers sleep on a flag of `rank`.
+    Sleepers { rank: Rank },
+}
+
+pub(super) struct Lockstep {
+    pub(super) rank: Rank,
+    pub(super) size: usize,
+    pub(super) spin: Spin,
+    /// The last round published. It may wrap.
+    round: u32,
+}
+
+impl Lockstep {
+    pub(super) fn new(rank: Rank, size: usize, spin: Spin) -> Self {
+        Self { rank, size, spin, round: 0 }
+    }
+
+    /// The slot of the last round published. The other is this rank's to fill.
+    pub(super) fn slot(&self) -> usize {
+        self.round as usize % 2
+    }
+
+    fn flag(&self, rank: Rank) -> Word {
+        Word::Flag { rank, slot: self.slot() }
+    }
+
+    pub(super) fn publish(&mut self, board: &impl Board) {
+        self.round = self.round.wrapping_add(1);
+        // PUBLISH: pairs with the Acquire in `has_published`.
+        board.store(self.flag(self.rank), self.round, Release);
+        // SLEEP: with the fence in `sleep_on`, either a sleeper sees the flag or we see it.
+        board.fence(SeqCst);
+        if board.load(Word::Sleepers { rank: self.rank }, Relaxed) != 0 {
+            board.wake(self.flag(self.rank));
+        }
+    }
+
+    fn has_published(&self, board: &impl Board, rank: Rank) -> bool {
+        // PUBLISH: pairs with the Release in `publish`.
+        board.load(self.flag(rank), Acquire) == self.round
+    }
+
+    /// Returns once every peer has published this rank's last round.
+    pub(super) fn wait(&self, board: &impl Board, watch: &mut dyn Watch) -> Result<()> {
+        let mut spinner = self.spin.start();
+        // Each rank begins with its next neighbour, so that they do not all poll one line.
+        let peers = (self.rank + 1..self.size).chain(0..self.rank);
+        for peer in peers {
+            while !self.has_published(board, peer) {
+                if !spinner.once_more() {
+                    return self.wait_asleep(board, watch);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn wait_asleep(&self, board: &impl Board, watch: &mut dyn Watch) -> Result<()> {
+        let mut missing: Vec<Rank> = (0..self.size).filter(|&peer| peer != self.rank).collect();
+        loop {
+            missing.retain(|&peer| !self.has_published(board, peer));
+            let Some(&last) = missing.last() else { break };
+            self.sleep_on(board, last, watch.blocked(&missing)?);
+        }
+        watch.resumed();
+        Ok(())
+    }
+
+    fn sleep_on(&self, board: &impl Board, rank: Rank, nap: Duration) {
+        board.add(Word::Sleepers { rank }, 1, Relaxed);
+        // SLEEP: see `publish`.
+        board.fence(SeqCst);
+        let seen = board.load(self.flag(rank), Relaxed);
+        if seen != self.round {
+            board.sleep(self.flag(rank), seen, nap);
+        }
+        board.add(Word::Sleepers { rank }, -1, Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod model;

@@ -1,0 +1,109 @@
+//! The slot protocol under loom. A race on a slot fails in its `UnsafeCell`; sleeps never time
+//! out, so a lost wake-up fails as a deadlock.
+#![allow(unsafe_code)]
+
+use loom::cell::UnsafeCell;
+use loom::sync::atomic::{AtomicU32, fence};
+use loom::sync::{Arc, Condvar, Mutex};
+
+use super::*;
+
+#[derive(Default)]
+struct Outbox {
+    flags: [AtomicU32; 2],
+    sleepers: AtomicU32,
+    slots: [UnsafeCell<u32>; 2],
+    futex: (Mutex<()>, Condvar),
+}
+
+struct Model(Vec<Outbox>);
+
+impl Model {
+    fn find(&self, word: Word) -> (&Outbox, &AtomicU32) {
+        match word {
+            Word::Flag { rank, slot } => (&self.0[rank], &self.0[rank].flags[slot]),
+            Word::Sleepers { rank } => (&self.0[rank], &self.0[rank].sleepers),
+        }
+    }
+}
+
+impl Board for Model {
+    fn load(&self, word: Word, order: Ordering) -> u32 {
+        self.find(word).1.load(order)
+    }
+
+    fn store(&self, word: Word, value: u32, order: Ordering) {
+        self.find(word).1.store(value, order);
+    }
+
+    fn add(&self, word: Word, delta: i32, order: Ordering) {
+        self.find(word).1.fetch_add(delta as u32, order);
+    }
+
+    fn fence(&self, order: Ordering) {
+        fence(order);
+    }
+
+    fn sleep(&self, word: Word, seen: u32, _: Duration) {
+        let (Outbox { futex: (lock, queue), .. }, word) = self.find(word);
+        let guard = lock.lock().unwrap();
+        if word.load(Relaxed) == seen {
+            drop(queue.wait(guard));
+        }
+    }
+
+    fn wake(&self, word: Word) {
+        let (lock, queue) = &self.find(word).0.futex;
+        let _guard = lock.lock().unwrap();
+        queue.notify_all();
+    }
+}
+
+struct Patient;
+
+impl Watch for Patient {
+    fn blocked(&mut self, _: &[Rank]) -> Result<Duration> {
+        Ok(Duration::MAX)
+    }
+
+    fn resumed(&mut self) {}
+}
+
+fn play(board: &Model, rank: Rank, rounds: u32) {
+    let mut lockstep = Lockstep::new(rank, board.0.len(), Spin::Never);
+    for round in 1..=rounds {
+        // SAFETY: loom checks every access to the cell, which is the point of the model.
+        board.0[rank].slots[1 - lockstep.slot()].with_mut(|slot| unsafe { *slot = round });
+        lockstep.publish(board);
+        lockstep.wait(board, &mut Patient).unwrap();
+        for outbox in &board.0 {
+            // SAFETY: as above.
+            assert_eq!(outbox.slots[lockstep.slot()].with(|slot| unsafe { *slot }), round);
+        }
+    }
+}
+
+fn check(ranks: usize, rounds: u32, preemptions: usize) {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = Some(preemptions);
+    model.check(move || {
+        let board = Arc::new(Model((0..ranks).map(|_| Outbox::default()).collect()));
+        let spawn = |rank| {
+            let board = board.clone();
+            loom::thread::spawn(move || play(&board, rank, rounds))
+        };
+        let peers: Vec<_> = (1..ranks).map(spawn).collect();
+        play(&board, 0, rounds);
+        peers.into_iter().for_each(|peer| peer.join().unwrap());
+    });
+}
+
+#[test]
+fn two_ranks_reuse_a_slot_without_a_race_or_a_lost_wake_up() {
+    check(2, 3, 2);
+}
+
+#[test]
+fn three_ranks_wake_every_sleeper() {
+    check(3, 1, 2);
+}

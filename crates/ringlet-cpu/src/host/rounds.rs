@@ -1,0 +1,135 @@
+//! The rounds of one collective. The first also compares the ranks' stamps.
+
+use std::ops::Range;
+
+use ringlet_call::{Exchange, Op, Stamp};
+use ringlet_work::{Error, Rank, Watch};
+use smallvec::SmallVec;
+
+use super::outboxes::{Inboxes, Label, Outboxes};
+
+/// A value for each rank.
+pub(super) type PerRank<T> = SmallVec<[T; 16]>;
+
+/// Why a collective ends early.
+pub(super) enum Stop {
+    /// The stamps are not unanimous. Every rank sees that in the same round.
+    Disagreed,
+    Failed(Error),
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+pub(super) struct Rounds<'a> {
+    outboxes: &'a mut Outboxes,
+    watch: &'a mut dyn Watch,
+    label: Label,
+    has_factors: bool,
+    completed: usize,
+    merged: Stamp,
+}
+
+impl<'a> Rounds<'a> {
+    pub(super) fn new(
+        outboxes: &'a mut Outboxes,
+        exchange: &Exchange<'_>,
+        watch: &'a mut dyn Watch,
+    ) -> Self {
+        let label = Label { stamp: exchange.stamp, factor: exchange.factor, more: false };
+        let has_factors = exchange.reducer.is_some_and(|reducer| reducer.op() == Op::PremulSum);
+        Self { outboxes, watch, label, has_factors, completed: 0, merged: exchange.stamp }
+    }
+
+    pub(super) fn rank(&self) -> Rank {
+        self.outboxes.lockstep().rank
+    }
+
+    pub(super) fn size(&self) -> usize {
+        self.outboxes.lockstep().size
+    }
+
+    /// Whether ranks take turns on the cores, which makes a round cost a context switch each.
+    pub(super) fn is_crowded(&self) -> bool {
+        self.outboxes.lockstep().spin.is_crowded()
+    }
+
+    /// The other ranks, in order.
+    pub(super) fn peers(&self) -> impl Iterator<Item = Rank> + Clone + use<> {
+        (0..self.rank()).chain(self.rank() + 1..self.size())
+    }
+
+    /// The most that a rank can publish in a round.
+    pub(super) fn capacity(&self) -> usize {
+        self.outboxes.capacity()
+    }
+
+    pub(super) fn merged_stamp(&self) -> Stamp {
+        self.merged
+    }
+
+    /// See [`Outboxes::open`].
+    pub(super) fn open(&mut self, len: usize) -> (Inboxes<'_>, &mut [u8]) {
+        self.outboxes.open(len)
+    }
+
+    pub(super) fn inboxes(&self) -> Inboxes<'_> {
+        self.outboxes.inboxes()
+    }
+
+    /// Every rank's PREMUL_SUM factor, after a round; none for other ops.
+    pub(super) fn factors(&self) -> PerRank<f64> {
+        let ranks = if self.has_factors { self.size() } else { 0 };
+        (0..ranks).map(|rank| self.inboxes().label(rank).factor).collect()
+    }
+
+    /// `more` says that this rank needs another round after this one.
+    pub(super) fn publish(&mut self, more: bool) {
+        self.label.more = more;
+        self.outboxes.publish(self.label);
+    }
+
+    /// Completes the round, and tells whether any rank needs another.
+    pub(super) fn wait(&mut self) -> Result<bool, Stop> {
+        self.outboxes.wait(self.watch)?;
+        self.completed += 1;
+        let inboxes = self.outboxes.inboxes();
+        let mut labels = self.peers().map(|peer| inboxes.label(peer));
+        if self.completed == 1 {
+            self.merged = labels.clone().fold(self.merged, |all, label| all.merge(label.stamp));
+            if !self.merged.is_unanimous() {
+                return Err(Stop::Disagreed);
+            }
+        }
+        // A very long message that never blocks must still yield to an abort.
+        if self.completed.is_multiple_of(256) {
+            self.watch.blocked(&[])?;
+            self.watch.resumed();
+        }
+        Ok(self.label.more || labels.any(|label| label.more))
+    }
+
+    pub(super) fn barrier(&mut self) -> Result<(), Stop> {
+        self.publish(false);
+        self.wait().map(drop)
+    }
+}
+
+/// `bytes` of a peer's payload, which must hold them since the stamps agree.
+#[inline]
+pub(super) fn cut(payload: &[u8], bytes: Range<usize>) -> Result<&[u8], Stop> {
+    if bytes.is_empty() {
+        return Ok(&[]);
+    }
+    payload.get(bytes).ok_or_else(short_payload)
+}
+
+#[cold]
+pub(super) fn short_payload() -> Stop {
+    let complaint = "a rank on this host published less than its call promised; \
+                     check that all run the same version of ringlet";
+    Stop::Failed(Error::System(complaint.into()))
+}

@@ -1,0 +1,120 @@
+//! The thread that moves a group's messages while no caller does, and notices a peer that a
+//! pending message has lost. It starts when a message is first left pending.
+//!
+//! Waking a thread costs more than a small message does. So while callers are active the courier
+//! only glances in every millisecond, and a receive that is awaited at once never disturbs it.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::MutexGuard;
+use ringlet_work::{Error, Result, TICK};
+use rustix::event::{PollFd, PollFlags, poll};
+
+use super::{Mail, State};
+use crate::membership::Suspicion;
+
+const GLANCE: Duration = Duration::from_millis(1);
+/// Glances at an idle office before the courier sleeps for good.
+const GLANCES: u32 = 50;
+
+/// What the courier is doing.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Courier {
+    #[default]
+    Asleep,
+    Glancing,
+    /// A caller is about to sleep, and counts on it.
+    Summoned,
+    Polling,
+}
+
+impl Mail {
+    /// Makes sure that what is pending will move: within a glance, or `at_once`.
+    pub(super) fn employ_courier(self: &Arc<Self>, state: &mut State, at_once: bool) -> Result<()> {
+        let Some(office) = state.office.as_ref().filter(|office| office.is_busy()) else {
+            return Ok(());
+        };
+        match state.courier {
+            Courier::Polling => office.bell.ring_own(),
+            Courier::Glancing if !at_once => return Ok(()),
+            Courier::Summoned => return Ok(()),
+            Courier::Asleep | Courier::Glancing => drop(self.courier_needed.notify_all()),
+        }
+        state.courier = if at_once { Courier::Summoned } else { Courier::Glancing };
+        if state.thread.is_none() {
+            let (mail, thread) =
+                (self.clone(), std::thread::Builder::new().name("ringlet-courier".into()));
+            let thread = thread.spawn(move || mail.carry());
+            state.thread =
+                Some(thread.map_err(|cause| Error::system("start a courier thread", cause))?);
+        }
+        Ok(())
+    }
+
+    fn carry(&self) {
+        let mut state = self.state.lock();
+        let (mut visits, mut idle) = (state.visits, 0);
+        let (mut suspicion, mut last_check) = (Suspicion::default(), Instant::now());
+        while let Some(office) = &state.office {
+            let visited = std::mem::replace(&mut visits, state.visits) != visits;
+            if !office.is_busy() || (visited && state.courier != Courier::Summoned) {
+                idle = if visited { 0 } else { idle + 1 };
+                self.rest(&mut state, idle < GLANCES);
+            } else if self.progress(&mut state) {
+                suspicion = Suspicion::default();
+                MutexGuard::bump(&mut state);
+            } else {
+                self.await_pipes(&mut state);
+            }
+            if last_check.elapsed() >= TICK {
+                last_check = Instant::now();
+                if let Err(error) = self.check_peers(&mut state, &mut suspicion) {
+                    self.group.fail(error);
+                }
+            }
+            self.settle(&mut state);
+        }
+    }
+
+    fn rest(&self, state: &mut MutexGuard<'_, State>, briefly: bool) {
+        if briefly {
+            state.courier = Courier::Glancing;
+            self.courier_needed.wait_for(state, GLANCE);
+        } else {
+            state.courier = Courier::Asleep;
+            self.courier_needed.wait(state);
+        }
+    }
+
+    /// Sleeps until a pipe can move, for at most a tick.
+    fn await_pipes(&self, state: &mut MutexGuard<'_, State>) {
+        state.office.iter().for_each(|office| drop(office.arm()));
+        if self.progress(state) {
+            return;
+        }
+        let Some(office) = &state.office else { return };
+        let bell = office.bell.clone();
+        let sockets = office.arm();
+        state.courier = Courier::Polling;
+        let mut polled: Vec<_> =
+            sockets.iter().map(|(socket, flags)| PollFd::new(socket, *flags)).collect();
+        polled.push(PollFd::new(&bell, PollFlags::IN));
+        // However the sleep ends, the caller looks again.
+        let _ = MutexGuard::unlocked(state, || poll(&mut polled, TICK.try_into().ok().as_ref()));
+        bell.silence();
+    }
+
+    /// A receive from any rank needs only one that is alive.
+    fn check_peers(&self, state: &mut State, suspicion: &mut Suspicion) -> Result<()> {
+        self.progress(state);
+        let group = &*self.group;
+        for (posting, peer) in state.office.iter().flat_map(|office| office.postings()) {
+            let alive = || group.others().find(|&rank| group.fate(rank, None).is_none());
+            let ranks =
+                peer.or_else(alive).map_or_else(|| group.others().collect(), |rank| vec![rank]);
+            suspicion.check(group, &ranks, posting.call.kind().name(), None)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,177 @@
+//! Where a node keeps what concerns one group. Peers may write to it before this rank has made
+//! the group, so a desk exists apart from it.
+
+use std::collections::{BTreeSet, HashMap};
+use std::net::TcpStream;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use ringlet_call::Kind;
+use ringlet_work::fork::Guarded;
+use ringlet_work::{Error, Rank, Site};
+
+use super::directory::Peer;
+use super::message::{Fault, Laggards, Report};
+use crate::ballot::{Note, Verdict};
+use crate::region::Region;
+
+/// A peer's stream of point-to-point messages to this rank.
+pub(crate) enum Lane {
+    Ring(Arc<Region>),
+    Socket(Guarded<TcpStream>),
+}
+
+/// A wait that has gone on for long enough to be of interest to others.
+#[derive(Clone)]
+pub(crate) struct Stall {
+    pub(crate) site: Site,
+    /// The global ranks that it waits for.
+    pub(crate) ranks: Vec<Rank>,
+    pub(crate) since: Instant,
+}
+
+#[derive(Default)]
+pub(crate) struct Papers {
+    /// Absent until this rank makes the group.
+    pub(crate) members: Option<Arc<[Peer]>>,
+    pub(crate) closed: bool,
+    pub(crate) fault: Option<Fault>,
+    /// Those who have asked to hear if this rank leaves or meets a fault.
+    pub(super) watchers: BTreeSet<Peer>,
+    /// Those whom this rank has asked the same.
+    pub(crate) watched: BTreeSet<Peer>,
+    /// Those who left, with the collectives that each had finished.
+    pub(crate) left: HashMap<Peer, u64>,
+    /// This rank's long waits, by the address of the waiter.
+    pub(crate) stalls: HashMap<usize, Stall>,
+    /// Each peer's latest report, with the number of the inquiry that it answers.
+    pub(crate) reports: HashMap<Peer, (u64, Report)>,
+    pub(crate) inquiries: u64,
+    pub(crate) laggards: Option<(Instant, Laggards)>,
+
+    pub(crate) outboxes: Option<Arc<Region>>,
+    pub(crate) collective_streams: HashMap<Peer, Guarded<TcpStream>>,
+    pub(crate) incoming_lanes: Vec<(Peer, Lane)>,
+    pub(crate) outgoing_lanes: Vec<(Peer, Guarded<TcpStream>)>,
+    /// Called when a stream or a lane arrives, to wake a thread that sleeps in `poll`.
+    pub(crate) on_arrival: Vec<Box<dyn Fn() + Send>>,
+
+    pub(crate) notes: Vec<(Peer, Note)>,
+    pub(crate) verdict: Option<Verdict>,
+}
+
+#[derive(Default)]
+pub(crate) struct Desk {
+    papers: Mutex<Papers>,
+    changed: Condvar,
+    /// Whether there is a fault, for the hot path to read without the lock.
+    broken: AtomicBool,
+    farewell: OnceLock<Fault>,
+    /// Counts arrivals of streams and lanes, likewise.
+    arrivals: AtomicU64,
+    entered: AtomicU64,
+    finished: AtomicU64,
+    last_kind: AtomicU8,
+}
+
+impl Desk {
+    pub(crate) fn papers(&self) -> MutexGuard<'_, Papers> {
+        self.papers.lock()
+    }
+
+    /// Changes the papers and wakes whoever waits for them.
+    pub(crate) fn update<T>(&self, change: impl FnOnce(&mut Papers) -> T) -> T {
+        let result = change(&mut self.papers());
+        self.changed.notify_all();
+        result
+    }
+
+    /// Files a stream or a lane.
+    pub(super) fn receive(&self, file: impl FnOnce(&mut Papers)) {
+        self.update(|papers| {
+            if !papers.closed {
+                file(papers);
+                self.arrivals.fetch_add(1, Release);
+                papers.on_arrival.iter().for_each(|wake| wake());
+            }
+        });
+    }
+
+    /// Waits up to `nap` for `find` to find something.
+    pub(crate) fn find<T>(
+        &self,
+        nap: Duration,
+        mut find: impl FnMut(&mut Papers) -> Option<T>,
+    ) -> Option<T> {
+        let until = Instant::now() + nap;
+        let mut papers = self.papers();
+        loop {
+            let found = find(&mut papers);
+            if found.is_some() || self.changed.wait_until(&mut papers, until).timed_out() {
+                return found;
+            }
+        }
+    }
+
+    /// Records `fault` unless there is one already, and tells which.
+    pub(crate) fn break_with(&self, fault: &Fault) -> bool {
+        self.update(|papers| {
+            let first = papers.fault.is_none();
+            papers.fault.get_or_insert_with(|| fault.clone());
+            self.broken.store(true, Release);
+            first
+        })
+    }
+
+    /// Ends this rank's calls with `error`. It is no fault: to its peers the rank has simply left.
+    pub(crate) fn shut(&self, error: Error) {
+        self.farewell.get_or_init(|| Fault { error, finished: 0 });
+        self.broken.store(true, Release);
+        self.changed.notify_all();
+    }
+
+    /// What ends this rank's calls, if anything does.
+    #[inline]
+    pub(crate) fn fault(&self) -> Option<Fault> {
+        if !self.broken.load(Acquire) {
+            return None;
+        }
+        self.papers().fault.as_ref().or(self.farewell.get()).cloned()
+    }
+
+    pub(crate) fn arrivals(&self) -> u64 {
+        self.arrivals.load(Acquire)
+    }
+
+    /// Only the thread that holds the group's engine calls this and `finish`.
+    pub(crate) fn enter(&self, kind: Kind, seq: u64) {
+        self.last_kind.store(kind as u8, Relaxed);
+        self.entered.store(seq, Relaxed);
+    }
+
+    pub(crate) fn finish(&self, seq: u64) {
+        self.finished.store(seq, Relaxed);
+    }
+
+    pub(crate) fn entered(&self) -> u64 {
+        self.entered.load(Relaxed)
+    }
+
+    pub(crate) fn finished(&self) -> u64 {
+        self.finished.load(Relaxed)
+    }
+
+    /// What this rank last did in the group, in words.
+    pub(super) fn last_deed(&self) -> String {
+        let kind = Kind::ALL[usize::from(self.last_kind.load(Relaxed))];
+        match self.entered() {
+            _ if self.papers().members.is_none() => "has not made this group".into(),
+            0 => "has made no collective call in this group".into(),
+            seq if seq == self.finished() => format!("last finished {kind} #{seq}"),
+            seq => format!("is in {kind} #{seq}"),
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! What nodes tell each other about a group, and how it is framed on a control link.
+
+use ringlet_work::{Error, Rank};
+use serde::{Deserialize, Serialize};
+
+use super::GroupId;
+use crate::ballot::Note;
+
+/// The longest frame that a peer may send.
+const LONGEST: usize = 16 << 20;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Message {
+    /// Comes with the memory that the sender's host runs the group's collectives in.
+    Outboxes,
+    /// Comes with the ring that the sender writes its messages to the receiver in.
+    Lane,
+    /// The sender waits for the receiver, and wants to hear if it leaves or meets a fault.
+    Watch,
+    /// The sender has left the group, after `finished` collectives.
+    Left { finished: u64 },
+    /// The group is broken.
+    Fault(Fault),
+    /// What is the receiver doing?
+    Inquiry { number: u64 },
+    /// The answer to an inquiry.
+    Report { number: u64, report: Report },
+    /// The result of an inquiry, passed on so that not every rank has to make one.
+    Laggards(Laggards),
+    /// A step in agreeing on who is left.
+    Shrink(Note),
+}
+
+impl Message {
+    pub(super) fn has_memory(&self) -> bool {
+        matches!(self, Self::Outboxes | Self::Lane)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Fault {
+    /// The first cause.
+    pub(crate) error: Error,
+    /// The collectives that the rank that saw it had finished. The others can finish those too.
+    pub(crate) finished: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Report {
+    /// The number of the last collective that the rank entered.
+    pub(crate) entered: u64,
+    /// What it last did and what it waits for, in words.
+    pub(crate) doing: String,
+}
+
+/// Who holds up a collective.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Laggards {
+    pub(crate) seq: u64,
+    /// Global ranks.
+    pub(crate) ranks: Vec<Rank>,
+    /// A line about each.
+    pub(crate) doing: Vec<String>,
+}
+
+/// A frame: a 32-bit length, then the group and the message.
+pub(super) fn encode(group: GroupId, message: &Message) -> postcard::Result<Vec<u8>> {
+    let mut frame = postcard::to_extend(&(group, message), vec![0; 4])?;
+    let len = frame.len() as u32 - 4;
+    frame[..4].copy_from_slice(&len.to_le_bytes());
+    Ok(frame)
+}
+
+/// Finds frames in a stream of bytes.
+#[derive(Default)]
+pub(crate) struct Parser {
+    received: Vec<u8>,
+}
+
+impl Parser {
+    pub(crate) fn feed(&mut self, bytes: &[u8]) {
+        self.received.extend(bytes);
+    }
+
+    pub(crate) fn next(&mut self) -> postcard::Result<Option<(GroupId, Message)>> {
+        let Some((len, rest)) = self.received.split_first_chunk() else { return Ok(None) };
+        let len = u32::from_le_bytes(*len) as usize;
+        if len > LONGEST {
+            return Err(postcard::Error::DeserializeBadEncoding);
+        }
+        let Some(frame) = rest.get(..len) else { return Ok(None) };
+        let parsed = postcard::from_bytes(frame)?;
+        self.received.drain(..4 + len);
+        Ok(Some(parsed))
+    }
+}

@@ -1,0 +1,412 @@
+//! The node's one thread. It accepts and dials connections, carries control messages, and learns
+//! from its sockets which peers are gone. It never runs a collective and never takes the GIL.
+
+use std::collections::{HashMap, VecDeque};
+use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use mio::unix::SourceFd;
+use mio::{Events, Interest, Poll, Token, Waker};
+use parking_lot::Mutex;
+use ringlet_work::fork::Guarded;
+use ringlet_work::{Error, TICK, Work};
+use socket2::Socket;
+
+use super::GroupId;
+use super::dial::{Dial, Failure, Next};
+use super::directory::{Peer, random};
+use super::handshake::{Handshake, Purpose, Refusal};
+use super::hub::Hub;
+use super::link::{Attachment, Link};
+use super::message::{self, Message, Parser};
+use crate::region::Region;
+
+/// How long a caller may take to prove itself, and how many unproven ones are kept at once.
+const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
+const MOST_STRANGERS: usize = 512;
+
+const COMMANDS: Token = Token(usize::MAX);
+
+pub(super) enum Command {
+    Send {
+        peer: Peer,
+        group: GroupId,
+        message: Message,
+        file: Option<Attachment>,
+    },
+    Dial {
+        peer: Peer,
+        purpose: Purpose,
+    },
+    /// Finishes the work once all that was sent before has been handed to the kernel.
+    Flush(Arc<Work>),
+    Stop,
+}
+
+/// The way to the service thread.
+pub(super) struct Commands {
+    queue: Mutex<Vec<Command>>,
+    /// Absent once the thread has stopped, so that no descriptor outlives it.
+    waker: Mutex<Option<Waker>>,
+}
+
+impl Commands {
+    pub(super) fn new(poll: &Poll) -> io::Result<Self> {
+        let waker = Mutex::new(Some(Waker::new(poll.registry(), COMMANDS)?));
+        Ok(Self { queue: Mutex::default(), waker })
+    }
+
+    pub(super) fn push(&self, command: Command) {
+        if let Some(waker) = &*self.waker.lock() {
+            self.queue.lock().push(command);
+            // Writing to an eventfd that is open cannot fail.
+            let _ = waker.wake();
+        }
+    }
+}
+
+enum Stage {
+    /// `connected` once the other host has answered.
+    Dialling {
+        dial: Dial,
+        handshake: Handshake,
+        connected: bool,
+    },
+    Accepting {
+        since: Instant,
+        handshake: Handshake,
+    },
+    Control {
+        peer: Peer,
+        parser: Parser,
+    },
+}
+
+/// What is on its way to one peer.
+#[derive(Default)]
+struct Route {
+    link: Option<Token>,
+    dialling: bool,
+    met: bool,
+    frames: VecDeque<(Vec<u8>, Option<Attachment>)>,
+    /// How much of the first frame has been written.
+    written: usize,
+}
+
+pub(super) struct Service {
+    hub: Arc<Hub>,
+    commands: Arc<Commands>,
+    poll: Poll,
+    /// Their tokens are their indices.
+    listeners: Vec<Guarded<Socket>>,
+    /// Whether accepting failed for want of descriptors, and must be tried again.
+    backlogged: bool,
+    connections: HashMap<Token, (Link, Stage)>,
+    next_token: usize,
+    routes: HashMap<Peer, Route>,
+    retries: Vec<(Instant, Dial)>,
+    flushes: Vec<Arc<Work>>,
+    /// How long a host may be silent.
+    patience: Duration,
+}
+
+impl Service {
+    pub(super) fn new(
+        hub: Arc<Hub>,
+        commands: Arc<Commands>,
+        poll: Poll,
+        listeners: Vec<Guarded<Socket>>,
+        host_timeout: Duration,
+    ) -> io::Result<Self> {
+        for (index, listener) in listeners.iter().enumerate() {
+            let source = &mut SourceFd(&listener.as_raw_fd());
+            poll.registry().register(source, Token(index), Interest::READABLE)?;
+        }
+        Ok(Self {
+            hub,
+            commands,
+            poll,
+            next_token: listeners.len(),
+            listeners,
+            backlogged: false,
+            connections: HashMap::new(),
+            routes: HashMap::new(),
+            retries: Vec::new(),
+            flushes: Vec::new(),
+            // Leaves time for the last probe and for the news to spread.
+            patience: host_timeout.saturating_sub(Duration::from_secs(2)).mul_f32(0.9),
+        })
+    }
+
+    pub(super) fn run(mut self) {
+        let mut events = Events::with_capacity(128);
+        while self.obey() {
+            let timeout = self.keep_time();
+            if self.routes.values().all(|route| route.frames.is_empty()) {
+                for flush in self.flushes.drain(..) {
+                    flush.finish(Ok(()));
+                }
+            }
+            if self.poll.poll(&mut events, timeout).is_err() {
+                continue;
+            }
+            for event in &events {
+                match event.token() {
+                    COMMANDS => {}
+                    Token(index) if index < self.listeners.len() => self.accept(),
+                    token => self.serve(token),
+                }
+            }
+        }
+        *self.commands.waker.lock() = None;
+        self.commands.queue.lock().clear();
+    }
+
+    /// Returns `false` when told to stop.
+    fn obey(&mut self) -> bool {
+        let commands = std::mem::take(&mut *self.commands.queue.lock());
+        for command in commands {
+            match command {
+                Command::Send { peer, group, message, file } => {
+                    if let (None, Ok(frame)) =
+                        (self.hub.fate(peer), message::encode(group, &message))
+                    {
+                        self.routes.entry(peer).or_default().frames.push_back((frame, file));
+                        self.flush_route(peer);
+                    }
+                }
+                Command::Dial { peer, purpose } => self.dial(Dial::new(peer, purpose)),
+                Command::Flush(work) => self.flushes.push(work),
+                Command::Stop => return false,
+            }
+        }
+        true
+    }
+
+    /// Does what is due, and returns how long there is nothing more to do.
+    fn keep_time(&mut self) -> Option<Duration> {
+        let now = Instant::now();
+        for (_, dial) in self.retries.extract_if(.., |(at, _)| *at <= now).collect::<Vec<_>>() {
+            self.dial(dial);
+        }
+        if std::mem::take(&mut self.backlogged) {
+            self.accept();
+        }
+        let deadlines = self.connections.iter().filter_map(|(&token, (_, stage))| match stage {
+            Stage::Accepting { since, .. } => Some((*since + HANDSHAKE_TIME, token)),
+            Stage::Dialling { dial, connected: false, .. } => {
+                Some((dial.since + self.patience, token))
+            }
+            _ => None,
+        });
+        let (due, coming): (Vec<_>, Vec<_>) = deadlines.partition(|(at, _)| *at <= now);
+        for (_, token) in due {
+            self.close(token, io::Error::from(ErrorKind::TimedOut).into());
+        }
+        let retries = self.retries.iter().map(|(at, _)| *at);
+        let next = coming.iter().map(|(at, _)| *at).chain(retries);
+        next.chain(self.backlogged.then(|| now + TICK)).min().map(|at| at - now)
+    }
+
+    fn accept(&mut self) {
+        for index in 0..self.listeners.len() {
+            loop {
+                let accepted = Link::accept(&self.listeners[index], self.patience);
+                match accepted.and_then(|link| Ok((link, random()?))) {
+                    Ok((link, nonce)) => {
+                        self.evict_stranger();
+                        let handshake =
+                            Handshake::accept(self.hub.directory.secret, self.hub.me, nonce);
+                        self.adopt(link, Stage::Accepting { since: Instant::now(), handshake });
+                    }
+                    Err(error) if error.kind() == ErrorKind::PermissionDenied => {}
+                    Err(error) => {
+                        self.backlogged |= error.kind() != ErrorKind::WouldBlock;
+                        break;
+                    }
+                }
+            }
+        }
+    }
+
+    /// Makes room for one more unproven caller. A real peer that is evicted dials again.
+    fn evict_stranger(&mut self) {
+        let strangers = self
+            .connections
+            .iter()
+            .filter(|(_, (_, stage))| matches!(stage, Stage::Accepting { .. }));
+        let strangers: Vec<_> = strangers.map(|(&token, _)| token).collect();
+        if let (true, Some(&oldest)) = (strangers.len() >= MOST_STRANGERS, strangers.iter().min()) {
+            self.close(oldest, Failure::Refused(Refusal::Stranger));
+        }
+    }
+
+    fn dial(&mut self, dial: Dial) {
+        let link = dial.address(&self.hub).and_then(|to| Link::connect(&to, self.patience));
+        match link.and_then(|link| Ok((link, random()?))) {
+            Ok((link, nonce)) => {
+                let (secret, me) = (self.hub.directory.secret, self.hub.me);
+                let handshake = Handshake::dial(secret, me, nonce, dial.peer, dial.purpose);
+                self.adopt(link, Stage::Dialling { dial, handshake, connected: false });
+            }
+            Err(error) => self.dial_failed(dial, error.into()),
+        }
+    }
+
+    fn dial_failed(&mut self, mut dial: Dial, failure: Failure) {
+        let route = self.routes.entry(dial.peer).or_default();
+        match dial.failed(&self.hub, failure, self.patience, route.met) {
+            Next::RetryIn(delay) => self.retries.push((Instant::now() + delay, dial)),
+            Next::Lost { how, certain } => {
+                route.frames.clear();
+                self.hub.lose(dial.peer, how, certain);
+            }
+        }
+    }
+
+    fn adopt(&mut self, link: Link, stage: Stage) {
+        let token = Token(self.next_token);
+        self.next_token += 1;
+        let source = &mut SourceFd(&link.socket.as_raw_fd());
+        let registered =
+            self.poll.registry().register(source, token, Interest::READABLE | Interest::WRITABLE);
+        self.connections.insert(token, (link, stage));
+        if let Err(error) = registered {
+            self.close(token, error.into());
+        }
+    }
+
+    fn release(&mut self, token: Token) -> Option<(Link, Stage)> {
+        let (link, stage) = self.connections.remove(&token)?;
+        let _ = self.poll.registry().deregister(&mut SourceFd(&link.socket.as_raw_fd()));
+        Some((link, stage))
+    }
+
+    fn close(&mut self, token: Token, failure: Failure) {
+        match self.release(token) {
+            Some((_, Stage::Dialling { mut dial, connected, .. })) => {
+                if connected && !failure.is_silence() {
+                    dial.since = Instant::now();
+                }
+                self.dial_failed(dial, failure);
+            }
+            Some((_, Stage::Control { peer, .. })) => {
+                let route = self.routes.entry(peer).or_default();
+                if route.link.take_if(|link| *link == token).is_none() {
+                    return;
+                }
+                (route.written, route.dialling) = (0, true);
+                let mut dial = Dial::new(peer, Purpose::Control);
+                if failure.is_silence() {
+                    dial.since = dial.since.checked_sub(self.patience).unwrap_or(dial.since);
+                    self.dial_failed(dial, failure);
+                } else {
+                    self.dial(dial);
+                }
+            }
+            Some((_, Stage::Accepting { .. })) | None => {}
+        }
+    }
+
+    fn serve(&mut self, token: Token) {
+        if let Err(failure) = self.shake_hands(token).and_then(|()| self.read_messages(token)) {
+            self.close(token, failure);
+        } else if let Some(&(_, Stage::Control { peer, .. })) = self.connections.get(&token) {
+            self.flush_route(peer);
+        }
+    }
+
+    fn shake_hands(&mut self, token: Token) -> Result<(), Failure> {
+        let (link, handshake) = match self.connections.get_mut(&token) {
+            Some((link, Stage::Dialling { handshake, connected, .. })) => {
+                link.socket.take_error()?.map_or(Ok(()), Err)?;
+                *connected = true;
+                (link, handshake)
+            }
+            Some((link, Stage::Accepting { handshake, .. })) => (link, handshake),
+            _ => return Ok(()),
+        };
+        let mut verdict = Ok(());
+        loop {
+            // A few bytes always fit a new socket.
+            let outgoing = handshake.take_outgoing();
+            if !outgoing.is_empty() && link.write(&outgoing, None)? < outgoing.len() {
+                return Err(io::Error::from(ErrorKind::WriteZero).into());
+            }
+            verdict.map_err(Failure::Refused)?;
+            if let Some((peer, purpose)) = handshake.established() {
+                return self.establish(token, peer, purpose);
+            }
+            let mut buffer = [0; 64];
+            let Some(bytes) = link.read(&mut buffer[..handshake.wanted()])? else { return Ok(()) };
+            verdict = handshake.feed(bytes);
+        }
+    }
+
+    fn establish(&mut self, token: Token, peer: Peer, purpose: Purpose) -> Result<(), Failure> {
+        if peer >= self.hub.directory.entries.len() {
+            return Err(Failure::Refused(Refusal::Stranger));
+        }
+        let route = self.routes.entry(peer).or_default();
+        route.met = true;
+        if purpose == Purpose::Control {
+            // If both ends dialled, each writes to the link that it had first and reads both.
+            route.link.get_or_insert(token);
+            if let Some((_, stage)) = self.connections.get_mut(&token) {
+                route.dialling &= !matches!(stage, Stage::Dialling { .. });
+                *stage = Stage::Control { peer, parser: Parser::default() };
+            }
+        } else if let Some((link, stage)) = self.release(token).filter(|(link, _)| !link.is_local) {
+            let dialled = matches!(stage, Stage::Dialling { .. });
+            match link.into_stream() {
+                Ok(stream) => self.hub.deliver_stream(peer, purpose, dialled, stream),
+                Err(error) => self.hub.lose(peer, format!("no stream to it: {error}"), false),
+            }
+        }
+        Ok(())
+    }
+
+    fn read_messages(&mut self, token: Token) -> Result<(), Failure> {
+        let Some((link, Stage::Control { peer, parser })) = self.connections.get_mut(&token) else {
+            return Ok(());
+        };
+        let mut buffer = [0; 4096];
+        while let Some(bytes) = link.read(&mut buffer)? {
+            parser.feed(bytes);
+            while let Some((group, message)) = parser.next().map_err(io::Error::other)? {
+                let memory = message.has_memory().then(|| {
+                    // The kernel drops a descriptor that the process has no room for.
+                    let file =
+                        link.files.pop_front().ok_or(io::Error::from(rustix::io::Errno::MFILE));
+                    let region = file.and_then(Region::map).map(Arc::new);
+                    region.map_err(|cause| Error::system("map a peer's memory", cause))
+                });
+                self.hub.deliver(*peer, group, message, memory);
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes what the link will take, or starts to make one.
+    fn flush_route(&mut self, peer: Peer) {
+        let route = self.routes.entry(peer).or_default();
+        let Some((link, _)) = route.link.and_then(|token| self.connections.get(&token)) else {
+            if !route.frames.is_empty() && !std::mem::replace(&mut route.dialling, true) {
+                self.dial(Dial::new(peer, Purpose::Control));
+            }
+            return;
+        };
+        while let Some((frame, file)) = route.frames.front() {
+            // An error shows again when the link is read, after all that came before it.
+            let file = file.as_ref().filter(|_| route.written == 0);
+            let Ok(written) = link.write(&frame[route.written..], file) else { return };
+            route.written += written;
+            if route.written == frame.len() {
+                route.frames.pop_front();
+                route.written = 0;
+            }
+        }
+    }
+}

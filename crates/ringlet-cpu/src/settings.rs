@@ -1,0 +1,173 @@
+//! What users can set, through `RINGLET_*` variables or a group's options.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use ringlet_work::units::{parse_duration, parse_size};
+use ringlet_work::{Error, Result};
+
+use crate::host::Plan;
+
+/// Read once for each group. `docs/settings.md` describes them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Settings {
+    /// What a node is made with, and so what all the groups on it share.
+    pub node: NodeSettings,
+    /// The most that a rank hands over in one step; by default it depends on the ranks.
+    pub slot_size: Option<usize>,
+    /// How long a call waits before it logs who is missing.
+    pub warn_after: Duration,
+}
+
+/// How a rank finds its peers.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NodeSettings {
+    /// Whether every rank counts as a host of its own.
+    pub tcp_only: bool,
+    /// The interface whose address is advertised.
+    pub socket_ifname: Option<String>,
+    /// The ports that may be listened on.
+    pub port_range: Option<RangeInclusive<u16>>,
+    /// How soon a host that has fallen silent is reported as lost.
+    pub host_timeout: Duration,
+    /// Ranks with different labels never share memory, so that tests can place them.
+    pub host_label: Option<String>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        let node = NodeSettings {
+            tcp_only: false,
+            socket_ifname: None,
+            port_range: None,
+            host_timeout: Duration::from_secs(30),
+            host_label: None,
+        };
+        Self { node, slot_size: None, warn_after: Duration::from_secs(60) }
+    }
+}
+
+impl Settings {
+    /// The options' names. Each is also a variable, in capitals after `RINGLET_`.
+    pub const NAMES: [&str; 6] =
+        ["transport", "socket_ifname", "port_range", "host_timeout", "slot_size", "warn_after"];
+
+    /// The defaults, overridden by the environment, overridden by `options`.
+    pub fn resolve(options: &[(String, String)]) -> Result<Self> {
+        Self::resolve_in(options, |name| std::env::var(name).ok())
+    }
+
+    fn resolve_in(
+        options: &[(String, String)],
+        environment: impl Fn(&str) -> Option<String>,
+    ) -> Result<Self> {
+        let variable = |name: &str| environment(name).filter(|text| !text.trim().is_empty());
+        let mut settings = Self::default();
+        settings.node.socket_ifname = variable("GLOO_SOCKET_IFNAME");
+        settings.node.host_label = variable("_RINGLET_TEST_HOST");
+        for name in Self::NAMES {
+            let source = format!("RINGLET_{}", name.to_uppercase());
+            if let Some(text) = variable(&source) {
+                settings.set(name, &source, &text)?;
+            }
+        }
+        for (name, text) in options {
+            settings.set(name, &format!("the option `{name}`"), text)?;
+        }
+        Ok(settings)
+    }
+
+    fn set(&mut self, name: &str, source: &str, text: &str) -> Result<()> {
+        self.parse(name, text.trim())
+            .map_err(|allowed| Error::Value(format!("{source} is {text:?}, but must be {allowed}")))
+    }
+
+    fn parse(&mut self, name: &str, text: &str) -> Result<(), &'static str> {
+        match name {
+            "transport" => {
+                self.node.tcp_only = match text.to_ascii_lowercase().as_str() {
+                    "auto" => false,
+                    "tcp" => true,
+                    _ => return Err("auto or tcp"),
+                }
+            }
+            "socket_ifname" => self.node.socket_ifname = Some(text.to_owned()),
+            "port_range" => {
+                let ports = parse_ports(text).ok_or("a range of ports such as 30000-30100")?;
+                self.node.port_range = Some(ports);
+            }
+            "host_timeout" => {
+                self.node.host_timeout = parse_duration(text)?;
+                if !(3..=86_400).contains(&self.node.host_timeout.as_secs()) {
+                    return Err("from 3s to 24h");
+                }
+            }
+            "slot_size" => {
+                let size = parse_size(text)?;
+                if !(256..=2 << 20).contains(&size) {
+                    return Err("from 256 bytes to 2 MiB");
+                }
+                self.slot_size = Some(size.min(Plan::LARGEST_SLOT));
+            }
+            "warn_after" => self.warn_after = parse_duration(text)?,
+            _ => return Err("left out, since there is no such setting"),
+        }
+        Ok(())
+    }
+
+    /// The value in force for each of [`Settings::NAMES`].
+    pub fn values(&self) -> [String; 6] {
+        let or_auto = |value: Option<String>| value.unwrap_or_else(|| "auto".into());
+        let ports = self.node.port_range.as_ref();
+        [
+            or_auto(self.node.tcp_only.then(|| "tcp".into())),
+            or_auto(self.node.socket_ifname.clone()),
+            or_auto(ports.map(|ports| format!("{}-{}", ports.start(), ports.end()))),
+            format!("{:?}", self.node.host_timeout),
+            or_auto(self.slot_size.map(|size| size.to_string())),
+            format!("{:?}", self.warn_after),
+        ]
+    }
+}
+
+fn parse_ports(text: &str) -> Option<RangeInclusive<u16>> {
+    let (first, last) =
+        text.split_once("..").or_else(|| text.split_once(['-', ':', '–'])).unwrap_or((text, text));
+    let (first, last) = (first.trim().parse().ok()?, last.trim().parse().ok()?);
+    (0 < first && first <= last).then_some(first..=last)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn resolve(options: &[(&str, &str)], environment: &[(&str, &str)]) -> Result<Settings> {
+        let options: Vec<_> = options.iter().map(|&(k, v)| (k.into(), v.into())).collect();
+        let lookup = |name: &str| environment.iter().find(|(k, _)| *k == name).map(|e| e.1.into());
+        Settings::resolve_in(&options, lookup)
+    }
+
+    #[test]
+    fn options_beat_our_variables_which_beat_gloos() {
+        let gloo = ("GLOO_SOCKET_IFNAME", "a");
+        let ours = ("RINGLET_SOCKET_IFNAME", "b");
+        let ifname = |settings: Result<Settings>| settings.unwrap().node.socket_ifname.unwrap();
+        assert_eq!(ifname(resolve(&[], &[gloo])), "a");
+        assert_eq!(ifname(resolve(&[], &[gloo, ours])), "b");
+        assert_eq!(ifname(resolve(&[("socket_ifname", "c")], &[gloo, ours])), "c");
+    }
+
+    #[test]
+    fn a_bad_value_names_its_source_and_what_is_allowed() {
+        let error = resolve(&[], &[("RINGLET_TRANSPORT", "udp")]).unwrap_err();
+        assert_eq!(error.to_string(), r#"RINGLET_TRANSPORT is "udp", but must be auto or tcp"#);
+    }
+
+    #[test]
+    fn port_ranges() {
+        for text in ["100-200", "100:200", "100 - 200", "100..200"] {
+            assert_eq!(parse_ports(text), Some(100..=200));
+        }
+        assert_eq!(["200-100", "0-5", "1-70000"].map(parse_ports), [None, None, None]);
+    }
+}

@@ -1,0 +1,170 @@
+//! Ends a wait that would otherwise hang: on a fault, a signal, a lost peer or the timeout.
+//!
+//! A call that never blocks pays nothing for this, not even a look at the clock.
+
+mod inquiry;
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use ringlet_work::{Error, Interrupt, Rank, RankList, Result, Site, TICK, Watch};
+
+use crate::membership::{Membership, Suspicion};
+use crate::node::{Laggards, Stall};
+
+/// A shorter wait is not worth a connection to the peer, nor a line in anyone's report.
+const NOTICE_AFTER: Duration = Duration::from_millis(20);
+/// How long a call that another rank has finished may go without progress in a broken group.
+const LAST_CHANCE: Duration = Duration::from_millis(300);
+
+/// The [`Watch`] of one call.
+pub(crate) struct Watcher<'a> {
+    group: &'a Membership,
+    call: &'a str,
+    /// Absent for a message.
+    seq: Option<u64>,
+    /// The group's, if absent.
+    timeout: Option<Duration>,
+    interrupt: Interrupt<'a>,
+    /// When the interrupt was last asked, which may take the GIL.
+    last_tick: Option<Instant>,
+    warned: bool,
+    wait: Option<Box<Blockage>>,
+}
+
+/// A stretch of time without progress.
+struct Blockage {
+    since: Instant,
+    last_report: Instant,
+    ranks: Vec<Rank>,
+    suspicion: Suspicion,
+    on_record: bool,
+    fault_seen: Option<Instant>,
+}
+
+impl<'a> Watcher<'a> {
+    pub(crate) fn new(
+        group: &'a Membership,
+        call: &'a str,
+        seq: Option<u64>,
+        timeout: Option<Duration>,
+        interrupt: Interrupt<'a>,
+    ) -> Self {
+        Self { group, call, seq, timeout, interrupt, last_tick: None, warned: false, wait: None }
+    }
+
+    pub(crate) fn site(&self) -> Site {
+        self.group.site(self.call, self.seq)
+    }
+
+    /// The error for a wait of `waited` that is held up by `ranks`, or by those that they wait for.
+    pub(crate) fn timed_out(&self, ranks: &[Rank], waited: Duration) -> Error {
+        match inquiry::laggards(self.group, self.seq, ranks, self.interrupt) {
+            Ok(Laggards { ranks, doing, .. }) => {
+                Error::PeerTimeout { site: self.site().into(), ranks, waited, doing }
+            }
+            Err(error) => error,
+        }
+    }
+
+    fn warn(&self, ranks: &[Rank], waited: Duration) -> Result<()> {
+        let Laggards { ranks, doing, .. } =
+            inquiry::laggards(self.group, self.seq, ranks, self.interrupt)?;
+        let (site, seconds, ranks) = (self.site(), waited.as_secs_f64(), RankList(&ranks));
+        let doing: String = doing.iter().take(8).map(|line| format!("\n  {line}")).collect();
+        log::warn!("{site} has waited {seconds:.0}s for {ranks}, and goes on waiting{doing}");
+        Ok(())
+    }
+
+    fn judge(&mut self, wait: &mut Blockage, now: Instant) -> Result<Duration> {
+        if let Some(fault) = self.group.desk.fault() {
+            let may_finish = self.seq.is_some_and(|seq| seq <= fault.finished);
+            if !may_finish || now - *wait.fault_seen.get_or_insert(now) >= LAST_CHANCE {
+                return Err(fault.error);
+            }
+        }
+        if now - *self.last_tick.get_or_insert(now) >= TICK {
+            self.last_tick = Some(now);
+            if (self.interrupt)() {
+                return Err(Error::Interrupted);
+            }
+        }
+        let waited = now - wait.since;
+        if waited >= NOTICE_AFTER {
+            let stall = Stall {
+                site: self.site(),
+                ranks: self.group.labels(&wait.ranks),
+                since: wait.since,
+            };
+            self.group.desk.papers().stalls.insert(self.key(), stall);
+            wait.on_record = true;
+            let Blockage { suspicion, ranks, .. } = wait;
+            // A receive from any rank has no single peer to lose; the courier sees to it.
+            if self.seq.is_some() {
+                suspicion.check(self.group, ranks, self.call, self.seq)?;
+            }
+        }
+        let timeout = self.timeout.unwrap_or_else(|| self.group.timeout());
+        if waited >= timeout && !wait.ranks.is_empty() {
+            return Err(self.timed_out(&wait.ranks, timeout));
+        }
+        if waited >= self.group.settings.warn_after && !wait.ranks.is_empty() && !self.warned {
+            self.warned = true;
+            // A fault that ends the inquiry is met again at the next report.
+            if self.warn(&wait.ranks, waited) == Err(Error::Interrupted) {
+                return Err(Error::Interrupted);
+            }
+        }
+        let nap = if waited < NOTICE_AFTER { NOTICE_AFTER } else { TICK };
+        Ok(nap.min(timeout.saturating_sub(waited)))
+    }
+
+    /// Adds the time since the last report to the ranks that were awaited.
+    fn account(&self, wait: &mut Blockage, now: Instant) {
+        let micros = (now - std::mem::replace(&mut wait.last_report, now)).as_micros() as u64;
+        for &rank in &wait.ranks {
+            self.group.waited_micros[rank].fetch_add(micros, Relaxed);
+        }
+    }
+
+    fn key(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+}
+
+impl Watch for Watcher<'_> {
+    fn blocked(&mut self, peers: &[Rank]) -> Result<Duration> {
+        let now = Instant::now();
+        let mut wait = self.wait.take().unwrap_or_else(|| {
+            let (ranks, suspicion, on_record, fault_seen) = Default::default();
+            Box::new(Blockage {
+                since: now,
+                last_report: now,
+                ranks,
+                suspicion,
+                on_record,
+                fault_seen,
+            })
+        });
+        self.account(&mut wait, now);
+        peers.clone_into(&mut wait.ranks);
+        let verdict = self.judge(&mut wait, now);
+        self.wait = Some(wait);
+        verdict
+    }
+
+    fn resumed(&mut self) {
+        if let Some(mut wait) = self.wait.take() {
+            self.account(&mut wait, Instant::now());
+            if wait.on_record {
+                self.group.desk.papers().stalls.remove(&self.key());
+            }
+        }
+    }
+}
+
+impl Drop for Watcher<'_> {
+    fn drop(&mut self) {
+        self.resumed();
+    }
+}
