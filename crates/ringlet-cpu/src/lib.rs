@@ -5,6 +5,7 @@
 //! share one `node`, which knows where the peers are and whether they live.
 
 mod ballot;
+mod cluster;
 mod group;
 mod host;
 mod mail;
@@ -17,5 +18,7 @@ mod ticket;
 mod watcher;
 
 pub use group::{Charter, Group, Patience, Pending, Record, Status, Wait};
+#[cfg(fuzzing)]
+pub use node::fuzzing;
 pub use node::{BOARD_KEY, Rendezvous, usable_cores};
 pub use settings::{NodeSettings, Settings};

@@ -1,25 +1,23 @@
 //! Picks how a group's collectives travel, at the first of them.
 
 use ringlet_call::Transport;
-use ringlet_work::{Error, Rank, Result, Watch};
+use ringlet_work::{Rank, Result, Watch};
 
+use crate::cluster;
 use crate::host::{Alone, Host, Plan};
 use crate::membership::Membership;
 use crate::node::Message;
 
 pub(super) fn open(group: &Membership, watch: &mut dyn Watch) -> Result<Box<dyn Transport>> {
     if !group.is_on_one_host() {
-        return Err(Error::System(format!(
-            "group {:?} spans hosts, which ringlet cannot do yet; run all its ranks on one",
-            group.name
-        )));
+        return cluster::open(group, |ranks| open_host(group, ranks, watch));
     }
     open_host(group, &(0..group.seat.size).collect::<Vec<_>>(), watch)
 }
 
 /// The transport among `ranks`, which are all the group's ranks on this host, in order. It numbers
 /// them from 0; `watch` here takes ranks of the group.
-pub(crate) fn open_host(
+fn open_host(
     group: &Membership,
     ranks: &[Rank],
     watch: &mut dyn Watch,

@@ -55,8 +55,13 @@ impl Hub {
         Self { me, directory, carrier, groups: Mutex::default(), fates: Mutex::default() }
     }
 
+    /// The lowest peer that `peer` shares memory with.
+    pub(crate) fn host_of(&self, peer: Peer) -> Peer {
+        self.directory.entries[peer].host
+    }
+
     pub(crate) fn shares_host_with(&self, peer: Peer) -> bool {
-        self.directory.entries[peer].host == self.directory.entries[self.me].host
+        self.host_of(peer) == self.host_of(self.me)
     }
 
     pub(crate) fn is_thread(&self) -> bool {

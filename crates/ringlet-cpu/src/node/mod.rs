@@ -8,6 +8,8 @@ mod bootstrap;
 mod desk;
 mod dial;
 mod directory;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 pub(crate) mod handshake;
 mod hub;
 mod link;

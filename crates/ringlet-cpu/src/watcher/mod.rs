@@ -153,6 +153,11 @@ impl Watch for Watcher<'_> {
         verdict
     }
 
+    fn severed(&mut self, peer: Rank, how: &str) -> Error {
+        let ranks = self.group.labels(&[peer]);
+        Error::PeerLost { site: self.site().into(), ranks, how: how.into() }
+    }
+
     fn resumed(&mut self) {
         if let Some(mut wait) = self.wait.take() {
             self.account(&mut wait, Instant::now());

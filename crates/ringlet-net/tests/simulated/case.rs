@@ -1,17 +1,17 @@
-//! A collective on every host, with its arrays and its right answer.
+//! A collective on every host, with its arrays and its right answer. ringlet-cpu's tests of groups
+//! that span hosts use this file too.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
+use std::sync::Arc;
 
 use fastrand::Rng;
 use ringlet_call::{
-    Buffer, Call, DType, Device, Exchange, Factor, Form, Geometry, Kind, Lazy, Op, Operand,
-    Reducer, Request, Seat,
+    Buffer, Call, DType, Device, Factor, Form, Geometry, Kind, Lazy, Op, Operand, Reducer, Request,
+    Seat,
 };
 use ringlet_kernels::{Source, narrow, to_f64};
-use ringlet_net::{Host, Tuning};
-
-use crate::network::{self, Conditions, Outcome, Record};
+use ringlet_net::Tuning;
 
 pub const KINDS: [Kind; 9] = {
     use Kind::*;
@@ -82,7 +82,7 @@ impl Array {
 
 /// One host's call and its arrays.
 pub struct Party {
-    call: Call,
+    pub call: Arc<Call>,
     /// Each with the host that it is meant for. One that is also an output is left out.
     inputs: Vec<(usize, Array)>,
     /// Each with the host that it comes from.
@@ -179,7 +179,7 @@ impl Case {
     }
 
     /// What one process computes for the output of host `to` that comes from `from`.
-    pub fn expected(&self, from: usize, to: usize) -> Vec<u8> {
+    fn expected(&self, from: usize, to: usize) -> Vec<u8> {
         if !self.kind.reduces() {
             return self.part(from, to);
         }
@@ -224,7 +224,7 @@ impl Case {
             read.insert(me - takers.start, own.buffer());
         }
         let written = outputs.iter().map(|(_, array)| array.buffer()).collect();
-        Party { call: self.call(me, read, written), inputs, outputs }
+        Party { call: Arc::new(self.call(me, read, written)), inputs, outputs }
     }
 
     fn call(&self, rank: usize, read: Vec<Buffer>, written: Vec<Buffer>) -> Call {
@@ -245,42 +245,18 @@ impl Case {
         request.check(&form, Seat { rank, size: self.hosts }).unwrap()
     }
 
-    pub fn hosts(&self) -> Vec<Host> {
-        (0..self.hosts).map(|_| Host::new(self.tuning)).collect()
-    }
-
-    pub fn parties(&self) -> Vec<Party> {
-        (0..self.hosts).map(|me| self.party(me)).collect()
-    }
-
-    /// Runs the case, and checks the arrays of each host that finished.
-    pub fn run_on(&self, hosts: &[Host], conditions: Conditions) -> Vec<Record> {
-        let parties = self.parties();
-        let records = run(hosts, &parties, conditions);
+    /// Asserts of a host that its outputs are right and its inputs untouched.
+    pub fn checker(&self) -> impl Fn(usize, &Party) {
         let shared = (self.kind == Kind::AllReduce).then(|| self.expected(0, 0));
-        for (me, (party, record)) in parties.iter().zip(&records).enumerate() {
-            let Outcome::Finished(stamp) = record.outcome else { continue };
-            assert!(stamp.is_unanimous(), "{self:?} {conditions:?}");
+        move |me, party| {
             for (to, input) in &party.inputs {
                 assert_eq!(input.packed(), self.part(me, *to), "host {me}'s input: {self:?}");
             }
             for (from, output) in &party.outputs {
                 let expected = shared.clone().unwrap_or_else(|| self.expected(*from, me));
-                assert!(self.same(&output.packed(), &expected), "{me}: {self:?} {conditions:?}");
+                assert!(self.same(&output.packed(), &expected), "host {me}: {self:?}");
             }
         }
-        records
-    }
-
-    /// Like [`Case::run_on`], and every host must finish, leaving no byte unread.
-    pub fn complete_on(&self, hosts: &[Host], conditions: Conditions) -> Vec<Record> {
-        let records = self.run_on(hosts, conditions);
-        assert_settled(&records, self);
-        records
-    }
-
-    pub fn complete(&self, conditions: Conditions) -> Vec<Record> {
-        self.complete_on(&self.hosts(), conditions)
     }
 
     /// The sign of a zero in a complex product depends on the order of the factors.
@@ -291,21 +267,4 @@ impl Case {
         };
         values(got) == values(expected)
     }
-}
-
-pub fn run(hosts: &[Host], parties: &[Party], conditions: Conditions) -> Vec<Record> {
-    let exchanges: Vec<_> = parties.iter().map(|party| Exchange::of(&party.call)).collect();
-    network::run(hosts, &exchanges, conditions)
-}
-
-/// All hosts finished with one stamp, none before all had entered, and no byte was left unread.
-pub fn assert_settled(records: &[Record], case: &Case) {
-    assert!(matches!(records[0].outcome, Outcome::Finished(_)), "{case:?}: {records:?}");
-    let last_in = records.iter().map(|record| record.started).max().unwrap();
-    for record in records {
-        assert_eq!(record.outcome, records[0].outcome, "{case:?}");
-        assert!(record.ended >= last_in, "{case:?}");
-    }
-    let total = |of: fn(&Record) -> usize| records.iter().map(of).sum::<usize>();
-    assert_eq!(total(|record| record.sent), total(|record| record.received), "{case:?}");
 }

@@ -5,4 +5,5 @@ mod case;
 mod costs;
 mod faults;
 mod network;
+mod trial;
 mod values;

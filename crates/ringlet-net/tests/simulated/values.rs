@@ -3,8 +3,9 @@
 use fastrand::Rng;
 use ringlet_call::{DType, Kind, Op};
 
-use crate::case::{self, Case, KINDS, assert_settled};
+use crate::case::{Case, KINDS};
 use crate::network::{Conditions, Outcome};
+use crate::trial::{self, assert_settled};
 
 #[test]
 fn any_collective_gives_what_one_process_would() {
@@ -26,7 +27,7 @@ fn every_op_and_type_goes_through_every_reduction() {
 
 fn outputs(case: &Case, conditions: Conditions) -> Vec<Vec<u8>> {
     let parties = case.parties();
-    assert_settled(&case::run(&case.hosts(), &parties, conditions), case);
+    assert_settled(&trial::run(&case.hosts(), &parties, conditions), case);
     parties.iter().flat_map(|party| &party.outputs).map(|(_, array)| array.packed()).collect()
 }
 
@@ -87,7 +88,7 @@ fn a_mismatch_stops_every_host_and_spoils_no_later_call() {
         let Some(other) = altered(case, &mut rng, odd) else { continue };
         let (hosts, mut parties) = (case.hosts(), case.parties());
         parties[odd] = other.party(odd);
-        let records = case::run(&hosts, &parties, Conditions::rough(seed));
+        let records = trial::run(&hosts, &parties, Conditions::rough(seed));
         assert_settled(&records, &case);
         let agreed = matches!(records[0].outcome, Outcome::Finished(stamp) if stamp.is_unanimous());
         assert!(!agreed, "{case:?} {other:?}");
@@ -102,7 +103,7 @@ fn hosts_that_each_think_they_are_the_root_all_find_out() {
             let case = Case::new(kind, hosts, count);
             let parties: Vec<_> =
                 (0..hosts).map(|root| Case { root, ..case }.party(root)).collect();
-            let records = case::run(&case.hosts(), &parties, Conditions::rough(1));
+            let records = trial::run(&case.hosts(), &parties, Conditions::rough(1));
             assert_settled(&records, &case);
             assert!(matches!(records[0].outcome, Outcome::Finished(s) if s.fingerprint == 0));
         }

@@ -1,0 +1,57 @@
+//! Collectives that only move data, in a group of H hosts with several ranks on some.
+//!
+//! Steps: a broadcast spreads on the root's host, then among the leaders, then on the other hosts.
+//!   An all_gather gathers within each host, then among the leaders, and spreads what is new. The
+//!   parts of gather, scatter and all_to_all have one receiver each, so nothing is saved by
+//!   passing through a leader: they go straight from rank to rank, after the agreement.
+//! Cost: each host receives from the network each byte that it lacks once. No buffer is needed.
+//! Safe: a leader sends from its own outputs, and only what an earlier step has filled.
+
+use ringlet_call::{Exchange, Joined, Kind, Span, Spans, Stamp};
+use smallvec::smallvec;
+
+use super::steps::{self, Steps, Stop};
+
+pub(super) fn broadcast(steps: &mut Steps<'_>, call: &Exchange<'_>) -> Result<(), Stop> {
+    let placement = steps.placement;
+    let data = if placement.seat.rank == call.root { call.input() } else { call.output() };
+    let (source, place) = placement.locate(call.root);
+    if placement.host == source && place != 0 {
+        steps.within(steps::broadcast(data, place))?;
+        return steps.across(steps::broadcast(data, source));
+    }
+    steps.across(steps::broadcast(data, source))?;
+    steps.within(steps::broadcast(data, 0))
+}
+
+pub(super) fn all_gather(steps: &mut Steps<'_>, call: &Exchange<'_>) -> Result<(), Stop> {
+    let placement = steps.placement;
+    let parts_of = |host: usize| placement.hosts[host].iter().map(|&rank| call.outputs[rank]);
+    let gather = |own, parts| Exchange::internal(Kind::AllGather, smallvec![own], parts);
+    steps.within(gather(call.input(), parts_of(placement.host).collect()))?;
+
+    let hosts = 0..placement.hosts.len();
+    let joined: Vec<_> = hosts.clone().map(|host| Joined::new(parts_of(host))).collect();
+    let by_host: Spans<'_> = joined.iter().map(Joined::span).collect();
+    steps.across(Exchange::internal(
+        Kind::AllGather,
+        smallvec![by_host[placement.host]],
+        by_host,
+    ))?;
+
+    let remote = Joined::new(hosts.filter(|&host| host != placement.host).flat_map(parts_of));
+    steps.within(steps::broadcast(remote.span(), 0))
+}
+
+pub(super) fn pairwise(steps: &mut Steps<'_>, call: &Exchange<'_>) -> Result<(), Stop> {
+    fn take<'a>(parts: &mut [Span<'a>], ranks: &[usize]) -> Spans<'a> {
+        ranks.iter().map(|&rank| std::mem::take(&mut parts[rank])).collect()
+    }
+    let neighbours = steps.placement.neighbours();
+    let (mut sends, mut receives) = call.by_peer(steps.placement.seat);
+    let (to_neighbours, from_neighbours) =
+        (take(&mut sends, neighbours), take(&mut receives, neighbours));
+    steps.across(Exchange::barrier(Stamp::INTERNAL))?;
+    steps.within(Exchange::internal(Kind::AllToAll, to_neighbours, from_neighbours))?;
+    Ok(steps.swap(&sends, &receives)?)
+}

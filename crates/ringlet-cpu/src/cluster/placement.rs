@@ -1,0 +1,80 @@
+//! Which of a group's ranks share a host.
+
+use std::collections::HashMap;
+
+use ringlet_call::Seat;
+use ringlet_work::Rank;
+
+pub(super) struct Placement {
+    pub(super) seat: Seat,
+    /// Each host's ranks, in order. Hosts go by their first ranks.
+    pub(super) hosts: Vec<Vec<Rank>>,
+    /// This rank's host.
+    pub(super) host: usize,
+    /// This rank's position on its host. The leader's is 0.
+    pub(super) place: usize,
+    /// The ranks in this rank's place on every host; empty if some host has none.
+    pub(super) team: Vec<Rank>,
+    /// How many ranks of each host share a large all_reduce's network traffic.
+    pub(super) lanes: usize,
+}
+
+impl Placement {
+    /// `labels` has one for each rank, equal for those that share a host.
+    pub(super) fn new(labels: impl Iterator<Item = usize>, rank: Rank) -> Self {
+        let mut hosts: Vec<Vec<Rank>> = Vec::new();
+        let mut numbers = HashMap::new();
+        let (mut size, mut host, mut place) = (0, 0, 0);
+        for label in labels {
+            let number = *numbers.entry(label).or_insert(hosts.len());
+            hosts.resize_with(numbers.len(), Vec::new);
+            if size == rank {
+                (host, place) = (number, hosts[number].len());
+            }
+            hosts[number].push(size);
+            size += 1;
+        }
+        let team: Option<_> = hosts.iter().map(|ranks| ranks.get(place).copied()).collect();
+        let counts = || hosts.iter().map(Vec::len);
+        let (fewest, most) = (counts().min().unwrap_or(1), counts().max().unwrap_or(1));
+        // The ranks in lanes do all their host's adding, so they must be a fair share of it.
+        let lanes = if 2 * fewest >= most { fewest } else { 1 };
+        Self {
+            seat: Seat { rank, size },
+            hosts,
+            host,
+            place,
+            team: team.unwrap_or_default(),
+            lanes,
+        }
+    }
+
+    /// The ranks on this host, this one included.
+    pub(super) fn neighbours(&self) -> &[Rank] {
+        &self.hosts[self.host]
+    }
+
+    /// The host of `rank`, and its place there.
+    pub(super) fn locate(&self, rank: Rank) -> (usize, usize) {
+        let mut places = self.hosts.iter().map(|ranks| ranks.binary_search(&rank)).enumerate();
+        places.find_map(|(host, place)| Some((host, place.ok()?))).unwrap_or_default()
+    }
+
+    pub(super) fn leads(&self) -> bool {
+        self.place == 0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ranks_may_be_placed_unevenly_and_in_any_order() {
+        let placed = |rank| Placement::new([7, 2, 7, 2, 2].into_iter(), rank);
+        assert_eq!(placed(3).hosts, [vec![0, 2], vec![1, 3, 4]]);
+        assert_eq!((placed(3).host, placed(3).place, placed(3).lanes), (1, 1, 2));
+        assert_eq!((placed(3).team, placed(4).team), (vec![2, 3], vec![]));
+        assert_eq!(placed(0).locate(4), (1, 2));
+    }
+}

@@ -1,0 +1,196 @@
+//! Reductions in a group of H hosts with several ranks on some.
+//!
+//! Steps: each host reduces its ranks' elements, the hosts reduce their partial results, and each
+//!   host hands out what its ranks are due. all_reduce works in the outputs; a large one is cut
+//!   into lanes, each of which a different rank of every host takes across. reduce and
+//!   reduce_scatter pass through the leaders' stages, one stageful at a time.
+//! Cost: the network carries what it would for H ranks. A stage is bounded whatever the message.
+//! Safe: every element is finished once and then copied, or finished alike on all hosts, so all
+//!   ranks get equal bits. Small narrow floats are widened first and round once. Large ones stay
+//!   narrow and round twice: on their host, and at the end. AVG divides once, at the end.
+
+use ringlet_call::{Exchange, Joined, Kind, Op, Reducer, Span, Spans};
+use ringlet_kernels::{narrow, widen};
+use ringlet_net::Tuning;
+use smallvec::smallvec;
+
+use super::placement::Placement;
+use super::steps::{Steps, Stop, broadcast};
+
+pub(super) fn run(
+    steps: &mut Steps<'_>,
+    call: &Exchange<'_>,
+    reducer: Reducer,
+    tuning: Tuning,
+    stage: &mut Vec<u8>,
+) -> Result<(), Stop> {
+    let growth = reducer.widened().dtype().size() / reducer.dtype().size();
+    let len: usize = call.inputs.iter().map(Span::len).sum();
+    if growth == 1 || len * growth > tuning.eager / tuning.radix {
+        return Reduction::new(steps.placement, reducer, call.factor)
+            .run(steps, call, tuning, stage);
+    }
+    let mut packed = vec![0; len];
+    Joined::new(call.inputs.iter().copied()).span().read(&mut packed);
+    let (mut inputs, mut output) = (vec![0; len * growth], vec![0; call.output().len() * growth]);
+    widen(reducer.dtype(), &packed, &mut inputs);
+    let parts = cut(Span::of(&mut inputs), call.inputs.iter().map(|part| part.len() * growth));
+    let wide = Exchange::internal(call.kind, parts, smallvec![Span::of(&mut output)]);
+    run(
+        steps,
+        &Exchange { factor: call.factor, root: call.root, ..{ wide } },
+        reducer.widened(),
+        tuning,
+        stage,
+    )?;
+    let packed = &mut packed[..call.output().len()];
+    narrow(reducer.dtype(), &output, packed);
+    call.output().write(packed);
+    Ok(())
+}
+
+fn cut(mut whole: Span<'_>, lens: impl Iterator<Item = usize>) -> Spans<'_> {
+    lens.map(|len| whole.take(len)).collect()
+}
+
+/// An op, with this rank's factor for it.
+#[derive(Clone, Copy)]
+struct Level(Reducer, f64);
+
+impl Level {
+    fn step<'a>(self, kind: Kind, inputs: Spans<'a>, output: Span<'a>) -> Exchange<'a> {
+        let step = Exchange::internal(kind, inputs, smallvec![output]);
+        Exchange { reducer: Some(self.0), factor: self.1, ..step }
+    }
+}
+
+/// One op as two: within a host, and across hosts.
+struct Reduction {
+    within: Level,
+    across: Level,
+}
+
+impl Reduction {
+    fn new(placement: &Placement, reducer: Reducer, factor: f64) -> Self {
+        let (dtype, ranks) = (reducer.dtype(), placement.seat.size as f64);
+        let (within, across) = match reducer.op() {
+            // A host's sum might overflow the narrow type, where the average would not. Dividing
+            // it by a power of two adds no rounding.
+            Op::Avg if dtype != dtype.accumulator() => {
+                let most = placement.hosts.iter().map(Vec::len).max().unwrap_or(1);
+                let scale = most.next_power_of_two() as f64;
+                (reducer.with_divisor(scale), reducer.with_divisor(ranks / scale))
+            }
+            Op::Avg => (reducer.partial(), reducer.with_divisor(ranks)),
+            _ => (reducer, reducer.partial()),
+        };
+        Self { within: Level(within, factor), across: Level(across, 1.0) }
+    }
+
+    fn run(
+        &self,
+        steps: &mut Steps<'_>,
+        call: &Exchange<'_>,
+        tuning: Tuning,
+        stage: &mut Vec<u8>,
+    ) -> Result<(), Stop> {
+        let Placement { hosts, lanes, .. } = steps.placement;
+        let len: usize = call.inputs.iter().map(Span::len).sum();
+        if call.kind == Kind::AllReduce {
+            let fills_lanes = *lanes > 1 && len >= lanes * hosts.len() * tuning.segment;
+            let all_reduce = if fills_lanes { Self::in_lanes } else { Self::through_leaders };
+            return all_reduce(self, steps, call.input(), call.output());
+        }
+        // Each host's chunk of a stageful is a whole segment at least.
+        let room = (4 * tuning.window()).max(hosts.len() * tuning.segment);
+        let piece = (room / call.inputs.len()).max(1).next_multiple_of(Tuning::GRAIN);
+        let needed = if steps.placement.leads() { len.min(piece * call.inputs.len()) } else { 0 };
+        stage.resize(stage.len().max(needed), 0);
+        let longest = call.inputs.iter().map(Span::len).max().unwrap_or(0);
+        for offset in (0..longest).step_by(piece) {
+            let (stage, output) = (Span::of(stage), call.output().window(offset, piece));
+            let input = |rank: usize| call.inputs[rank].window(offset, piece);
+            match call.kind {
+                Kind::Reduce => self.reduce(steps, input(0), stage, output, call.root)?,
+                _ => self.reduce_scatter(steps, input, stage, output)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn through_leaders(
+        &self,
+        steps: &mut Steps<'_>,
+        input: Span<'_>,
+        output: Span<'_>,
+    ) -> Result<(), Stop> {
+        steps.within(self.within.step(Kind::Reduce, smallvec![input], output))?;
+        steps.across(self.across.step(Kind::AllReduce, smallvec![output], output))?;
+        steps.within(broadcast(output, 0))
+    }
+
+    fn in_lanes(
+        &self,
+        steps: &mut Steps<'_>,
+        input: Span<'_>,
+        output: Span<'_>,
+    ) -> Result<(), Stop> {
+        let placement = steps.placement;
+        let width = input.len().div_ceil(placement.lanes).next_multiple_of(Tuning::GRAIN);
+        let lanes = |whole| cut(whole, placement.neighbours().iter().map(|_| width));
+        let outputs = lanes(output);
+        let own = outputs[placement.place];
+        steps.within(self.within.step(Kind::ReduceScatter, lanes(input), own))?;
+        steps.settle()?;
+        if !own.is_empty() {
+            steps.along_lane(&self.across.step(Kind::AllReduce, smallvec![own], own))?;
+        }
+        steps.within(Exchange::internal(Kind::AllGather, smallvec![own], outputs))
+    }
+
+    fn reduce(
+        &self,
+        steps: &mut Steps<'_>,
+        input: Span<'_>,
+        stage: Span<'_>,
+        output: Span<'_>,
+        root: usize,
+    ) -> Result<(), Stop> {
+        let placement = steps.placement;
+        let (host, place) = placement.locate(root);
+        let sum = if placement.seat.rank == root && place == 0 { output } else { stage };
+        let sum = sum.window(0, input.len());
+        steps.within(self.within.step(Kind::Reduce, smallvec![input], sum))?;
+        steps.across(Exchange {
+            root: host,
+            ..self.across.step(Kind::Reduce, smallvec![sum], sum)
+        })?;
+        if placement.host != host || place == 0 {
+            return Ok(());
+        }
+        let lens = placement.neighbours().iter().map(|&rank| usize::from(rank == root) * sum.len());
+        steps.within(Exchange::internal(Kind::Scatter, cut(sum, lens), smallvec![output]))
+    }
+
+    /// `input` gives each rank's part.
+    fn reduce_scatter<'a>(
+        &self,
+        steps: &mut Steps<'_>,
+        input: impl Fn(usize) -> Span<'a>,
+        stage: Span<'_>,
+        output: Span<'_>,
+    ) -> Result<(), Stop> {
+        let placement = steps.placement;
+        let by_host = Joined::new(placement.hosts.iter().flatten().map(|&rank| input(rank)));
+        let sums = stage.window(0, by_host.span().len());
+        steps.within(self.within.step(Kind::Reduce, smallvec![by_host.span()], sums))?;
+
+        let len = |&rank: &usize| input(rank).len();
+        let chunks = cut(sums, placement.hosts.iter().map(|ranks| ranks.iter().map(len).sum()));
+        let own = chunks[placement.host];
+        steps.across(self.across.step(Kind::ReduceScatter, chunks, own))?;
+
+        let parts = cut(own, placement.neighbours().iter().map(len));
+        steps.within(Exchange::internal(Kind::Scatter, parts, smallvec![output]))
+    }
+}
