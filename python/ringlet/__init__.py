@@ -1,1 +1,44 @@
-"""A torch.distributed backend that is fast, never silently wrong, and never hangs."""
+"""A torch.distributed backend that is fast, never silently wrong, and never hangs.
+
+Importing this package imports nothing heavy: each name loads its module at first use.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ringlet._core import __version__ as __version__
+    from ringlet._errors import AbortedError as AbortedError
+    from ringlet._errors import Error as Error
+    from ringlet._errors import MismatchError as MismatchError
+    from ringlet._errors import PeerLostError as PeerLostError
+    from ringlet._errors import PeerTimeoutError as PeerTimeoutError
+    from ringlet._options import Options as Options
+    from ringlet._recovery import shrink as shrink
+    from ringlet._status import Status as Status
+    from ringlet._status import status as status
+
+_HOMES = {
+    "AbortedError": "ringlet._errors",
+    "Error": "ringlet._errors",
+    "MismatchError": "ringlet._errors",
+    "Options": "ringlet._options",
+    "PeerLostError": "ringlet._errors",
+    "PeerTimeoutError": "ringlet._errors",
+    "Status": "ringlet._status",
+    "Store": "ringlet._store.torch_store",
+    "__version__": "ringlet._core",
+    "shrink": "ringlet._recovery",
+    "status": "ringlet._status",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'ringlet' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted(_HOMES)

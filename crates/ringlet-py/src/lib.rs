@@ -2,11 +2,30 @@
 
 mod store;
 
+mod array;
+mod call;
+mod facts;
+mod front;
+mod group;
+mod logging;
+mod rendezvous;
+mod work;
+
 use pyo3::prelude::*;
 
 #[pymodule]
 fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    logging::install();
+    facts::register(module)?;
+    module.add_class::<array::View>()?;
+    module.add_class::<call::Call>()?;
+    module.add_class::<call::Form>()?;
+    module.add_class::<front::Front>()?;
+    module.add_class::<group::Charter>()?;
+    module.add_class::<group::Group>()?;
+    module.add_class::<work::Completions>()?;
+    module.add_class::<work::Work>()?;
     store::register(module)?;
     Ok(())
 }

@@ -71,10 +71,6 @@ impl Ledger {
 /// A wait that is going on.
 #[derive(Clone, Debug)]
 pub struct Wait {
-    /// The call that waits.
-    pub call: String,
-    /// Its number, if it is a collective.
-    pub seq: Option<u64>,
     /// The global ranks that it waits for.
     pub ranks: Vec<Rank>,
     /// How long it has waited.
@@ -115,12 +111,9 @@ impl Status {
             (calls > 0).then_some((kind, calls, bytes))
         };
         let stalls = group.desk.papers().stalls.clone();
-        let waits = stalls.into_values().map(|stall| Wait {
-            call: stall.site.call,
-            seq: stall.site.seq,
-            ranks: stall.ranks,
-            duration: stall.since.elapsed(),
-        });
+        let waits = stalls
+            .into_values()
+            .map(|stall| Wait { ranks: stall.ranks, duration: stall.since.elapsed() });
         Self {
             peers: (0..group.seat.size).map(peer).collect(),
             pending: collectives.running.into_iter().chain(queued).chain(posted).collect(),

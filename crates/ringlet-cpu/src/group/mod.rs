@@ -91,6 +91,12 @@ impl Group {
         self.offspring(ranks, charter, 0)?.convene(interrupt)
     }
 
+    /// Whether a group with `charter` can be a child of this one: it must find its peers alike.
+    /// Threads have no other way to find them.
+    pub fn can_adopt(&self, charter: &Charter) -> bool {
+        self.membership.node.is_thread() || self.membership.settings.node == charter.settings.node
+    }
+
     /// Makes a group with the same members and its own order of calls, without waiting for them.
     pub fn sibling(&self, purpose: &str) -> Result<Self> {
         let ranks: Vec<_> = (0..self.seat().size).collect();

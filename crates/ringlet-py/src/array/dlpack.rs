@@ -1,0 +1,194 @@
+//! Arrays by DLPack: through its C exchange table, which costs no Python call, or a capsule.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
+use std::slice;
+
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::{IntoPyDict, PyCapsule, PyType};
+use pyo3::{ffi, intern};
+use ringlet_call::{DType, Device, Lazy};
+
+use super::{Description, opaque};
+
+const MAJOR_VERSION: u32 = 1;
+
+#[repr(C)]
+struct Tensor {
+    data: *mut c_void,
+    device_type: i32,
+    device_id: i32,
+    ndim: i32,
+    code: u8,
+    bits: u8,
+    lanes: u16,
+    shape: *const i64,
+    /// In elements. Null means contiguous.
+    strides: *const i64,
+    byte_offset: u64,
+}
+
+#[repr(C)]
+struct Versioned {
+    version: [u32; 2],
+    context: *mut c_void,
+    deleter: *mut c_void,
+    flags: u64,
+    tensor: Tensor,
+}
+
+const READ_ONLY: u64 = 1;
+const COPIED: u64 = 2;
+
+type Describe = unsafe extern "C" fn(*mut ffi::PyObject, *mut Tensor) -> c_int;
+
+#[repr(C)]
+struct Table {
+    version: [u32; 2],
+    previous: *const c_void,
+    unused: [*const c_void; 3],
+    describe: Option<Describe>,
+}
+
+/// A type's entry in the exchange table.
+#[derive(Clone, Copy)]
+pub(super) struct Exchange {
+    describe: Describe,
+    /// DLPack tells what is stored, and a type with lazy views must be asked what that means.
+    has_lazy_views: bool,
+}
+
+impl Exchange {
+    pub(super) fn of(kind: &Bound<'_, PyType>) -> PyResult<Option<Self>> {
+        let capsule = kind.getattr_opt("__dlpack_c_exchange_api__")?;
+        let Some(capsule) = capsule.and_then(|c| c.cast_into::<PyCapsule>().ok()) else {
+            return Ok(None);
+        };
+        let table = capsule.pointer_checked(Some(c"dlpack_exchange_api"))?.cast::<Table>().as_ptr();
+        // SAFETY: a capsule of this name points to a table that lives as long as the process.
+        // It begins with its version, and the rest is read only if that is ours.
+        let describe = unsafe { ((*table).version[0] == MAJOR_VERSION).then(|| (*table).describe) };
+        let has_lazy_views = kind.hasattr("is_neg")?;
+        Ok(describe.flatten().map(|describe| Self { describe, has_lazy_views }))
+    }
+
+    pub(super) fn describe(self, array: &Bound<'_, PyAny>) -> PyResult<Description> {
+        let py = array.py();
+        let mut tensor = MaybeUninit::uninit();
+        // SAFETY: `array` has the type that the table is for, and the GIL is held. On success the
+        // tensor is filled in, and its arrays stay valid until Python code runs again.
+        let mut description = unsafe {
+            if (self.describe)(array.as_ptr(), tensor.as_mut_ptr()) != 0 {
+                return Err(PyErr::fetch(py));
+            }
+            tensor.assume_init_ref().describe()?
+        };
+        if self.has_lazy_views {
+            let is_complex = description.dtype.component().is_some();
+            description.lazy = Lazy {
+                negated: array.call_method0(intern!(py, "is_neg"))?.is_truthy()?,
+                conjugated: is_complex
+                    && array.call_method0(intern!(py, "is_conj"))?.is_truthy()?,
+            };
+        }
+        Ok(description)
+    }
+}
+
+/// Returns the capsule as the owner. It is never consumed, so it frees the tensor when it goes.
+pub(super) fn import(array: &Bound<'_, PyAny>) -> PyResult<(Description, Py<PyAny>)> {
+    let py = array.py();
+    let keywords = [("max_version", (MAJOR_VERSION, 0))].into_py_dict(py)?;
+    let capsule = match array.call_method("__dlpack__", (), Some(&keywords)) {
+        Err(error) if error.is_instance_of::<PyTypeError>(py) => array.call_method0("__dlpack__"),
+        capsule => capsule,
+    };
+    let capsule = capsule?.cast_into::<PyCapsule>()?;
+    // SAFETY: a capsule's name says what it points to, which lives as long as the capsule. A
+    // legacy one begins with its tensor; a versioned one is read on only if the version is ours.
+    let description = unsafe {
+        match capsule.pointer_checked(Some(c"dltensor_versioned")) {
+            Ok(pointer) if pointer.cast::<u32>().read() == MAJOR_VERSION => {
+                let Versioned { flags, tensor, .. } = pointer.cast().as_ref();
+                Description { writable: flags & (READ_ONLY | COPIED) == 0, ..tensor.describe()? }
+            }
+            _ => {
+                capsule.pointer_checked(Some(c"dltensor"))?.cast::<Tensor>().as_ref().describe()?
+            }
+        }
+    };
+    Ok((description, capsule.into_any().unbind()))
+}
+
+impl Tensor {
+    /// # Safety
+    /// `shape`, and `strides` unless null, point to `ndim` values.
+    unsafe fn describe(&self) -> PyResult<Description> {
+        let dimensions = |values: *const i64| match usize::try_from(self.ndim) {
+            // SAFETY: the caller's promise.
+            Ok(ndim) if ndim > 0 && !values.is_null() => unsafe {
+                slice::from_raw_parts(values, ndim)
+            },
+            _ => &[],
+        };
+        let dtype = self.dtype()?;
+        let step = |&stride: &i64| (stride as isize).wrapping_mul(dtype.size() as isize);
+        let mut description = Description {
+            address: self.data.expose_provenance().wrapping_add(self.byte_offset as usize),
+            shape: dimensions(self.shape).iter().map(|&extent| extent as usize).collect(),
+            strides: dimensions(self.strides).iter().map(step).collect(),
+            dtype,
+            device: self.device()?,
+            writable: true,
+            lazy: Lazy::default(),
+        };
+        if self.strides.is_null() {
+            description.fill_in_contiguous_strides();
+        }
+        Ok(description)
+    }
+
+    fn device(&self) -> PyResult<Device> {
+        match self.device_type {
+            // Plain and pinned host memory.
+            1 | 3 => Ok(Device::Cpu),
+            // Device and managed memory.
+            2 | 13 => Ok(Device::Cuda(self.device_id)),
+            other => Err(PyValueError::new_err(format!(
+                "its device (DLPack type {other}) has no backend; move it to the CPU or to CUDA"
+            ))),
+        }
+    }
+
+    fn dtype(&self) -> PyResult<DType> {
+        use DType::*;
+        let bits = usize::from(self.bits) * usize::from(self.lanes);
+        Ok(match (self.code, self.bits, self.lanes) {
+            (0, 8, 1) => I8,
+            (0, 16, 1) => I16,
+            (0, 32, 1) => I32,
+            (0, 64, 1) => I64,
+            (1, 8, 1) => U8,
+            (1, 16, 1) => U16,
+            (1, 32, 1) => U32,
+            (1, 64, 1) => U64,
+            (2, 16, 1) => F16,
+            (2, 32, 1) => F32,
+            (2, 64, 1) => F64,
+            (4, 16, 1) => BF16,
+            (5, 32, 1) => Complex32,
+            (5, 64, 1) => Complex64,
+            (5, 128, 1) => Complex128,
+            (6, 8, 1) => Bool,
+            (10, 8, 1) => F8E4M3,
+            (11, 8, 1) => F8E4M3Fnuz,
+            (12, 8, 1) => F8E5M2,
+            (13, 8, 1) => F8E5M2Fnuz,
+            (14, 8, 1) => F8E8M0,
+            other if bits.is_multiple_of(8) => opaque(other, bits / 8),
+            _ => return Err(PyTypeError::new_err("its elements are not whole bytes")),
+        })
+    }
+}

@@ -1,0 +1,102 @@
+//! Arrays by Python's buffer protocol.
+#![allow(unsafe_code)]
+
+use std::ffi::CStr;
+use std::mem::MaybeUninit;
+use std::slice;
+
+use pyo3::exceptions::PyTypeError;
+use pyo3::ffi;
+use pyo3::prelude::*;
+use pyo3::types::PyMemoryView;
+use ringlet_call::{DType, Device, Lazy};
+
+use super::{Description, opaque};
+
+pub(super) fn is_offered_by(array: &Bound<'_, PyAny>) -> bool {
+    // SAFETY: the object is alive and the GIL is held.
+    unsafe { ffi::PyObject_CheckBuffer(array.as_ptr()) != 0 }
+}
+
+/// The owner is a memoryview, which holds the export, unless the array is `pinned`. A `Py_buffer`
+/// of our own would have to be released under the GIL, which an engine's thread never takes.
+pub(super) fn describe(
+    array: &Bound<'_, PyAny>,
+    pinned: bool,
+) -> PyResult<(Description, Py<PyAny>)> {
+    let owner = if pinned { array.clone() } else { PyMemoryView::from(array)?.into_any() };
+    let mut view = MaybeUninit::uninit();
+    // SAFETY: the object is alive and the GIL is held. On success the view is filled in, with a
+    // format, shape and strides as asked, and is read before it is released.
+    let description = unsafe {
+        if ffi::PyObject_GetBuffer(owner.as_ptr(), view.as_mut_ptr(), ffi::PyBUF_RECORDS_RO) != 0 {
+            return Err(PyErr::fetch(array.py()));
+        }
+        let description = read(view.assume_init_ref());
+        ffi::PyBuffer_Release(view.as_mut_ptr());
+        description
+    };
+    Ok((description?, owner.unbind()))
+}
+
+/// # Safety
+/// `view` is a live export.
+unsafe fn read(view: &ffi::Py_buffer) -> PyResult<Description> {
+    let dimensions = |values: *mut isize| match usize::try_from(view.ndim) {
+        // SAFETY: in a live export each of these arrays is null or has `ndim` values.
+        Ok(ndim) if ndim > 0 && !values.is_null() => unsafe { slice::from_raw_parts(values, ndim) },
+        _ => &[],
+    };
+    // SAFETY: in a live export the format is null or a C string.
+    let format = if view.format.is_null() { c"B" } else { unsafe { CStr::from_ptr(view.format) } };
+    let mut description = Description {
+        address: view.buf.expose_provenance(),
+        shape: dimensions(view.shape).iter().map(|&extent| extent as usize).collect(),
+        strides: dimensions(view.strides).into(),
+        dtype: dtype_of(format.to_bytes(), view.itemsize as usize)?,
+        device: Device::Cpu,
+        writable: view.readonly == 0,
+        lazy: Lazy::default(),
+    };
+    if view.strides.is_null() {
+        description.fill_in_contiguous_strides();
+    }
+    Ok(description)
+}
+
+fn dtype_of(format: &[u8], size: usize) -> PyResult<DType> {
+    use DType::*;
+    let code = match format {
+        [b'@' | b'=' | b'<', code @ ..] => code,
+        code => code,
+    };
+    Ok(match (code, size) {
+        (b"f", 4) => F32,
+        (b"d", 8) => F64,
+        (b"e", 2) => F16,
+        (b"Zf" | b"F", 8) => Complex64,
+        (b"Zd" | b"D", 16) => Complex128,
+        (b"?", 1) => Bool,
+        ([b'b' | b'h' | b'i' | b'l' | b'q' | b'n'], 1 | 2 | 4 | 8) => {
+            [I8, I16, I32, I64][size.ilog2() as usize]
+        }
+        ([b'B' | b'H' | b'I' | b'L' | b'Q' | b'N'], 1 | 2 | 4 | 8) => {
+            [U8, U16, U32, U64][size.ilog2() as usize]
+        }
+        _ => {
+            // A record's field names stand between colons, and are not codes.
+            let mut codes = format.split(|&byte| byte == b':').step_by(2).flatten();
+            if codes.clone().any(|&code| code == b'O') {
+                let complaint = "it has an object dtype, whose pointers mean nothing to another \
+                                 rank; convert it to numbers or pickle it";
+                return Err(PyTypeError::new_err(complaint));
+            }
+            if codes.any(|code| matches!(code, b'>' | b'!')) {
+                let complaint = "it has a foreign byte order; convert it with \
+                                 `astype(dtype.newbyteorder('='))`";
+                return Err(PyTypeError::new_err(complaint));
+            }
+            opaque(code, size)
+        }
+    })
+}

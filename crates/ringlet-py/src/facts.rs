@@ -1,0 +1,44 @@
+//! What the front ends and the command line need to know about this build and this machine.
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+use ringlet_kernels::Op;
+use ringlet_work::units;
+
+pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("OPS", PyTuple::new(module.py(), Op::ALL.map(Op::name))?)?;
+    module.add("BOARD_KEY", ringlet_cpu::BOARD_KEY)?;
+    module.add_function(wrap_pyfunction!(instruction_set, module)?)?;
+    module.add_function(wrap_pyfunction!(usable_cores, module)?)?;
+    module.add_function(wrap_pyfunction!(parse_bool, module)?)?;
+    module.add_function(wrap_pyfunction!(parse_size, module)?)
+}
+
+/// The vector instructions that the kernels use here.
+#[pyfunction]
+fn instruction_set() -> &'static str {
+    ringlet_kernels::instruction_set()
+}
+
+/// The cores that this process may use, by its affinity and its cgroup's quota.
+#[pyfunction]
+fn usable_cores() -> usize {
+    ringlet_cpu::usable_cores()
+}
+
+fn refusal(name: &str, text: &str, allowed: &str) -> PyErr {
+    PyValueError::new_err(format!("{name} is {text:?}, but must be {allowed}"))
+}
+
+/// The setting `name`, typed as `text`.
+#[pyfunction]
+fn parse_bool(name: &str, text: &str) -> PyResult<bool> {
+    units::parse_bool(text).map_err(|allowed| refusal(name, text, allowed))
+}
+
+/// The setting `name`, typed as `text`, in bytes.
+#[pyfunction]
+fn parse_size(name: &str, text: &str) -> PyResult<usize> {
+    units::parse_size(text).map_err(|allowed| refusal(name, text, allowed))
+}

@@ -1,0 +1,225 @@
+//! A group of the CPU engine.
+
+use std::sync::Arc;
+
+use pyo3::exceptions::{PyException, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+use ringlet_cpu::{Patience, Settings};
+
+use crate::call::{Arguments, Call, Form};
+use crate::front::{Front, duration};
+use crate::rendezvous::PyStore;
+use crate::work::Work;
+
+/// What a group is made with. Making one reads and checks the settings.
+#[pyclass(frozen, module = "ringlet._core")]
+pub(crate) struct Charter(ringlet_cpu::Charter);
+
+#[pymethods]
+impl Charter {
+    #[new]
+    fn new(
+        name: String,
+        global_ranks: Vec<usize>,
+        timeout: f64,
+        options: Vec<(String, String)>,
+    ) -> PyResult<Self> {
+        let settings = Settings::resolve(&options)
+            .map_err(|error| PyValueError::new_err(error.to_string()))?;
+        Ok(Self(ringlet_cpu::Charter { name, global_ranks, timeout: duration(timeout)?, settings }))
+    }
+
+    /// Each setting's name and the value in force.
+    fn settings(&self) -> Vec<(&'static str, String)> {
+        Settings::NAMES.into_iter().zip(self.0.settings.values()).collect()
+    }
+}
+
+/// One rank's handle on a group.
+#[pyclass(frozen, weakref, module = "ringlet._core")]
+pub(crate) struct Group {
+    pub(crate) engine: Arc<ringlet_cpu::Group>,
+    pub(crate) front: Py<Front>,
+}
+
+impl Group {
+    fn new(py: Python<'_>, front: &Py<Front>, engine: ringlet_cpu::Group) -> Self {
+        Self { engine: Arc::new(engine), front: front.clone_ref(py) }
+    }
+}
+
+#[pymethods]
+impl Group {
+    /// Meets the other ranks through `store`, which is served from `store_host`.
+    #[staticmethod]
+    fn join(
+        py: Python<'_>,
+        front: Py<Front>,
+        store: Py<PyAny>,
+        store_host: Option<String>,
+        rank: usize,
+        charter: &Charter,
+    ) -> PyResult<Self> {
+        let store = PyStore::new(store, store_host);
+        let joined = front.get().wait(py, |interrupt| {
+            ringlet_cpu::Group::join(&store, rank, charter.0.clone(), interrupt)
+        });
+        match (joined, store.into_exception()) {
+            (Ok(engine), _) => Ok(Self::new(py, &front, engine)),
+            (Err(_), Some(signal)) if !signal.is_instance_of::<PyException>(py) => Err(signal),
+            (Err(error), cause) => {
+                error.set_cause(py, cause);
+                Err(error)
+            }
+        }
+    }
+
+    /// A handle for each rank, for threads of this process to take.
+    #[staticmethod]
+    fn for_threads(py: Python<'_>, front: Py<Front>, charter: &Charter) -> PyResult<Vec<Self>> {
+        let engines = front.get().wait(py, |_| ringlet_cpu::Group::for_threads(&charter.0))?;
+        Ok(engines.into_iter().map(|engine| Self::new(py, &front, engine)).collect())
+    }
+
+    /// Whether a group with `charter` can be a child of this one, as it reaches its peers alike.
+    fn can_adopt(&self, charter: &Charter) -> bool {
+        self.engine.can_adopt(&charter.0)
+    }
+
+    /// A group of `ranks` of this one. Only they call it, and it needs no store.
+    fn child(&self, py: Python<'_>, ranks: Vec<usize>, charter: &Charter) -> PyResult<Self> {
+        let engine = self
+            .front
+            .get()
+            .wait(py, |interrupt| self.engine.child(&ranks, charter.0.clone(), interrupt))?;
+        Ok(Self::new(py, &self.front, engine))
+    }
+
+    /// A group of the ranks that are left.
+    fn shrink(
+        &self,
+        py: Python<'_>,
+        name: &str,
+        require_majority: bool,
+        timeout: Option<f64>,
+    ) -> PyResult<Self> {
+        let timeout = timeout.map(duration).transpose()?;
+        let engine = self.front.get().wait(py, |interrupt| {
+            self.engine.shrink(name, require_majority, Patience { timeout, interrupt })
+        })?;
+        Ok(Self::new(py, &self.front, engine))
+    }
+
+    #[getter]
+    fn rank(&self) -> usize {
+        self.engine.seat().rank
+    }
+
+    #[getter]
+    fn size(&self) -> usize {
+        self.engine.seat().size
+    }
+
+    #[getter]
+    fn name(&self) -> String {
+        self.engine.charter().name
+    }
+
+    #[getter]
+    fn global_ranks(&self) -> Vec<usize> {
+        self.engine.charter().global_ranks
+    }
+
+    /// In seconds.
+    #[getter]
+    fn timeout(&self) -> f64 {
+        self.engine.timeout().as_secs_f64()
+    }
+
+    fn set_timeout(&self, seconds: f64) -> PyResult<()> {
+        self.engine.set_timeout(duration(seconds)?);
+        Ok(())
+    }
+
+    /// Checks a call. An operand is an array, a list with one for each rank, or a pair of an
+    /// array and the rows that each rank has of it. `op` is an index into `OPS`.
+    #[pyo3(signature = (form, output = None, input = None, op = 0, factor = None, peer = None, tag = 0))]
+    #[allow(clippy::too_many_arguments, reason = "one for each thing that a call can have")]
+    fn describe(
+        &self,
+        py: Python<'_>,
+        form: &Form,
+        output: Option<&Bound<'_, PyAny>>,
+        input: Option<&Bound<'_, PyAny>>,
+        op: usize,
+        factor: Option<&Bound<'_, PyAny>>,
+        peer: Option<i64>,
+        tag: i64,
+    ) -> PyResult<Call> {
+        let arguments = Arguments { output, input, op, factor, peer, tag };
+        form.describe(py, self.front.get(), self.engine.seat(), arguments)
+    }
+
+    /// Runs a call to its end. `timeout` replaces the group's.
+    #[pyo3(signature = (call, timeout = None))]
+    fn run(&self, py: Python<'_>, call: &Call, timeout: Option<f64>) -> PyResult<()> {
+        let timeout = timeout.map(duration).transpose()?;
+        self.front
+            .get()
+            .wait(py, |interrupt| self.engine.run(&call.0, Patience { timeout, interrupt }))
+    }
+
+    /// Starts one message, or collectives that end together.
+    #[pyo3(signature = (calls, timeout = None))]
+    fn start(
+        &self,
+        py: Python<'_>,
+        calls: Vec<PyRef<'_, Call>>,
+        timeout: Option<f64>,
+    ) -> PyResult<Work> {
+        let (calls, timeout) = (Call::unwrap_all(&calls), timeout.map(duration).transpose()?);
+        let pending = self.front.get().wait(py, |_| self.engine.start(calls, timeout))?;
+        Ok(Work { pending, front: self.front.clone_ref(py) })
+    }
+
+    /// Ends every call, pending or later, on all members.
+    fn abort(&self, py: Python<'_>, why: &str) {
+        py.detach(|| self.engine.abort(why));
+    }
+
+    /// Lets pending calls and sends end, for a bounded time, and leaves the group.
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        self.front.get().wait(py, |interrupt| {
+            self.engine.close(interrupt);
+            Ok(())
+        })
+    }
+
+    /// The fields of `ringlet_cpu::Status`, as tuples.
+    fn status<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let front = self.front.get();
+        let status = front.wait(py, |_| self.engine.status())?;
+        let records = |records: Vec<ringlet_cpu::Record>| -> Vec<_> {
+            let tuple = |r: ringlet_cpu::Record| {
+                (r.kind.name(), r.seq, r.dtype.to_string(), r.bytes, r.peer)
+            };
+            records.into_iter().map(tuple).collect()
+        };
+        let peers =
+            status.peers.iter().map(|(transport, waited)| (*transport, waited.as_secs_f64()));
+        let totals = status.totals.iter().map(|(kind, calls, bytes)| (kind.name(), *calls, *bytes));
+        let waits = status.waits.into_iter().map(|w| (w.ranks, w.duration.as_secs_f64()));
+        let fields = PyDict::new(py);
+        fields.set_item("peers", peers.collect::<Vec<_>>())?;
+        fields.set_item("pending", records(status.pending))?;
+        fields.set_item("recent", records(status.recent))?;
+        fields.set_item("totals", totals.collect::<Vec<_>>())?;
+        fields.set_item("waits", waits.collect::<Vec<_>>())?;
+        fields.set_item(
+            "error",
+            status.error.map(|error| front.exception(py, &error).into_value(py)),
+        )?;
+        Ok(fields)
+    }
+}

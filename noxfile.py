@@ -1,0 +1,87 @@
+"""Tests, lint, examples and benchmarks. `nox -l` lists the sessions.
+
+torch is a 5 GB install, so the sessions share one environment, `.venv`, and set it up as needed.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+import nox
+
+nox.options.default_venv_backend = "none"
+nox.options.sessions = ["tests", "rust", "examples"]
+
+ROOT = Path(__file__).parent
+PROJECT = nox.project.load_toml("pyproject.toml")
+_prepared: set[Path] = set()
+
+
+def environment(session: nox.Session, *packages: str, torch: str | None = None) -> str:
+    """Return a Python that has `packages` and this checkout's ringlet, built for release."""
+    folder = ROOT / (f".nox/torch-{torch}" if torch else ".venv")
+    python = str(folder / "bin/python")
+    if not Path(python).exists():
+        session.run(sys.executable, "-m", "venv", str(folder))
+    install = (python, "-m", "pip", "install", "--quiet")
+    if folder not in _prepared:
+        pinned = f"torch=={torch}.*" if torch else "torch"
+        test_tools = nox.project.dependency_groups(PROJECT, "test")
+        session.run(*install, "--no-compile", pinned, "maturin", *test_tools)
+        session.env["PATH"] = f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}"
+        session.run(*install, "--no-deps", "--no-build-isolation", "--editable", ".")
+        _prepared.add(folder)
+    if packages:
+        session.run(*install, *packages)
+    return python
+
+
+def torchrun(session: nox.Session, python: str, *args: str) -> None:
+    local = ("--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2")
+    session.run(python, "-m", "torch.distributed.run", *local, *args)
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """The Python tests, on the newest torch. Arguments go to pytest."""
+    session.run(environment(session), "-m", "pytest", *session.posargs)
+
+
+@nox.session
+@nox.parametrize("torch", ["2.11", "2.14"], ids=["2.11", "2.14"])
+def older_torch(session: nox.Session, torch: str) -> None:
+    """The Python tests on an older torch, in an environment of its own."""
+    session.run(environment(session, torch=torch), "-m", "pytest", *session.posargs)
+
+
+@nox.session
+def rust(session: nox.Session) -> None:
+    """The Rust tests, and the loom models."""
+    session.run("cargo", "test", "--locked", "--workspace", "--exclude", "ringlet-py")
+    loom = {"RUSTFLAGS": "--cfg loom", "CARGO_TARGET_DIR": "target/loom"}
+    session.run("cargo", "test", "--locked", "-p", "ringlet-work", "--test", "loom", env=loom)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """rustfmt, clippy and ruff on all code, and mypy on the package."""
+    python = environment(session, *nox.project.dependency_groups(PROJECT, "lint"))
+    session.run("cargo", "fmt", "--all", "--check")
+    session.run("cargo", "clippy", "--locked", "--workspace", "--all-targets", "--", "-Dwarnings")
+    session.run(python, "-m", "ruff", "format", "--check")
+    session.run(python, "-m", "ruff", "check")
+    session.run(python, "-m", "mypy", "--strict")
+    session.run(python, "-m", "mypy.stubtest", "ringlet._core")
+
+
+@nox.session
+def example(session: nox.Session) -> None:
+    """Train with DistributedDataParallel on two ranks."""
+    torchrun(session, environment(session), "examples/train_ddp.py")
+
+
+@nox.session
+def examples(session: nox.Session) -> None:
+    """Every example that needs no download."""
+    python = environment(session)
+    torchrun(session, python, "examples/train_ddp.py")

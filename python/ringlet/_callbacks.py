@@ -1,0 +1,90 @@
+"""Runs a function when a Work ends, never on an engine's thread.
+
+One thread takes the news in order. A callback may itself wait for a later Work, as PowerSGD's
+does, so before running one the thread makes sure that another is there to take over.
+"""
+
+import itertools
+import os
+import threading
+import time
+from collections.abc import Callable
+
+from ringlet import _core, _lifetime
+from ringlet._options import logger
+
+_STOP = 0
+_EXIT_PATIENCE = 5.0
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self._completions = _core.Completions()
+        self._tokens = itertools.count(_STOP + 1)
+        self._lock = threading.Lock()
+        self._callbacks: dict[int, Callable[[], None]] = {}
+        self._threads: set[threading.Thread] = set()
+        self._listening = 0
+
+    def add(self, work: _core.Work, callback: Callable[[], None]) -> None:
+        with self._lock:
+            token = next(self._tokens)
+            self._callbacks[token] = callback
+            self._ensure_listener()
+        work.notify(self._completions, token)
+
+    def _ensure_listener(self) -> None:
+        if self._callbacks and not self._listening:
+            thread = threading.Thread(target=self._listen, name="ringlet-callbacks", daemon=True)
+            thread.start()
+            self._threads.add(thread)
+            self._listening += 1
+
+    def _listen(self) -> None:
+        while True:
+            token = self._completions.take()
+            with self._lock:
+                if token is None and self._callbacks and self._listening == 1:
+                    continue
+                self._listening -= 1
+                if not token:
+                    self._threads.discard(threading.current_thread())
+                    return
+                callback = self._callbacks.pop(token)
+                self._ensure_listener()
+            try:
+                callback()
+            except Exception:
+                logger.exception("a callback of a future failed")
+            del callback
+            with self._lock:
+                self._listening += 1
+
+    def stop(self) -> None:
+        """A thread that is inside torch while the interpreter exits would abort the process."""
+        deadline = time.monotonic() + _EXIT_PATIENCE
+        while time.monotonic() < deadline:
+            with self._lock:
+                threads = list(self._threads)
+            if not threads:
+                return
+            for _ in threads:
+                self._completions.put(_STOP)
+            for thread in threads:
+                thread.join(0.1)
+
+
+_pool = _Pool()
+
+
+def when_done(work: _core.Work, callback: Callable[[], None]) -> None:
+    _pool.add(work, callback)
+
+
+def _start_afresh() -> None:
+    global _pool
+    _pool = _Pool()
+
+
+os.register_at_fork(after_in_child=_start_afresh)
+_lifetime.after_closing(lambda: _pool.stop())

@@ -1,0 +1,1 @@
+"""The torch adapter. A call goes ProcessGroup -> Operations -> Router -> `_core`."""

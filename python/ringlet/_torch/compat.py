@@ -1,0 +1,148 @@
+"""torch's private names, and all that differs between its releases."""
+
+import os
+import sys
+from dataclasses import dataclass
+from datetime import timedelta
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+_native = torch._C._distributed_c10d
+
+HAS_PYTHON_BACKEND = hasattr(dist.Backend, "_ensure_backend_registered")
+"""Since 2.14 a Backend can be written in Python, and so the dispatcher can reach ours."""
+
+if TYPE_CHECKING:
+    BackendBase = Any
+    GroupBase = Any
+    WorkBase = Any
+else:
+    BackendBase = _native.Backend if HAS_PYTHON_BACKEND else object
+    GroupBase = dist.ProcessGroup
+    WorkBase = dist.Work
+
+BackendOptions = _native.Backend.Options
+
+OLDER_SPELLINGS = {
+    "_allgather_base": "all_gather_single",
+    "_reduce_scatter_base": "reduce_scatter_single",
+    "allgather_into_tensor_coalesced": "all_gather_single_coalesced",
+    "alltoall_base": "all_to_all_single",
+    "gather_into_tensor": "gather_single",
+    "reduce_scatter_tensor_coalesced": "reduce_scatter_single_coalesced",
+}
+
+profiler_enabled = torch.autograd._profiler_enabled
+dispatch_modes = torch._C._len_torch_dispatch_stack
+
+
+def wants_every_call_dispatched() -> bool:
+    """The flight recorder and the NaN check see only what passes through the dispatcher."""
+    size = os.environ.get("TORCH_FR_BUFFER_SIZE", "").strip()
+    return size.lstrip("0").isdigit() or os.environ.get("TORCH_DIST_NAN_CHECK") == "1"
+
+
+def premul_factor(op: Any) -> float | torch.Tensor | None:
+    factor: float | torch.Tensor | None = op.__getstate__()[1]
+    return factor
+
+
+def hide_from_compiler(function: FunctionType) -> None:
+    """Keep `torch.compile` from tracing into `function`, at no cost to a call."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def unwrap(tensor: torch.Tensor) -> torch.Tensor:
+    """What the dispatcher would hand a backend, where there is no dispatcher to do it."""
+    if hasattr(tensor, "trigger_wait"):
+        inner: torch.Tensor = tensor.trigger_wait()
+        return inner
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise TypeError(f"a {type(tensor).__name__} needs torch 2.14 or newer, or a plain tensor")
+    return tensor
+
+
+def store_host(store: dist.Store) -> str | None:
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    host = getattr(store, "host", None)
+    return host if isinstance(host, str) else None
+
+
+@dataclass
+class Construction:
+    """What torch had at hand when it called the backend's creator, and did not pass on."""
+
+    backends: dict[str, str]
+    """The backend's name for each device type."""
+    group: Any
+    """torch's own ProcessGroup, with the backends made so far."""
+    store: dist.Store
+    device: torch.device | None
+
+
+def current_construction() -> Construction | None:
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "_new_process_group_helper":
+        frame = frame.f_back
+    try:
+        found = frame.f_locals
+        backends = dict(found["backend_config"].get_device_backend_map())
+        return Construction(backends, found["pg"], found["prefix_store"], found["device_id"])
+    except (AttributeError, KeyError):
+        return None
+
+
+def creator_of(backend: str) -> object:
+    plugin = dist.Backend._plugins.get(backend.upper())
+    return plugin and plugin.creator_fn
+
+
+def backend_type(backend: str) -> Any:
+    return dist.Backend.backend_type_map.get(backend, dist.ProcessGroup.BackendType.CUSTOM)
+
+
+def make_backend(backend: str, request: Any, store: dist.Store, options: object) -> Any:
+    """Make another backend as torch would have, had it gone on after ours."""
+    rank, size, timeout = request.group_rank, request.group_size, request.timeout
+    plugin = dist.Backend._plugins.get(backend.upper())
+    if plugin is not None and plugin.extended_api:
+        request.store = store
+        return plugin.creator_fn(request, options)
+    if plugin is not None:
+        return plugin.creator_fn(store, rank, size, timeout)
+    if backend == "gloo":
+        return _native.ProcessGroupGloo(store, rank, size, timeout=timeout)
+    if backend == "nccl" and dist.is_nccl_available():
+        nccl: Any = _native.ProcessGroupNCCL
+        settings = options if isinstance(options, nccl.Options) else nccl.Options()
+        settings._timeout, settings.group_name = timeout, request.group_id
+        settings.global_ranks_in_group = request.global_ranks_in_group
+        return nccl(store, rank, size, settings)
+    raise ValueError(f"ringlet cannot share a group with {backend!r} on this release of torch")
+
+
+def default_timeout() -> timedelta:
+    return c10d.default_pg_timeout  # type: ignore[attr-defined]
+
+
+def register_group(group: Any, like: Any, name: str, global_ranks: list[int]) -> None:
+    """Make a group that torch did not make known to `torch.distributed`, as it knows `like`."""
+    world = c10d._world
+    backend, store = world.pg_map[like]
+    group._set_group_name(name)
+    group._set_group_desc(name)
+    world.pg_map[group] = (backend, dist.PrefixStore(f"{name}/", store))
+    world.pg_names[group] = name  # type: ignore[assignment]
+    world.pg_backend_config[group] = world.pg_backend_config[like]
+    world.pg_group_ranks[group] = {label: rank for rank, label in enumerate(global_ranks)}
+    world.pg_to_tag[group] = tag = f"ptd:{name}"
+    for key in ("", tag):
+        world.tags_to_pg.setdefault(key, []).append(group)
+    _native._register_process_group(name, group)  # type: ignore[arg-type]

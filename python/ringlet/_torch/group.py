@@ -1,0 +1,226 @@
+"""The ProcessGroup that users hold.
+
+A call with plain tensors goes straight to the router, which is several times quicker than the
+dispatcher and hands the caller our own Work. All else takes torch's route, and reaches the same
+router through the Backend.
+"""
+
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ringlet._torch import compat, operations
+from ringlet._torch.backend import Backend, derive
+from ringlet._torch.compat import dispatch_modes, profiler_enabled
+from ringlet._torch.monitored import monitored_barrier
+from ringlet._torch.router import Router
+
+_PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
+_Base: Any = dist.ProcessGroup
+
+
+class Group(compat.GroupBase):  # type: ignore[misc]
+    """`others` is torch's own group, with the backends of the device types in `other_types`."""
+
+    def __init__(
+        self,
+        store: dist.Store,
+        router: Router,
+        others: Any = None,
+        other_types: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__(store, router.engine.rank, router.engine.size)
+        self._router = router
+        self._store = store
+        self._others = others
+        self._other_types = other_types or {}
+        self._backends = {device: Backend(router, device) for device in router.devices}
+        self._observed = compat.HAS_PYTHON_BACKEND and compat.wants_every_call_dispatched()
+        self._name = self._description = ""
+        for device, kind in self._other_types.items():
+            backend = others._get_backend(torch.device(device))
+            self._register_backend(torch.device(device), kind, backend)
+        if compat.HAS_PYTHON_BACKEND:
+            # torch keeps one backend of each type, whatever the devices.
+            backend = next(iter(self._backends.values()))
+            for device in self._backends:
+                self._register_backend(torch.device(device), _Base.BackendType.CUSTOM, backend)
+            self._set_default_backend(_Base.BackendType.CUSTOM)
+        if router.bound_device is not None:
+            self.bound_device_id = router.bound_device
+
+    def getBackendName(self) -> str:
+        return "ringlet"
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self._backends.get(device.type) or super()._get_backend(device)
+
+    if not compat.HAS_PYTHON_BACKEND:
+        # torch keeps these in its backends, and here the group has none of ours.
+
+        @property
+        def _device_types(self) -> list[torch.device]:
+            return [torch.device(device) for device in (*self._backends, *self._other_types)]
+
+        def setGroupName(self, name: str) -> None:
+            self._name = name
+
+        def getGroupName(self) -> str:
+            return self._name
+
+        def setGroupDesc(self, description: str) -> None:
+            self._description = description
+
+        def getGroupDesc(self) -> str:
+            return self._description
+
+    def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Any:
+        if not isinstance(opts, dist.BarrierOptions):
+            timeout, opts = timeout or opts, dist.BarrierOptions()
+            opts.timeout = timeout or opts.timeout
+        device = self._router.barrier_device(opts)
+        if device.type in self._other_types:
+            return self._others.barrier(opts)
+        if compat.HAS_PYTHON_BACKEND and (self._observed or profiler_enabled()):
+            return _Base.barrier(self, opts)
+        return operations.barrier(self._router, device, opts)
+
+    def monitored_barrier(
+        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        if "cpu" in self._other_types:
+            self._others.monitored_barrier(timeout, wait_all_ranks=wait_all_ranks)
+        else:
+            monitored_barrier(self._router.engine, timeout, wait_all_ranks)
+
+    def start_coalescing(self, device: torch.device) -> None:
+        if device.type in self._other_types:
+            self._others._start_coalescing(device)
+        else:
+            self._router.start_coalescing(device)
+
+    def end_coalescing(self, device: torch.device) -> Any:
+        if device.type in self._other_types:
+            return self._others._end_coalescing(device)
+        return self._router.end_coalescing(device)
+
+    _start_coalescing, _end_coalescing = start_coalescing, end_coalescing
+
+    def split_group(
+        self,
+        ranks: Sequence[int],
+        timeout: timedelta | None = None,
+        opts: object = None,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        device_types: Sequence[torch.device] | None = None,
+    ) -> "Group | None":
+        name = group_name or f"{self.group_name}:split:{list(ranks)}"
+        wanted = {device.type for device in device_types or self._device_types}
+        other_types = {d: kind for d, kind in self._other_types.items() if d in wanted}
+        others = None
+        if other_types:
+            theirs = opts if isinstance(opts, compat.BackendOptions) else None
+            others = self._others.split_group(ranks, timeout, theirs, name, group_desc)
+        if self.rank() not in ranks:
+            return None
+        router = derive(self._router, ranks, name, timeout, opts)
+        group = Group(dist.PrefixStore(f"{name}/", self._store), router, others, other_types)
+        group._set_group_name(name)
+        group._set_group_desc(group_desc or f"{self.group_desc}:split")
+        return group
+
+    def register_pre_hook(self, *args: Any, **kwargs: Any) -> Any:
+        self._observed = True
+        return super().register_pre_hook(*args, **kwargs)
+
+    def register_post_hook(self, *args: Any, **kwargs: Any) -> Any:
+        self._observed = True
+        return super().register_post_hook(*args, **kwargs)
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._router.set_timeout(timeout)
+        if self._other_types:
+            self._others.set_timeout(timeout)
+
+    def abort(self) -> None:
+        self._router.abort()
+        if self._other_types:
+            self._others.abort()
+
+    def shutdown(self) -> None:
+        self._router.close()
+        if self._other_types:
+            self._others.shutdown()
+
+    def _belongs_to_others(self, arguments: Sequence[Any]) -> bool:
+        devices = {tensor.device.type for tensor in _tensors_in(arguments)}
+        if len(devices) > 1:
+            raise ValueError(f"the tensors of one call are on {sorted(devices)}; move them to one")
+        return devices <= self._other_types.keys() and bool(devices)
+
+
+def _tensors_in(arguments: Sequence[Any]) -> list[torch.Tensor]:
+    tensors = []
+    for argument in arguments:
+        if isinstance(argument, torch.Tensor):
+            tensors.append(argument)
+        elif isinstance(argument, list | tuple):
+            tensors += _tensors_in(argument)
+    return tensors
+
+
+def _are_plain(argument: Any) -> bool:
+    if type(argument) is not list:
+        return type(argument) in _PLAIN
+    for item in argument:  # noqa: SIM110 (a generator costs more than the loop)
+        if type(item) not in _PLAIN and not _are_plain(item):
+            return False
+    return True
+
+
+def _unwrapped(argument: Any) -> Any:
+    if isinstance(argument, list):
+        return [_unwrapped(item) for item in argument]
+    return compat.unwrap(argument) if isinstance(argument, torch.Tensor) else argument
+
+
+def _canonicalise(base: Callable[..., Any], group: Group, args: Any, kwargs: Any) -> Any:
+    """From a frame with another name, torch's overloads call back with the full arguments."""
+    return base(group, *args, **kwargs)
+
+
+def _offer(name: str, operation: Callable[..., Any]) -> None:
+    base = getattr(_Base, name, None)
+    if base is None:
+        return
+    parameters = list(operation.__annotations__.values())[1:-1]
+    arity, last_is_tag = len(parameters), parameters[-1] is int
+    second = 1 if "Tensor" in repr(parameters[1]) else 0
+    overloads = (timedelta, type(None), dist.ReduceOp, dist.ReduceOp.RedOpType, int)
+
+    def method(self: Group, *args: Any, **kwargs: Any) -> Any:
+        if self._other_types and self._belongs_to_others((args, list(kwargs.values()))):
+            return base(self._others, *args, **kwargs)
+        if len(args) != arity or kwargs or (type(args[-1]) in overloads and not last_is_tag):
+            return _canonicalise(base, self, args, kwargs)
+        plain = _are_plain(args[0]) and (not second or _are_plain(args[1]))
+        if plain and not (self._observed or profiler_enabled() or dispatch_modes()):
+            return operation(self._router, *args)
+        if compat.HAS_PYTHON_BACKEND:
+            return base(self, *args)
+        return operation(self._router, *_unwrapped(list(args)))
+
+    # pybind11 lets a call through to the dispatcher only from a frame with the method's name.
+    frame_name = compat.OLDER_SPELLINGS.get(name, name) if compat.HAS_PYTHON_BACKEND else name
+    method.__code__ = method.__code__.replace(co_name=frame_name)
+    compat.hide_from_compiler(method)  # type: ignore[arg-type]
+    setattr(Group, name, method)
+
+
+for _name in (*operations.OPERATIONS, *compat.OLDER_SPELLINGS):
+    _offer(_name, operations.OPERATIONS[compat.OLDER_SPELLINGS.get(_name, _name)])
+compat.hide_from_compiler(Group.barrier)  # type: ignore[arg-type]

@@ -1,0 +1,120 @@
+"""Makes the group that torch asks for, and finds the router behind a group."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ringlet import _autoload, _core
+from ringlet._options import Options, inherit, logger, make_charter
+from ringlet._torch import compat
+from ringlet._torch.backend import Backend
+from ringlet._torch.front import FRONT
+from ringlet._torch.group import Group
+from ringlet._torch.router import Router
+
+
+def create_group(request: Any, options: object) -> Group | Backend:
+    """The creator that torch calls, with what it knows of the group and the `pg_options`."""
+    construction = compat.current_construction()
+    if construction is None:
+        # With no view of the other devices' backends, let torch assemble the group.
+        return Backend(_make_router(request, options, ["cpu", "cuda"]), "cpu")
+    backends = construction.backends
+    ours = [d for d, name in backends.items() if compat.creator_of(name) is _autoload.create_group]
+    others = {device: name for device, name in backends.items() if device not in ours}
+    _check_devices(ours, others)
+    if request.group_rank == 0 and any(backends[device] == "gloo" for device in ours):
+        _announce_replacement()
+
+    router = _make_router(request, options, ours)
+    try:
+        _complete(construction, others, request, None if isinstance(options, Options) else options)
+        if construction.device is not None:
+            router.connect(construction.device)
+    except BaseException:
+        router.close()
+        raise
+    other_types = {device: compat.backend_type(name) for device, name in others.items()}
+    return Group(construction.store, router, construction.group, other_types)
+
+
+def _check_devices(ours: list[str], others: dict[str, str]) -> None:
+    for device in ours:
+        if device not in ("cpu", "cuda"):
+            raise ValueError(f"ringlet serves cpu and cuda, not {device}; name another backend")
+    for name in others.values():
+        if compat.backend_type(name) == dist.ProcessGroup.BackendType.CUSTOM:
+            raise ValueError(
+                f"torch cannot tell two third-party backends in one group apart; "
+                f"give {name!r} a group of its own"
+            )
+
+
+@functools.cache
+def _announce_replacement() -> None:
+    logger.warning("RINGLET_REPLACE_GLOO is set: groups that ask for Gloo get ringlet")
+
+
+def _make_router(request: Any, options: object, devices: list[str]) -> Router:
+    if isinstance(options, _core.Group):
+        # Threads as ranks bring an engine that is connected already.
+        return Router(options, devices, None)
+    is_default = not request.global_ranks_in_group
+    ranks = list(request.global_ranks_in_group or range(request.group_size))
+    world = None if is_default else router_of(dist.group.WORLD)
+    settings = inherit(world and world.options, options if isinstance(options, Options) else None)
+    charter = make_charter(request.group_id, ranks, request.timeout, settings)
+    if world is not None and world.engine.can_adopt(charter):
+        return Router(world.engine.child(ranks, charter), devices, settings)
+    store = request.store
+    engine = _core.Group.join(FRONT, store, compat.store_host(store), request.group_rank, charter)
+    if not is_default and request.group_rank == 0:
+        store.delete_key(_core.BOARD_KEY)
+    return Router(engine, devices, settings)
+
+
+def _complete(
+    construction: compat.Construction, others: dict[str, str], request: Any, options: object
+) -> None:
+    """Add the other backends that torch has yet to make, since it stops at ours."""
+    group = construction.group
+    made = {device.type for device in group._device_types}
+    for device, name in others.items():
+        if device not in made:
+            store = dist.PrefixStore(f"{device}/", construction.store)
+            backend = compat.make_backend(name, request, store, options)
+            group._register_backend(torch.device(device), compat.backend_type(name), backend)
+        group._set_default_backend(compat.backend_type(name))
+    if others:
+        group._set_group_name(request.group_id)
+
+
+def router_of(group: Any) -> Router | None:
+    if isinstance(group, Group):
+        return group._router
+    # `shrink_group` puts our Backend in a group of torch's own.
+    backends = (group._get_backend(device) for device in getattr(group, "_device_types", ()))
+    return next((backend.router for backend in backends if isinstance(backend, Backend)), None)
+
+
+def require_router(group: object) -> Router:
+    if group is None and not dist.is_initialized():
+        raise ValueError("there is no default group; call `init_process_group`, or pass `group`")
+    router = router_of(group or dist.group.WORLD)
+    if router is None:
+        raise ValueError(f"`group` is not one of ringlet's that this rank is in: {group!r}")
+    return router
+
+
+def adopt_survivors(old: object, engine: _core.Group) -> Group:
+    """A ProcessGroup over `engine`, which `shrink` made from `old`."""
+    like: Any = old or dist.group.WORLD
+    parent = require_router(like)
+    router = Router(engine, parent.devices, parent.options)
+    if parent.bound_device is not None:
+        router.connect(parent.bound_device)
+    group = Group(dist.PrefixStore(f"{engine.name}/", like.get_group_store()), router)
+    compat.register_group(group, like, engine.name, engine.global_ranks)
+    return group

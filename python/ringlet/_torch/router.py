@@ -1,0 +1,86 @@
+"""Sends each checked call to the engine of its device."""
+
+from collections.abc import Collection, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+from ringlet import _core, _lifetime
+from ringlet._options import Options
+from ringlet._torch.work import Work
+
+NO_TIMEOUT = timedelta(0)
+
+
+class Router:
+    """A group's engines. The ProcessGroup and its Backends all lead here, and it to neither."""
+
+    def __init__(
+        self, engine: _core.Group, devices: Collection[str], options: Options | None
+    ) -> None:
+        self.engine = engine
+        self.devices = devices
+        self.options = options
+        self.bound_device: torch.device | None = None
+        self._serves_cpu = "cpu" in devices
+        self._batch: list[Work] | None = None
+        _lifetime.close_at_exit(self)
+
+    def submit(self, call: _core.Call, outputs: list[torch.Tensor], opts: Any) -> Any:
+        """Run a collective as `opts` asks. Returns its Work, or None if it has ended."""
+        timeout = opts.timeout
+        limit = timeout.total_seconds() if timeout > NO_TIMEOUT else None
+        if not opts.asyncOp and call.gpu is None and self._serves_cpu:
+            return self.engine.run(call, limit)
+        return self.start([call], outputs, limit, blocking=not opts.asyncOp)
+
+    def start(
+        self,
+        calls: Sequence[_core.Call],
+        outputs: list[torch.Tensor],
+        timeout: float | None = None,
+        *,
+        blocking: bool = False,
+    ) -> Any:
+        """Start one message, or collectives on one device that end together. Returns a Work."""
+        gpus = {call.gpu for call in calls}
+        if len(gpus) > 1:
+            raise ValueError("the tensors of one call are on several devices; move them to one")
+        device = "cpu" if gpus <= {None} else "cuda"
+        if device != "cpu" or not self._serves_cpu:
+            raise ValueError(f"this group has no backend for {device}; move the tensor")
+        work = Work([self.engine.start(calls, timeout)], outputs)
+        if blocking:
+            work.wait()
+        if self._batch is not None:
+            self._batch.append(work)
+        return work
+
+    def barrier_device(self, opts: Any) -> torch.device:
+        """A barrier has no tensor: it goes by its options, the bound device, and then the CPU."""
+        if opts.device_ids and "cuda" in self.devices and torch.cuda.is_available():
+            return torch.device("cuda", opts.device_ids[0])
+        return opts.device or self.bound_device or torch.device("cpu")
+
+    def connect(self, device: torch.device) -> None:
+        """Bind the group to `device`, as `device_id=` asks."""
+        self.bound_device = device
+
+    def start_coalescing(self, device: torch.device) -> None:
+        self._batch = []
+
+    def end_coalescing(self, device: torch.device) -> Any:
+        """One Work for all that was started since `start_coalescing`."""
+        batch, self._batch = self._batch or [], None
+        parts = [part for work in batch for part in work.parts]
+        return Work(parts, [output for work in batch for output in work.outputs])
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.engine.set_timeout(timeout.total_seconds())
+
+    def abort(self) -> None:
+        self.engine.abort("abort() was called")
+
+    def close(self) -> None:
+        self.engine.close()

@@ -1,0 +1,80 @@
+"""all_reduce of sparse COO tensors: every rank gets every rank's entries, and adds them alike."""
+
+import threading
+import weakref
+import zlib
+
+import torch
+from torch.distributed import ReduceOp
+
+from ringlet import _core
+from ringlet._torch.work import Work
+
+_COLLECT = _core.Form("sparse all_reduce", input="tensor")
+_latest: "weakref.WeakValueDictionary[int, SparseSum]" = weakref.WeakValueDictionary()
+
+
+class SparseSum(Work):
+    """Starts the exchange. The tensor is replaced when it ends, whether or not anyone waits."""
+
+    @classmethod
+    def start(cls, engine: _core.Group, tensor: torch.Tensor, op: ReduceOp) -> "SparseSum":
+        # The entries are read now, so an earlier sum into the same tensor has to end first.
+        if (earlier := _latest.get(id(tensor))) is not None:
+            earlier.wait()
+        work = _latest[id(tensor)] = cls(engine, tensor, op)
+        return work
+
+    def __init__(self, engine: _core.Group, tensor: torch.Tensor, op: ReduceOp) -> None:
+        if op != ReduceOp.SUM and op != ReduceOp.AVG:
+            raise TypeError("all_reduce: `op` must be SUM or AVG for a sparse tensor")
+        if not tensor.is_cpu:
+            raise ValueError("all_reduce: a sparse `tensor` must be on the CPU; NCCL has none")
+        self._divisor = engine.size if op == ReduceOp.AVG else 1
+        self._lock = threading.Lock()
+        self._applied = False
+        entries = tensor.detach().coalesce()
+        packed = torch.cat([_as_bytes(entries.indices()), _as_bytes(entries.values())])
+        # The number of entries may differ between ranks; nothing else may.
+        alike = (tuple(tensor.shape), tensor.dtype, tensor.sparse_dim(), self._divisor)
+        call = engine.describe(_COLLECT, None, packed, tag=zlib.crc32(repr(alike).encode()))
+        super().__init__([engine.start([call])], [tensor])
+        self.get_future()
+
+    def _finish(self) -> None:
+        with self._lock, torch.inference_mode(self.outputs[0].is_inference()), torch.no_grad():
+            if not self._applied:
+                self.outputs[0].copy_(self._total())
+                self._applied = True
+
+    def _total(self) -> torch.Tensor:
+        like = self.outputs[0]
+        parts = [_unpack(packed, like) for packed in self.parts[0].collected()]
+        indices = torch.cat([indices for indices, _ in parts], dim=1)
+        values = torch.cat([values for _, values in parts])
+        if values.is_floating_point() and values.element_size() < 4:
+            values = values.float()
+        total = torch.sparse_coo_tensor(indices, values, like.shape, check_invariants=True)
+        total = total.coalesce()
+        if self._divisor > 1:
+            is_exact = not (values.is_floating_point() or values.is_complex())
+            total.values().div_(self._divisor, rounding_mode="trunc" if is_exact else None)
+        return total.to(like.dtype)
+
+
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.new_empty(tensor.numel()).copy_(tensor.reshape(-1)).view(torch.uint8)
+
+
+def _unpack(packed: bytes, like: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    dims, dense_shape = like.sparse_dim(), like.shape[like.sparse_dim() :]
+    count = len(packed) // max(1, 8 * dims + dense_shape.numel() * like.element_size())
+
+    def read(data: bytes, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+        if not data:
+            return torch.empty(shape, dtype=dtype)
+        return torch.frombuffer(bytearray(data), dtype=dtype).view(shape)
+
+    cut = 8 * dims * count
+    indices = read(packed[:cut], torch.int64, (dims, count))
+    return indices, read(packed[cut:], like.dtype, (count, *dense_shape))

@@ -1,0 +1,9 @@
+"""One suite, run over every way in which ranks can be placed."""
+
+import pytest
+from harness import World
+
+
+@pytest.fixture(params=["shm"])
+def world(request):
+    return World(request.param)

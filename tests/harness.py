@@ -1,0 +1,118 @@
+"""Runs a function on several ranks, each forked from this process, which has imported torch."""
+
+import multiprocessing
+import multiprocessing.connection
+import os
+import pickle
+import tempfile
+import time
+import traceback
+from dataclasses import dataclass, field
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+FORK = multiprocessing.get_context("fork")
+
+PLACEMENTS = {
+    "shm": lambda rank: {},
+    "tcp": lambda rank: {"RINGLET_TRANSPORT": "tcp"},
+    # Uneven hosts, whose ranks are not neighbours.
+    "mixed": lambda rank: {"_RINGLET_TEST_HOST": "abacab"[rank % 6]},
+}
+
+torch.set_num_threads(1)
+
+
+@dataclass(frozen=True)
+class Died:
+    """The result of a rank that ended without one."""
+
+    exit_code: int
+
+
+def _child(function, rank, pipe):
+    try:
+        outcome = ("ok", function(rank))
+    except BaseException:
+        outcome = ("failed", traceback.format_exc())
+    pipe.send_bytes(pickle.dumps(outcome))
+
+
+def run_processes(size, function, *, may_die=(), limit=120):
+    """Call `function(rank)` in `size` processes, and return what each returned."""
+    pipes, processes = {}, []
+    for rank in range(size):
+        ours, theirs = FORK.Pipe(duplex=False)
+        processes.append(FORK.Process(target=_child, args=(function, rank, theirs)))
+        processes[-1].start()
+        theirs.close()
+        pipes[rank] = ours
+    results, failures, deadline = {}, [], time.monotonic() + limit
+    try:
+        while pipes and time.monotonic() < deadline:
+            multiprocessing.connection.wait(pipes.values(), 0.1)
+            for rank in [r for r in pipes if pipes[r].poll() or not processes[r].is_alive()]:
+                status, results[rank] = _receive(pipes.pop(rank), processes[rank])
+                if status == "failed" or (status == "died" and rank not in may_die):
+                    failures.append(f"rank {rank}: {results[rank]}")
+                    deadline = min(deadline, time.monotonic() + 3)
+        assert not failures, "\n".join(failures)
+        assert not pipes, f"ranks {sorted(pipes)} hung"
+        for rank, process in enumerate(processes):
+            process.join(30)
+            assert rank in may_die or process.exitcode == 0, f"rank {rank} did not exit cleanly"
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+    return [results[rank] for rank in range(size)]
+
+
+def _receive(pipe, process):
+    with pipe:
+        try:
+            if pipe.poll():
+                return pickle.loads(pipe.recv_bytes())
+        except EOFError:
+            pass
+    process.join(10)
+    return "died", Died(process.exitcode)
+
+
+@dataclass
+class World:
+    """A way to place ranks, with `torch.distributed` initialised on each."""
+
+    placement: str = "shm"
+    backend: str = "ringlet"
+    env: dict = field(default_factory=dict)
+
+    @property
+    def is_one_host(self):
+        return self.placement in ("shm", "threads")
+
+    def environment(self, rank):
+        return {"RINGLET_SOCKET_IFNAME": "lo", **PLACEMENTS[self.placement](rank), **self.env}
+
+    def run(self, size, function, *, timeout=60, env=None, options=None, **how):
+        """Call `function(rank)` on every rank of a new group."""
+        with tempfile.TemporaryDirectory() as folder:
+
+            def main(rank):
+                os.environ.update(self.environment(rank) | (env or {}))
+                dist.init_process_group(
+                    self.backend,
+                    store=dist.FileStore(f"{folder}/store", -1),
+                    rank=rank,
+                    world_size=size,
+                    timeout=timedelta(seconds=timeout),
+                    pg_options=options,
+                )
+                result = function(rank)
+                if dist.is_initialized():
+                    dist.destroy_process_group()
+                return result
+
+            return run_processes(size, main, **how)
