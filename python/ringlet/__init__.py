@@ -7,6 +7,9 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from ringlet._arrays.communicator import Communicator as Communicator
+    from ringlet._arrays.meeting import connect as connect
+    from ringlet._arrays.work import Work as Work
     from ringlet._core import __version__ as __version__
     from ringlet._errors import AbortedError as AbortedError
     from ringlet._errors import Error as Error
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "AbortedError": "ringlet._errors",
+    "Communicator": "ringlet._arrays.communicator",
     "Error": "ringlet._errors",
     "MismatchError": "ringlet._errors",
     "Options": "ringlet._options",
@@ -27,7 +31,9 @@ _HOMES = {
     "PeerTimeoutError": "ringlet._errors",
     "Status": "ringlet._status",
     "Store": "ringlet._store.torch_store",
+    "Work": "ringlet._arrays.work",
     "__version__": "ringlet._core",
+    "connect": "ringlet._arrays.meeting",
     "shrink": "ringlet._recovery",
     "status": "ringlet._status",
 }

@@ -1,0 +1,1 @@
+"""Collectives on plain arrays. Nothing here imports torch."""

@@ -1,0 +1,58 @@
+"""`ringlet.connect`."""
+
+from datetime import timedelta
+
+from ringlet import _core
+from ringlet._arrays import launchers
+from ringlet._arrays.communicator import FRONT, Communicator
+from ringlet._errors import PeerTimeoutError
+from ringlet._options import Options, make_charter
+from ringlet._store import hosting
+
+
+def connect(
+    *,
+    rank: int | None = None,
+    size: int | None = None,
+    address: str | None = None,
+    timeout: float | timedelta = timedelta(minutes=30),
+    options: Options | None = None,
+) -> Communicator:
+    """Meet the other ranks. All of them call this, and it returns when all have come.
+
+    Args:
+        rank: By default, what torchrun, mpirun or Slurm has set.
+        size: The number of ranks. Its default comes from the same place.
+        address: `"host:port"` of the store, by default `MASTER_ADDR` and `MASTER_PORT`. Unless a
+            store is there already, rank 0 serves one until the ranks have met.
+        timeout: How long this, and each later call, waits for a peer. A number is seconds.
+        options: Settings in place of the `RINGLET_*` variables.
+    """
+    rank, size = launchers.find_seat(rank, size)
+    charter = make_charter("world", range(size), timeout, options)
+    if size == 1:
+        return Communicator(_core.Group.for_threads(FRONT, charter)[0], options)
+    host, port = launchers.find_store(address, size)
+    is_ours = not hosting.agent_serves(host, port)
+    server = hosting.serve_if_vacant(host, port) if is_ours and rank == 0 else None
+    try:
+        engine = _join(host, port, rank, charter, timeout)
+    finally:
+        # A traceback refers to this frame, and must not keep the port bound.
+        del server
+    if is_ours:
+        # Nobody goes on before the server has gone, or a second meeting might begin on it.
+        engine.child(range(size), charter).close()
+    return Communicator(engine, options)
+
+
+def _join(
+    host: str, port: int, rank: int, charter: _core.Charter, timeout: float | timedelta
+) -> _core.Group:
+    # Meetings may follow each other under one prefix: each has an epoch of its own.
+    prefix = f"ringlet.connect/{launchers.job_name()}/"
+    try:
+        store = _core.StoreClient(host, port, timeout).clone(prefix)
+    except (TimeoutError, ConnectionError) as error:
+        raise PeerTimeoutError(f"connect: rank 0 has opened no store: {error}", [0]) from None
+    return _core.Group.join(FRONT, store, host, rank, charter)
