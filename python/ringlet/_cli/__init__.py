@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from ringlet._core import __version__
 
 _SUBCOMMANDS = {
+    "bench": "time collectives on this machine, or on a cluster under torchrun",
     "store": "serve a store that outlives any rank",
 }
 

@@ -1,0 +1,1 @@
+"""What `ringlet bench` and the project's own benchmarks share."""
