@@ -10,7 +10,7 @@ from pathlib import Path
 import nox
 
 nox.options.default_venv_backend = "none"
-nox.options.sessions = ["tests", "rust", "examples"]
+nox.options.sessions = ["tests", "torch_suite", "rust", "examples"]
 
 ROOT = Path(__file__).parent
 PROJECT = nox.project.load_toml("pyproject.toml")
@@ -52,6 +52,12 @@ def tests(session: nox.Session) -> None:
 def older_torch(session: nox.Session, torch: str) -> None:
     """The Python tests on an older torch, in an environment of its own."""
     session.run(environment(session, torch=torch), "-m", "pytest", *session.posargs)
+
+
+@nox.session
+def torch_suite(session: nox.Session) -> None:
+    """torch's own distributed tests: all that Gloo passes. `-- gloo` runs them on Gloo."""
+    session.run(environment(session), "tests/torch_suite/run.py", *session.posargs)
 
 
 @nox.session
