@@ -22,8 +22,7 @@ impl Machine {
             }
             Request::Push(key, value) => {
                 self.table.push(&key, value)?;
-                let released = self.waits.pushed(&key);
-                self.wake(released);
+                self.offer(&key);
             }
             Request::CompareSet(key, expected, desired) => {
                 self.compare_set(client, &key, expected, desired)?;
@@ -108,6 +107,25 @@ impl Machine {
         let released = self.waits.counted(key, sum);
         self.wake(released);
         Ok(sum)
+    }
+
+    /// Wakes the next in line for a queue's value.
+    pub(super) fn offer(&mut self, key: &[u8]) {
+        let released = self.waits.pushed(key);
+        for &(client, _) in &released {
+            let session = &mut self.sessions[client];
+            session.turn_at = (session.dialect == Dialect::Torch).then(|| key.into());
+        }
+        self.wake(released);
+    }
+
+    /// A client that was woken for a value and does not pop it must not hold up those behind it.
+    pub(super) fn pass_turn_on(&mut self, client: ClientId, next: Option<&Request>) {
+        let Some(key) = self.sessions[client].turn_at.take() else { return };
+        let pops = matches!(next, Some(Request::Pop(popped)) if *popped == key);
+        if !pops && self.table.queue_len(&key) > 0 {
+            self.offer(&key);
+        }
     }
 
     fn written(&mut self, key: &[u8]) {

@@ -84,9 +84,10 @@ impl Machine {
         })
     }
 
-    /// Forgets an open connection, with its wait and any unfinished request.
+    /// Forgets an open connection, with its wait and any unfinished request. This may wake another.
     pub fn close(&mut self, client: ClientId) {
         self.waits.cancel(client);
+        self.pass_turn_on(client, None);
         self.arriving -= self.sessions[client].decoder.held();
         self.sessions[client] = Session::new();
         self.vacant.push(client);
@@ -152,6 +153,7 @@ impl Machine {
     /// Carries out a request if it is `whole`, and tells the client of a refusal as best it can.
     fn answer(&mut self, client: ClientId, request: Request, whole: bool) -> Result<(), Violation> {
         self.check_turn(client, &request)?;
+        self.pass_turn_on(client, Some(&request));
         let has_reply = request.has_reply();
         let session = &mut self.sessions[client];
         session.unconfirmed |= !has_reply;

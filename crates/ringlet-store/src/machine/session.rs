@@ -3,7 +3,7 @@
 use super::Outbox;
 use super::gate::Stage;
 use super::table::Refusal;
-use crate::protocol::{Decoder, Dialect, Status};
+use crate::protocol::{Decoder, Dialect, Key, Status};
 
 #[derive(Debug)]
 pub(super) struct Session {
@@ -13,6 +13,8 @@ pub(super) struct Session {
     pub outbox: Outbox,
     /// Whether writes have come since the last reply.
     pub unconfirmed: bool,
+    /// The queue whose push woke this client, which is expected to pop it next.
+    pub turn_at: Option<Key>,
     /// The first write refused since the last reply, and how many were refused after it.
     refused: Option<(Refusal, usize)>,
 }
@@ -25,6 +27,7 @@ impl Session {
             decoder: Decoder::default(),
             outbox: Outbox::default(),
             unconfirmed: false,
+            turn_at: None,
             refused: None,
         }
     }
