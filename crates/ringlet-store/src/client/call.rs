@@ -98,7 +98,11 @@ impl Call<'_, '_> {
         if self.link.dialect == Dialect::Ringlet {
             return self.wait(&Request::Fetch(keys.to_vec()), read);
         }
-        // torch's server sends an absent value as an empty one. Any other needs no wait.
+        // torch's server would leave a request for no keys unanswered.
+        if keys.is_empty() {
+            return Ok(Some(Vec::new()));
+        }
+        // It sends an absent value as an empty one. Any other needs no wait.
         if let [key] = keys {
             let value = self.ask(&Request::Get(key.clone()), Link::value)?;
             if !value.is_empty() {
