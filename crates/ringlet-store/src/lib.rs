@@ -9,6 +9,7 @@ pub mod machine;
 pub mod protocol;
 mod server;
 mod socket;
+mod spin;
 mod token;
 
 pub use client::{Client, Patience};

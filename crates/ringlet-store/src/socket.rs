@@ -30,12 +30,12 @@ pub(crate) fn tune(socket: &Socket) -> io::Result<()> {
     socket.set_tcp_nodelay(true)
 }
 
-/// Sends a prefix of the pieces, without SIGPIPE, and returns its length.
+/// Sends a prefix of the pieces, without blocking or SIGPIPE, and returns its length.
 pub(crate) fn send<'a>(
     socket: &Socket,
     pieces: impl Iterator<Item = &'a [u8]>,
 ) -> io::Result<usize> {
-    let flags = SendFlags::NOSIGNAL.bits() as i32;
+    let flags = (SendFlags::NOSIGNAL | SendFlags::DONTWAIT).bits() as i32;
     let mut pieces = pieces.take(PIECES).peekable();
     let first = pieces.next().unwrap_or_default();
     if pieces.peek().is_none() {

@@ -1,5 +1,6 @@
 //! Keys, values, timeouts and errors, between Python and the store.
 
+use std::sync::Mutex;
 use std::time::Duration;
 
 use pyo3::exceptions::{
@@ -8,7 +9,7 @@ use pyo3::exceptions::{
 };
 use pyo3::prelude::*;
 use pyo3::pybacked::{PyBackedBytes, PyBackedStr};
-use pyo3::types::{PyFloat, PyInt, PyString, PyType};
+use pyo3::types::{PyFloat, PyInt, PyList, PyString, PyType};
 use ringlet_store::Error;
 
 /// A key or a value, which stays readable without the GIL.
@@ -53,7 +54,11 @@ impl FromPyObject<'_, '_> for Texts {
         if object.is_instance_of::<PyString>() {
             return Err(wrong_type("a list of str or bytes", &object));
         }
-        object.try_iter()?.map(|item| item?.extract()).collect::<PyResult<_>>().map(Self)
+        let mut texts = Vec::with_capacity(object.cast::<PyList>().map_or(0, |list| list.len()));
+        for item in object.try_iter()? {
+            texts.push(item?.extract()?);
+        }
+        Ok(Self(texts))
     }
 }
 
@@ -68,12 +73,29 @@ fn wrong_type(expected: &str, object: &Bound<'_, PyAny>) -> PyErr {
 #[derive(Clone, Copy)]
 pub struct Timeout(pub Duration);
 
+impl Timeout {
+    /// The stable ABI reads a `timedelta` field by field, which would slow every call. Calls
+    /// nearly always pass an equal one, so the last is remembered.
+    fn of_timedelta(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+        static LAST: Mutex<Option<(Py<PyAny>, Timeout)>> = Mutex::new(None);
+        let Ok(mut last) = LAST.try_lock() else { return object.extract().map(Self) };
+        if let Some((timedelta, timeout)) = &*last
+            && object.eq(timedelta)?
+        {
+            return Ok(*timeout);
+        }
+        let timeout = Self(object.extract()?);
+        *last = Some((object.clone().unbind(), timeout));
+        Ok(timeout)
+    }
+}
+
 impl FromPyObject<'_, '_> for Timeout {
     type Error = PyErr;
 
     fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
         if !object.is_instance_of::<PyFloat>() && !object.is_instance_of::<PyInt>() {
-            return object.extract().map(Self);
+            return Self::of_timedelta(&object);
         }
         match object.extract::<f64>()? {
             seconds if seconds >= 0.0 => {

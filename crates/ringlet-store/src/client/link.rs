@@ -1,6 +1,6 @@
 //! One connection to a server: sending requests and reading replies, within a deadline.
 
-use std::io::{self, Read};
+use std::io::{self, ErrorKind, Read};
 use std::net::SocketAddr;
 use std::ops::Range;
 use std::time::Instant;
@@ -8,11 +8,13 @@ use std::time::Instant;
 use ringlet_work::fork::Guarded;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
+use rustix::net::{RecvFlags, recv};
 use socket2::Socket;
 
-use super::patience::{Patience, Stop};
+use super::patience::{Patience, SLICE, Stop};
 use crate::protocol::{Dialect, Frame, MAX_VALUE_BYTES, Request, Status};
 use crate::socket;
+use crate::spin::Spinner;
 
 const BUFFER_BYTES: usize = 16 << 10;
 
@@ -47,6 +49,7 @@ pub(super) struct Link {
     pub unconfirmed: bool,
     buffer: Box<[u8]>,
     unread: Range<usize>,
+    spinner: Spinner,
 }
 
 impl Link {
@@ -65,8 +68,17 @@ impl Link {
             socket.set_linger(Some(std::time::Duration::ZERO))?;
             return Err(io::Error::from(Errno::CONNREFUSED).into());
         }
+        socket.set_nonblocking(false)?;
+        socket.set_read_timeout(Some(SLICE))?;
         let buffer = vec![0; BUFFER_BYTES].into();
-        Ok(Self { socket, dialect: Dialect::Torch, unconfirmed: false, buffer, unread: 0..0 })
+        Ok(Self {
+            socket,
+            dialect: Dialect::Torch,
+            unconfirmed: false,
+            buffer,
+            unread: 0..0,
+            spinner: Spinner::default(),
+        })
     }
 
     pub fn send(&mut self, requests: &[Request<&[u8]>], patience: &mut Patience) -> Outcome<()> {
@@ -77,7 +89,7 @@ impl Link {
         while !pieces.is_empty() {
             match socket::send(&self.socket, pieces.iter().copied()) {
                 Ok(sent) => pieces = advance(pieces, sent),
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
                     ready(&self.socket, PollFlags::OUT, patience.answer_by, patience)?;
                 }
                 Err(error) => return Err(error.into()),
@@ -89,8 +101,17 @@ impl Link {
     /// Waits for the first byte of a reply. An expiry leaves the link in step.
     pub fn await_reply(&mut self, until: Instant, patience: &mut Patience) -> Outcome<()> {
         if self.unread.is_empty() {
-            ready(&self.socket, PollFlags::IN, until, patience)?;
-            self.unread = 0..receive(&self.socket, &mut self.buffer, patience)?;
+            // A failure or the end of the stream shows again in the read that blocks.
+            let mut len = 0;
+            self.spinner.spin(|| {
+                let read = recv(&self.socket, &mut self.buffer[..], RecvFlags::DONTWAIT);
+                len = read.map_or(0, |(len, _)| len);
+                read != Err(Errno::AGAIN)
+            });
+            if len == 0 {
+                len = receive(&self.socket, &mut self.buffer, until, patience)?;
+            }
+            self.unread = 0..len;
         }
         self.unconfirmed = false;
         Ok(())
@@ -154,7 +175,7 @@ impl Link {
     pub fn fill(&mut self, mut target: &mut [u8], patience: &mut Patience) -> Outcome<()> {
         while !target.is_empty() {
             let len = if self.unread.is_empty() && target.len() >= BUFFER_BYTES {
-                receive(&self.socket, target, patience)?
+                receive(&self.socket, target, patience.answer_by, patience)?
             } else {
                 self.await_reply(patience.answer_by, patience)?;
                 let len = target.len().min(self.unread.len());
@@ -179,16 +200,26 @@ fn advance<'a, 'b>(mut pieces: &'a mut [&'b [u8]], mut sent: usize) -> &'a mut [
     pieces
 }
 
-fn receive(mut socket: &Socket, target: &mut [u8], patience: &mut Patience) -> Outcome<usize> {
+fn receive(
+    mut socket: &Socket,
+    target: &mut [u8],
+    until: Instant,
+    patience: &mut Patience,
+) -> Outcome<usize> {
     loop {
+        // A read blocks for one slice, and saves a system call. Near the deadline that is too long.
+        match patience.slice(until.checked_sub(2 * SLICE).unwrap_or(until)) {
+            Ok(_) => {}
+            Err(Stop::Expired) => ready(socket, PollFlags::IN, until, patience)?,
+            Err(stop) => return Err(stop.into()),
+        }
         match socket.read(target) {
             Ok(0) => {
-                let closed = io::Error::new(io::ErrorKind::UnexpectedEof, "the server closed it");
+                let closed = io::Error::new(ErrorKind::UnexpectedEof, "the server closed it");
                 return Err(closed.into());
             }
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                ready(socket, PollFlags::IN, patience.answer_by, patience)?;
-            }
+            Err(error)
+                if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
             result => return Ok(result?),
         }
     }

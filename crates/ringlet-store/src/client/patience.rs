@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 /// How often a waiting call asks whether it has been interrupted.
-const SLICE: Duration = Duration::from_millis(50);
+pub(super) const SLICE: Duration = Duration::from_millis(50);
 /// The least that the server is given for an answer that needs no other client. Without it a
 /// timeout of zero could not even find a key that is there.
 pub(super) const GRACE: Duration = Duration::from_millis(500);

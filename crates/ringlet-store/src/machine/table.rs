@@ -67,18 +67,22 @@ impl Table {
     }
 
     pub fn set(&mut self, key: &[u8], value: Vec<u8>) -> Result<(), Refusal> {
-        self.account(key, self.cost_of(key), cost(key, &value))?;
+        if !self.has_room(0, cost(key, &value)) {
+            self.check_room(key, self.cost_of(key), cost(key, &value))?;
+        }
         self.insert(key, value);
         Ok(())
     }
 
     /// Stores every pair or none, and returns the keys.
     pub fn set_all(&mut self, pairs: Vec<(Key, Vec<u8>)>) -> Result<Vec<Key>, Refusal> {
-        let Some((first, _)) = pairs.first() else { return Ok(Vec::new()) };
-        let last_of_each: HashMap<_, _> = pairs.iter().map(|(key, value)| (key, value)).collect();
-        let freed = last_of_each.keys().map(|key| self.cost_of(key)).sum();
-        let needed = last_of_each.iter().map(|(key, value)| cost(key, value)).sum();
-        self.account(first, freed, needed)?;
+        // Only a store that is nearly full has to work out what the pairs replace.
+        if !self.has_room(0, pairs.iter().map(|(key, value)| cost(key, value)).sum()) {
+            let last: HashMap<_, _> = pairs.iter().map(|(key, value)| (key, value)).collect();
+            let freed = last.keys().map(|key| self.cost_of(key)).sum();
+            let needed = last.iter().map(|(key, value)| cost(key, value)).sum();
+            self.check_room(&pairs[0].0, freed, needed)?;
+        }
         let stored = pairs.into_iter().map(|(key, value)| {
             self.insert(&key, value);
             key
@@ -91,7 +95,7 @@ impl Table {
         if len + tail.len() > MAX_VALUE_BYTES {
             return Err(Refusal::ValueTooLong(key.into()));
         }
-        self.account(key, 0, tail.len())?;
+        self.charge(key, tail.len())?;
         if let Some(value) = self.values.get_mut(key) {
             Arc::make_mut(value).extend_from_slice(&tail);
         }
@@ -111,7 +115,7 @@ impl Table {
     }
 
     pub fn push(&mut self, key: &[u8], value: Vec<u8>) -> Result<(), Refusal> {
-        self.account(key, 0, cost(key, &value))?;
+        self.charge(key, cost(key, &value))?;
         self.queues.entry(key.into()).or_default().push_back(value.into());
         Ok(())
     }
@@ -138,19 +142,28 @@ impl Table {
         self.get(key).map_or(0, |value| cost(key, value))
     }
 
-    fn account(&mut self, key: &[u8], freed: usize, needed: usize) -> Result<(), Refusal> {
-        let used = self.used - freed + needed;
-        if used > self.limit {
-            return Err(self.full(key));
-        }
-        self.used = used;
-        Ok(())
+    fn has_room(&self, freed: usize, needed: usize) -> bool {
+        self.used - freed + needed <= self.limit
+    }
+
+    fn check_room(&self, key: &[u8], freed: usize, needed: usize) -> Result<(), Refusal> {
+        if self.has_room(freed, needed) { Ok(()) } else { Err(self.full(key)) }
+    }
+
+    fn charge(&mut self, key: &[u8], needed: usize) -> Result<(), Refusal> {
+        self.check_room(key, 0, needed).map(|()| self.used += needed)
     }
 
     fn insert(&mut self, key: &[u8], value: Vec<u8>) {
-        match self.values.get_mut(key) {
-            Some(slot) => *slot = value.into(),
-            None => drop(self.values.insert(key.into(), value.into())),
+        self.used += cost(key, &value);
+        let Some(slot) = self.values.get_mut(key) else {
+            self.values.insert(key.into(), value.into());
+            return;
+        };
+        self.used -= cost(key, slot);
+        match Arc::get_mut(slot) {
+            Some(unshared) => *unshared = value,
+            None => *slot = value.into(),
         }
     }
 }

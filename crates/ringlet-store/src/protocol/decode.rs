@@ -162,10 +162,15 @@ impl Partial {
         what: &'static str,
         limit: usize,
     ) -> Result<Option<usize>, Malformed> {
-        if !self.read_number(size_of::<u64>(), input) {
-            return Ok(None);
-        }
-        match u64::from_le_bytes(self.number()) {
+        let bytes = match input.split_first_chunk() {
+            Some((&whole, rest)) if self.number_len == 0 => {
+                *input = rest;
+                whole
+            }
+            _ if self.read_number(size_of::<u64>(), input) => self.number(),
+            _ => return Ok(None),
+        };
+        match u64::from_le_bytes(bytes) {
             claimed if claimed > limit as u64 => Err(Malformed::Limit { what, claimed, limit }),
             size => Ok(Some(size as usize)),
         }
@@ -196,6 +201,11 @@ impl Partial {
         if self.held + bytes.len() > room {
             return false;
         }
+        self.held += bytes.len();
+        if self.current.is_empty() {
+            self.current = bytes.to_vec();
+            return true;
+        }
         if self.current.capacity() - self.current.len() < bytes.len() {
             let growth = self.current.len().clamp(bytes.len(), missing);
             if self.current.try_reserve_exact(growth).is_err() {
@@ -203,7 +213,6 @@ impl Partial {
             }
         }
         self.current.extend_from_slice(bytes);
-        self.held += bytes.len();
         true
     }
 

@@ -23,6 +23,7 @@ use socket2::Socket;
 use super::Listeners;
 use super::connection::{Connection, End};
 use crate::machine::{ClientId, Machine};
+use crate::spin::Spinner;
 
 const STOP: Token = Token(usize::MAX);
 const LISTENER: Token = Token(usize::MAX - 1);
@@ -37,6 +38,7 @@ const WARNINGS_PER_MINUTE: u32 = 20;
 
 pub(super) struct EventLoop {
     poll: Poll,
+    spinner: Spinner,
     listeners: Listeners,
     machine: Machine,
     connections: Vec<Option<Connection>>,
@@ -60,6 +62,7 @@ impl EventLoop {
         let stop = Waker::new(poll.registry(), STOP)?;
         let event_loop = Self {
             poll,
+            spinner: Spinner::default(),
             listeners,
             machine,
             connections: Vec::new(),
@@ -76,7 +79,7 @@ impl EventLoop {
         let mut events = Events::with_capacity(1024);
         let mut stopping = false;
         while !stopping {
-            match self.poll.poll(&mut events, self.timeout()) {
+            match self.wait(&mut events) {
                 Err(error) if error.kind() != ErrorKind::Interrupted => {
                     return log::error!("the store on {} failed: {error}", self.listeners.address);
                 }
@@ -97,6 +100,15 @@ impl EventLoop {
                 self.give_turn(client);
             }
         }
+    }
+
+    fn wait(&mut self, events: &mut Events) -> io::Result<()> {
+        let timeout = self.timeout();
+        let arrived = || self.poll.poll(events, Some(Duration::ZERO)).is_ok() && !events.is_empty();
+        if timeout.is_none() && self.spinner.spin(arrived) {
+            return Ok(());
+        }
+        self.poll.poll(events, timeout)
     }
 
     fn timeout(&self) -> Option<Duration> {
@@ -125,12 +137,16 @@ impl EventLoop {
         connection.in_line = false;
         let outcome = connection.read(client, &mut self.machine, &mut self.buffer);
         // Waiters first: the client that woke them may be this process, about to exit.
-        while let Some(woken) = self.machine.next_woken() {
-            self.flush(woken);
-        }
+        self.flush_woken();
         self.flush(client);
         if let Err(end) = outcome {
             self.close(client, end);
+        }
+    }
+
+    fn flush_woken(&mut self) {
+        while let Some(woken) = self.machine.next_woken() {
+            self.flush(woken);
         }
     }
 
@@ -143,6 +159,7 @@ impl EventLoop {
     fn close(&mut self, client: ClientId, end: End) {
         let Some(connection) = self.connections[client].take() else { return };
         self.machine.close(client);
+        self.flush_woken();
         // A child between fork and exec may share the socket, and keep its events coming.
         let _ = self.poll.registry().deregister(&mut SourceFd(&connection.socket.as_raw_fd()));
         if let End::Expelled(violation) = end {
