@@ -18,11 +18,12 @@ from urllib.parse import parse_qsl, urlsplit
 import torch.distributed as dist
 from torch.distributed.constants import default_pg_timeout
 
-from ringlet._store import hosting, lifetime
+from ringlet._store import hosting
 from ringlet._store.torch_store import Store
 
 _QUEUE = "ringlet/start"
 _NAMED_RANKS = 16
+_RETRY_SECONDS = 0.05
 
 
 def handler(
@@ -30,9 +31,7 @@ def handler(
 ) -> Iterator[tuple[Store, int, int]]:
     """Yield the store, the rank and the world size. Rank 0 serves, unless a server is there."""
     host, port, rank, size = _parse(url)
-    lifetime.release_unused()
-    server = hosting.serve_if_vacant(host, port) if rank == 0 else None
-    meeting = _Meeting(Store._of(host, port, timeout, server), size)
+    meeting = _Meeting(host, port, size, timeout)
     yield meeting.lead() if rank == 0 else meeting.join(rank), rank, size
     raise RuntimeError("ringlet:// cannot rendezvous again; call init_process_group anew")
 
@@ -58,30 +57,52 @@ def _number(name: str, query: dict[str, str]) -> int:
 
 
 class _Meeting:
-    def __init__(self, store: Store, size: int) -> None:
-        self._store = store
+    _store: Store
+
+    def __init__(self, host: str, port: int, size: int, timeout: timedelta) -> None:
+        self._host = host
+        self._port = port
         self._size = size
-        self._deadline = time.monotonic() + store.timeout.total_seconds()
+        self._timeout = timeout
+        self._deadline = time.monotonic() + timeout.total_seconds()
 
     def lead(self) -> Store:
+        server = hosting.serve_if_vacant(self._host, self._port)
+        self._store = Store._of(self._host, self._port, self._timeout, server)
         job = f"ringlet/{secrets.token_hex(8)}/"
         verdict = self._admit_all(job)
         self._store.set(job + "verdict", verdict)
         return self._conclude(job, verdict)
 
     def join(self, rank: int) -> Store:
-        ticket = f"ringlet/{secrets.token_hex(8)}"
-        self._store.queue_push(_QUEUE, ticket)
-        job = self._await(ticket)
-        if job is None:
-            raise dist.DistStoreError(self._timed_out("rank 0 did not come"))
-        self._store.delete_key(ticket)
+        job = self._ask_for_job()
         self._store.append(job + "came", f" {rank}")
         self._store.queue_push(_QUEUE, f"{job} {rank} {self._size}")
         verdict = self._await(job + "verdict")
         if verdict is None:
             verdict = self._too_few({0, *map(int, self._store.get(job + "came").split())})
         return self._conclude(job, verdict)
+
+    def _ask_for_job(self) -> str:
+        ticket = f"ringlet/{secrets.token_hex(8)}"
+        patience = self._timeout
+        while True:
+            self._store = Store._of(self._host, self._port, patience, None)
+            self._store.set_timeout(self._timeout)
+            try:
+                self._store.queue_push(_QUEUE, ticket)
+                job = self._await(ticket)
+                break
+            except dist.DistNetworkError:
+                # That may have been the last group's server, which rank 0 was about to drop.
+                if not self._time_left():
+                    raise
+                time.sleep(_RETRY_SECONDS)
+                patience = timedelta(seconds=self._time_left())
+        if job is None:
+            raise dist.DistStoreError(self._timed_out("rank 0 did not come"))
+        self._store.delete_key(ticket)
+        return job
 
     def _admit_all(self, job: str) -> str:
         """Return what went wrong, or nothing."""
@@ -129,8 +150,7 @@ class _Meeting:
         return self._timed_out(f"{len(came)} of {self._size} ranks came (missing: {names})")
 
     def _timed_out(self, what: str) -> str:
-        store = self._store
         return (
-            f"timed out after {store.timeout.total_seconds():g}s at the start-up of the store at "
-            f"{store.host}:{store.port}: {what}; check that all are running, or raise the timeout"
+            f"timed out after {self._timeout.total_seconds():g}s at the start-up of the store at "
+            f"{self._host}:{self._port}: {what}; check that all are running, or raise the timeout"
         )
