@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ringlet._recovery import shrink as shrink
     from ringlet._status import Status as Status
     from ringlet._status import status as status
+    from ringlet._store.torch_store import Store as Store
 
 _HOMES = {
     "AbortedError": "ringlet._errors",

@@ -35,7 +35,7 @@ class Options:
         make_charter("", [], 0, self)
 
 
-_OTHER_VARIABLES = ["RINGLET_REPLACE_GLOO", "RINGLET_STORE_TOKEN"]
+_OTHER_VARIABLES = ["RINGLET_REPLACE_GLOO", "RINGLET_STORE_MAX_BYTES", "RINGLET_STORE_TOKEN"]
 
 
 def known_variables() -> list[str]:

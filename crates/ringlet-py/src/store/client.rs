@@ -42,6 +42,7 @@ fn patiently<T: Send>(
         };
         call(&mut Patience::new(timeout, &mut interrupted))
     });
+    crate::logging::flush(py);
     outcome.map_err(|error| raised.unwrap_or_else(|| exceptions.convert(py, &error)))
 }
 

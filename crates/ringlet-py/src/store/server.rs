@@ -60,7 +60,9 @@ impl StoreServer {
 
     /// False once it is closed or has failed, and in a forked child.
     #[getter]
-    fn running(&self) -> bool {
+    fn running(&self, py: Python<'_>) -> bool {
+        // In a process that only serves, nothing else passes on the server's log.
+        crate::logging::flush(py);
         self.server().as_ref().is_some_and(Server::is_running)
     }
 
@@ -68,6 +70,7 @@ impl StoreServer {
     fn close(&self, py: Python<'_>) {
         let server = self.server().take();
         py.detach(|| drop(server));
+        crate::logging::flush(py);
     }
 }
 
