@@ -1,0 +1,59 @@
+//! Feeds arbitrary bytes to the request parser, and then to a server with several clients.
+
+#![no_main]
+
+use ringlet_store::Token;
+use ringlet_store::machine::Machine;
+use ringlet_store::protocol::{Decoded, Decoder, Frame, HELLO_KEY, MAGIC, Malformed, Request};
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    let Some((&choice, stream)) = input.split_first() else { return };
+    let whole = decode(stream, usize::MAX);
+    assert_eq!(whole, decode(stream, 1 + usize::from(choice % 16)), "the split matters");
+    let (requests, _) = whole;
+    assert!(stream.starts_with(&encode(&requests)), "the requests are not what was sent");
+    serve(&requests, choice);
+});
+
+fn decode(stream: &[u8], piece_len: usize) -> (Vec<Request>, Option<Malformed>) {
+    let (mut decoder, mut requests) = (Decoder::default(), Vec::new());
+    for mut piece in stream.chunks(piece_len) {
+        while !piece.is_empty() {
+            match decoder.decode(&mut piece, usize::MAX) {
+                Ok(Some(Decoded::Whole(request))) => requests.push(request),
+                Ok(Some(Decoded::Dropped(_))) => panic!("a request with room was dropped"),
+                Ok(None) => assert!(decoder.held() <= stream.len()),
+                Err(error) => return (requests, Some(error)),
+            }
+        }
+    }
+    (requests, None)
+}
+
+fn encode(requests: &[Request]) -> Vec<u8> {
+    Frame::of(requests).pieces().concat()
+}
+
+/// Deals the requests to two clients of each dialect and a stranger, in a store that soon fills.
+fn serve(requests: &[Request], choice: u8) {
+    let token = (choice >= 0xF0).then(|| Token::new(b"secret"));
+    let mut machine = Machine::new(1024, token, &[0; 32]);
+    let opening = [Request::Validate(MAGIC), Request::Get(HELLO_KEY.into())];
+    let open = |machine: &mut Machine, steps: usize| {
+        let client = machine.open();
+        machine.receive(client, &mut &encode(&opening[..steps])[..]).expect("a good opening");
+        (client, steps)
+    };
+    let mut clients = [2, 1, 2, 1, 0].map(|steps| open(&mut machine, steps));
+    for (index, request) in requests.iter().enumerate() {
+        let seat = &mut clients[index * usize::from(choice) / 8 % 5];
+        let (client, steps) = *seat;
+        if machine.receive(client, &mut &encode(std::slice::from_ref(request))[..]).is_err() {
+            machine.close(client);
+            *seat = open(&mut machine, steps);
+        }
+        let outbox = machine.outbox(client);
+        assert_eq!(outbox.pieces().map(<[u8]>::len).sum::<usize>(), outbox.len());
+        outbox.advance(outbox.len() / 2);
+    }
+}

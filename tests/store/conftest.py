@@ -1,0 +1,39 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch.distributed as dist
+from ringlet import Store
+from store import support
+
+
+@pytest.fixture(autouse=True)
+def _default_settings(monkeypatch):
+    for name in ("RINGLET_STORE_TOKEN", "RINGLET_STORE_MAX_BYTES"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+
+
+@pytest.fixture
+def store():
+    """Our client, on our server."""
+    return support.master()
+
+
+@pytest.fixture(params=[Store, dist.TCPStore], ids=["our-server", "torch-server"])
+def on_either(request):
+    """Our client, on each server."""
+    server = support.master(request.param)
+    yield support.client(server.port)
+    del server
+
+
+@pytest.fixture
+def threads():
+    with ThreadPoolExecutor(16) as pool:
+        yield pool
+
+
+@pytest.fixture
+def port():
+    with support.reserved_port() as number:
+        yield number
