@@ -11,15 +11,15 @@ import functools
 import gc
 import sys
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore, PrefixStore
 
 _POINTER = ctypes.sizeof(ctypes.c_void_p)
 _OLDEST_GENERATION = 2
 
-_kept: dict[int, dist.Store] = {}
+_kept: dict[int, object] = {}
 
 
-def _owners(store: dist.Store) -> int:
+def _owners(store: object) -> int:
     # pybind11 puts the C++ object's address right after Python's header, and c10 puts the count
     # right after that object's vtable pointer.
     address = ctypes.c_void_p.from_address(id(store) + object.__basicsize__).value
@@ -29,19 +29,19 @@ def _owners(store: dist.Store) -> int:
 @functools.cache
 def can_count_owners() -> bool:
     """Whether this torch is laid out as `_owners` expects. If not, stores are kept for ever."""
-    probe = dist.HashStore()
+    probe = HashStore()
     alone = _owners(probe)
-    wrapper = dist.PrefixStore("", probe)
+    wrapper = PrefixStore("", probe)
     wrapped = _owners(probe)
     del wrapper
     return (alone, wrapped, _owners(probe)) == (1, 2, 1)
 
 
-def _in_use(store: dist.Store) -> bool:
+def _in_use(store: object) -> bool:
     return not can_count_owners() or _owners(store) > 1
 
 
-def keep_if_in_use(store: dist.Store) -> None:
+def keep_if_in_use(store: object) -> None:
     """For `__del__`, which Python calls only once for an object."""
     if _in_use(store):
         _kept[id(store)] = store

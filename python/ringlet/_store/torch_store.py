@@ -5,12 +5,16 @@ import sys
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 from types import SimpleNamespace
-from typing import Self
+from typing import Any, Self
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store as TorchStore
 
 from ringlet._core import StoreClient, StoreServer
 from ringlet._store import hosting, lifetime
+
+# torch's stubs type keys and values more narrowly than its stores do, and omit some methods.
+_Base: Any = TorchStore
 
 Text = str | bytes | bytearray
 
@@ -24,7 +28,7 @@ _EXCEPTIONS = SimpleNamespace(
 )
 
 
-class Store(dist.Store):
+class Store(_Base):  # type: ignore[misc]
     """A key-value store over TCP that stands in for `torch.distributed.TCPStore`.
 
     It takes the same arguments, and either end may be torch's. Threads may share one store, and
@@ -47,6 +51,7 @@ class Store(dist.Store):
 
     # The base class holds it, because `PrefixStore.set_timeout` changes it without telling us.
     timeout: timedelta
+    _server: StoreServer | None
 
     def __init__(
         self,
@@ -104,7 +109,7 @@ class Store(dist.Store):
         self._adopt(StoreClient(host, port, timeout, exceptions=_EXCEPTIONS), timeout, server)
 
     def _adopt(self, client: StoreClient, timeout: timedelta, server: StoreServer | None) -> None:
-        dist.Store.__init__(self)
+        _Base.__init__(self)
         self.set_timeout(timeout)
         self._client = client
         self._server = server
