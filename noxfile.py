@@ -91,3 +91,34 @@ def examples(session: nox.Session) -> None:
     """Every example that needs no download."""
     python = environment(session)
     torchrun(session, python, "examples/train_ddp.py")
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Time ringlet beside Gloo and three MPIs: see `-- --help`. `-- NAME` runs benches/NAME.py."""
+    python = environment(session, "matplotlib")
+    name, *rest = session.posargs or ["-"]
+    if not name.startswith("-"):
+        scripts = {path.stem: str(path) for path in ROOT.glob("benches/*.py")}
+        if name not in scripts:
+            session.error(f"{name!r} is none of the benchmarks: {', '.join(sorted(scripts))}")
+        session.run(python, scripts[name], *rest)
+        return
+    install_rivals(session)
+    session.run(python, "benches/collectives", *session.posargs)
+
+
+def install_rivals(session: nox.Session) -> None:
+    """Each MPI brings a libmpi, and so needs an environment of its own."""
+    tools = ROOT / ".nox/bench"
+    packages = {"openmpi": "openmpi", "mpich": "mpich"}
+    if os.uname().machine == "x86_64":
+        packages["intelmpi"] = "impi-rt"
+    for name, package in packages.items():
+        if not (tools / name / "bin/mpiexec").exists():
+            session.run(sys.executable, "-m", "venv", str(tools / name))
+            pip = (str(tools / name / "bin/python"), "-m", "pip")
+            session.run(*pip, "install", "--quiet", "--no-compile", package, "mpi4py", "numpy")
+    native = {"RUSTFLAGS": "-C target-cpu=native", "CARGO_TARGET_DIR": str(tools / "bare")}
+    manifest = "--manifest-path=benches/bare/Cargo.toml"
+    session.run("cargo", "build", "--quiet", "--locked", "--release", manifest, env=native)

@@ -1,0 +1,73 @@
+"""The ranks that are forked from the benchmark itself: ringlet's and Gloo's."""
+
+import os
+from functools import partial
+
+import numpy as np
+import ringlet
+import torch.distributed as dist
+import workloads
+from ringlet._bench import timing
+from ringlet._bench.torch_library import TorchLibrary
+from worker import serve
+
+
+class ArrayLibrary:
+    """A `timing.Library` over a `ringlet.Communicator`."""
+
+    def __init__(self, communicator):
+        self._communicator = communicator
+        self.rank, self.size = communicator.rank, communicator.size
+        self.barrier = communicator.barrier
+
+    def bind(self, collective, output, input, dtype):
+        arguments = {"all_reduce": (output,), "broadcast": (output, 0), "barrier": ()}
+        method = getattr(self._communicator, collective)
+        return partial(method, *arguments.get(collective, (output, input)))
+
+    def maximum(self, value):
+        array = np.array([value], np.float64)
+        self._communicator.all_reduce(array, "max")
+        return array.item()
+
+
+class NullGroup(dist.ProcessGroup):
+    """Does nothing, so a call to it costs what torch itself adds to any backend's."""
+
+    def allreduce(self, tensors, opts):
+        return None
+
+    def getBackendName(self):
+        return "null"
+
+
+def _time_null(library, work, size, dtype):
+    buffer = np.zeros(size, np.uint8)
+    return timing.time_calls(library, library.bind(work, buffer, buffer, dtype))
+
+
+def _run(library, work, size, dtype):
+    if work in timing.COLLECTIVES:
+        return timing.measure(library, work, size, dtype)
+    return getattr(workloads, work)(library)
+
+
+def be_rank(team, address, listener, meeting):
+    """The ranks meet through a TCPStore, as under torchrun: a FileStore polls, and would slow
+    Gloo's `new_group`."""
+    rank, size = meeting["rank"], meeting["world_size"]
+    host, port = listener.getsockname()
+    own = {"master_listen_fd": listener.detach()} if rank == 0 else {}
+    store = dist.TCPStore(host, port, None, rank == 0, **own)
+    if team == "communicator":
+        with ringlet.connect(rank=rank, size=size, address=f"{host}:{port}") as communicator:
+            serve(address, partial(_run, ArrayLibrary(communicator)))
+        return 0
+    backend, _, transport = team.partition("-")
+    os.environ["RINGLET_TRANSPORT"] = transport or "auto"
+    if backend == "null":
+        create = lambda store, rank, size, timeout: NullGroup(store, rank, size)  # noqa: E731
+        dist.Backend.register_backend("null", create, devices=["cpu"])
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    serve(address, partial(_time_null if backend == "null" else _run, TorchLibrary()))
+    return 0

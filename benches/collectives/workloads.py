@@ -1,0 +1,120 @@
+"""The work other than single collectives. Each function checks its answer and returns seconds."""
+
+import functools
+import statistics
+import time
+
+import torch
+import torch.distributed as dist
+from ringlet._bench import timing
+from torch import nn
+from torch.nn import functional
+
+DDP_WIDTH, DDP_LAYERS, DDP_BATCH = 2048, 4, 16
+TOKEN_WIDTH, TOKEN_BLOCKS, TOKEN_CONTEXT = 768, 12, 32
+WAIT_SECONDS = 0.5
+
+
+def new_group(library):
+    """Making a group of all ranks. It is then checked and destroyed, off the clock."""
+    samples = []
+    for _ in range(3):
+        library.barrier()
+        start = time.perf_counter()
+        group = dist.new_group()
+        samples.append(library.maximum(time.perf_counter() - start))
+        count = torch.ones(1)
+        dist.all_reduce(count, group=group)
+        torch.testing.assert_close(count.item(), float(library.size))
+        library.barrier()
+        dist.destroy_process_group(group)
+    return statistics.median(samples)
+
+
+def long_wait(library):
+    """The CPU time, of all its threads, that a rank uses for each second of waiting."""
+    library.barrier()
+    start = time.process_time()
+    if library.rank == 0:
+        time.sleep(WAIT_SECONDS)
+    library.barrier()
+    return library.maximum(time.process_time() - start) / WAIT_SECONDS
+
+
+def ddp_step(library):
+    """Forward, backward and SGD for a perceptron of 17M parameters, with 16 samples a rank."""
+    return timing.time_calls(library, _checked_ddp_step(library.rank, library.size))
+
+
+@functools.cache
+def _checked_ddp_step(rank, size):
+    torch.manual_seed(0)
+    pairs = [(nn.Linear(DDP_WIDTH, DDP_WIDTH), nn.Tanh()) for _ in range(DDP_LAYERS)]
+    model = nn.Sequential(*(layer for pair in pairs for layer in pair))
+    batches = torch.randn(size, DDP_BATCH, DDP_WIDTH)
+    right = torch.autograd.grad(model(batches).square().mean(), list(model.parameters()))
+    replica = nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+
+    def step():
+        optimizer.zero_grad()
+        replica(batches[rank]).square().mean().backward()
+        optimizer.step()
+
+    step()
+    for parameter, gradient in zip(model.parameters(), right, strict=True):
+        _check_close(parameter.grad, gradient)
+    return step
+
+
+@torch.inference_mode()
+def token(library):
+    """One token through GPT-2's twelve blocks, split between the ranks: 24 all_reduce calls."""
+    shards, start, right = _token_model(library.rank, library.size)
+
+    def forward():
+        state = start
+        for shard in shards:
+            update = shard(state)
+            dist.all_reduce(update)
+            state = state + update
+        return state
+
+    seconds = timing.time_calls(library, forward)
+    _check_close(forward(), right)
+    return seconds
+
+
+@functools.cache
+def _token_model(rank, size):
+    """This rank's shards, an input, and the output that one process computes from all shards."""
+    torch.manual_seed(0)
+    own = []
+    start = state = torch.randn(1, TOKEN_WIDTH)
+    for make_shard in (_attention_shard, _perceptron_shard) * TOKEN_BLOCKS:
+        shards = [make_shard(TOKEN_WIDTH // size) for _ in range(size)]
+        state = state + sum(shard(state) for shard in shards)
+        own.append(shards[rank])
+    return own, start, state
+
+
+def _attention_shard(width):
+    into, back = nn.Linear(TOKEN_WIDTH, 3 * width), nn.Linear(width, TOKEN_WIDTH)
+    keys, values = torch.randn(2, TOKEN_CONTEXT, width)
+
+    def attend(state):
+        query, key, value = into(functional.layer_norm(state, [TOKEN_WIDTH])).chunk(3, dim=1)
+        weights = (query @ torch.cat([keys, key]).T / width**0.5).softmax(dim=1)
+        return back(weights @ torch.cat([values, value]))
+
+    return attend
+
+
+def _perceptron_shard(width):
+    into, back = nn.Linear(TOKEN_WIDTH, 4 * width), nn.Linear(4 * width, TOKEN_WIDTH)
+    return lambda state: back(functional.gelu(into(functional.layer_norm(state, [TOKEN_WIDTH]))))
+
+
+def _check_close(found, right):
+    if not (found - right).norm() <= 1e-4 * right.norm():
+        raise timing.WrongAnswerError("the result differs from what one process computes")
