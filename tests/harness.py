@@ -4,6 +4,7 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
+import signal
 import tempfile
 import time
 import traceback
@@ -116,3 +117,15 @@ class World:
                 return result
 
             return run_processes(size, main, **how)
+
+
+def eventually(condition, limit=20):
+    """Wait until `condition()` holds."""
+    deadline = time.monotonic() + limit
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.005)
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)

@@ -109,7 +109,7 @@ impl Membership {
     }
 
     pub(crate) fn site(&self, call: &str, seq: Option<u64>) -> Site {
-        Site { group: self.name.clone(), call: call.into(), seq }
+        Site { group: self.name.clone(), call: call.into(), seq: seq.filter(|&seq| seq > 0) }
     }
 
     pub(crate) fn send(&self, rank: Rank, message: Message, memory: Option<Parcel>) {

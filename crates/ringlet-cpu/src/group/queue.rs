@@ -59,7 +59,6 @@ impl Queue {
         let mut line = self.line.lock();
         let mut watcher = Watcher::new(&self.group, "set-up", Some(0), None, interrupt);
         let outcome = line.engine.get_or_insert_default().convene(&self.group, &mut watcher);
-        self.group.desk.finish(0);
         outcome.map_err(|error| self.group.fail(error))
     }
 

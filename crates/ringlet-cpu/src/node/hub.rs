@@ -306,6 +306,7 @@ impl Hub {
         if !waiting {
             doing += ", and is not waiting in any group";
         }
-        Report { entered: desk.entered(), doing }
+        let has_made_group = desk.papers().members.is_some();
+        Report { entered: has_made_group.then(|| desk.entered()), doing }
     }
 }

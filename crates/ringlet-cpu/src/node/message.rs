@@ -47,8 +47,8 @@ pub(crate) struct Fault {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Report {
-    /// The number of the last collective that the rank entered.
-    pub(crate) entered: u64,
+    /// The number of the last collective that the rank entered, if it has made the group.
+    pub(crate) entered: Option<u64>,
     /// What it last did and what it waits for, in words.
     pub(crate) doing: String,
 }

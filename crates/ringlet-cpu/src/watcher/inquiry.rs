@@ -22,12 +22,11 @@ pub(super) fn laggards(
     interrupt: Interrupt<'_>,
 ) -> Result<Laggards> {
     let one_host = group.is_on_one_host();
-    let Some(seq) = seq.filter(|_| !one_host) else {
-        let limit = if one_host { 10 * TICK } else { 30 * TICK };
-        let answers = ask(group, awaited, limit, interrupt)?;
-        return Ok(summarise(group, seq.unwrap_or(0), answers));
+    let limit = if one_host { 10 * TICK } else { 30 * TICK };
+    let Some(seq) = seq else {
+        return Ok(summarise(group, 0, ask(group, awaited, limit, interrupt)?));
     };
-    let is_large = group.seat.size > SMALL_GROUP;
+    let is_large = !one_host && group.seat.size > SMALL_GROUP;
     if is_large {
         let turn = 4 * TICK * (group.seat.rank + 1).ilog2();
         let passed_on = |papers: &mut Papers| {
@@ -38,7 +37,8 @@ pub(super) fn laggards(
             return Ok(laggards);
         }
     }
-    let mut answers = ask(group, &group.others().collect::<Vec<_>>(), 30 * TICK, interrupt)?;
+    let suspects = if one_host { awaited.to_vec() } else { group.others().collect() };
+    let mut answers = ask(group, &suspects, limit, interrupt)?;
     let is_absent = |answer: &Answer| answer.entered.is_none_or(|entered| entered < seq);
     let any_absent = answers.iter().any(is_absent);
     answers.retain(
@@ -53,7 +53,7 @@ pub(super) fn laggards(
 
 struct Answer {
     rank: Rank,
-    /// The last collective that it entered, if it said.
+    /// The last collective that it entered, if it said so and has made the group.
     entered: Option<u64>,
     doing: String,
 }
@@ -73,9 +73,7 @@ fn ask(
         let peer = group.peers[rank];
         let (entered, doing) = match (papers.reports.get(&peer), papers.left.get(&peer)) {
             (_, Some(&finished)) => (Some(finished), "has left the group".into()),
-            (Some((to, report)), _) if *to >= number => {
-                (Some(report.entered), report.doing.clone())
-            }
+            (Some((to, report)), _) if *to >= number => (report.entered, report.doing.clone()),
             _ => (None, format!("is gone: {}", group.node.fate(peer)?.how)),
         };
         Some(Answer { rank, entered, doing })

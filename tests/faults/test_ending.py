@@ -1,0 +1,113 @@
+"""Ctrl-C, abort, destroy and exit each end a wait that would otherwise last an hour."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import ringlet
+from harness import eventually
+
+WAITS = {
+    "a collective": lambda: dist.all_reduce(torch.ones(1)),
+    "a Work": lambda: dist.all_reduce(torch.ones(1), async_op=True).wait(),
+    "a queued call": lambda: [dist.barrier(async_op=True), dist.barrier()],
+    "a receive": lambda: dist.recv(torch.ones(1), 1),
+}
+
+
+def once_waiting(action):
+    def wait_then_act():
+        eventually(lambda: ringlet.status().waiting_for)
+        action()
+
+    threading.Thread(target=wait_then_act).start()
+
+
+def expect_abort_by_rank_0():
+    eventually(lambda: ringlet.status().error)
+    with pytest.raises(ringlet.AbortedError) as caught:
+        dist.barrier()
+    assert caught.value.ranks == [0]
+
+
+@pytest.mark.parametrize("wait", WAITS)
+def test_ctrl_c(world, wait):
+    def main(rank):
+        if rank == 0:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            once_waiting(lambda: os.kill(os.getpid(), signal.SIGINT))
+            with pytest.raises(KeyboardInterrupt):
+                WAITS[wait]()
+        expect_abort_by_rank_0()
+
+    world.run(2, main, timeout=3600)
+
+
+@pytest.mark.parametrize("wait", WAITS)
+def test_abort_from_another_thread(world, wait):
+    def main(rank):
+        if rank == 0:
+            once_waiting(dist.group.WORLD.abort)
+            with pytest.raises(ringlet.AbortedError):
+                WAITS[wait]()
+        expect_abort_by_rank_0()
+
+    world.run(2, main, timeout=3600)
+
+
+def test_destroy_ends_what_is_pending(world):
+    def main(rank):
+        group = dist.new_group()
+        if rank == 0:
+            receive = dist.irecv(torch.ones(1), 1, group)
+            dist.destroy_process_group(group)
+            assert isinstance(receive.exception(), ringlet.AbortedError)
+            with pytest.raises(ringlet.AbortedError, match="destroyed"):
+                group.barrier()
+        dist.barrier()
+
+    world.run(2, main)
+
+
+def test_a_forked_child_is_told_that_the_group_is_not_its_own(world):
+    def main(rank):
+        dist.barrier(async_op=True).wait()
+        if (child := os.fork()) == 0:
+            try:
+                dist.barrier()
+            except ringlet.Error as error:
+                dist.destroy_process_group()
+                os._exit(0 if "forked" in str(error) else 2)
+            finally:
+                os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+        dist.barrier()
+
+    world.run(2, main)
+
+
+EXIT_WITH_WORK_PENDING = """
+import os, sys, time, torch, torch.distributed as dist
+alive, keeper = os.pipe()
+rank = int(os.fork() == 0)
+dist.init_process_group("ringlet", init_method=sys.argv[1], rank=rank, world_size=2)
+if rank == 1:
+    os.close(keeper)
+    os.read(alive, 1)
+    os._exit(0)
+dist.all_reduce(torch.ones(1), async_op=True).get_future().then(lambda future: time.sleep(0.1))
+dist.isend(torch.ones(1_000_000), 1)
+dist.irecv(torch.ones(1), 1).get_future()
+"""
+
+
+def test_exit_with_work_pending_neither_hangs_nor_aborts(tmp_path):
+    command = [sys.executable, "-c", EXIT_WITH_WORK_PENDING, f"file://{tmp_path}/store"]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (ended.returncode, ended.stderr) == (0, "")
