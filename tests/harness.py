@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 
 import torch
+import torch._dynamo  # DDP and the optimizers load it, which would take seconds on every rank
 import torch.distributed as dist
 
 FORK = multiprocessing.get_context("fork")

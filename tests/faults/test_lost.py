@@ -66,8 +66,10 @@ def test_a_latecomer_hears_the_first_cause_and_not_of_those_who_gave_up(world):
     world.run(5, main, may_die=[1], timeout=NEVER)
 
 
-def test_a_rank_that_leaves_without_making_the_call(world):
-    world.run(3, lambda rank: rank == 2 or expect_lost([2], dist.barrier), timeout=NEVER)
+@pytest.mark.parametrize("call", [dist.barrier, dist.new_group])
+@pytest.mark.parametrize("after", [0, 0.3])
+def test_a_rank_that_leaves_without_making_the_call(world, call, after):
+    world.run(3, lambda rank: time.sleep(after) if rank == 2 else expect_lost([2], call))
 
 
 def test_a_death_is_no_fault_until_a_call_needs_that_rank(world):

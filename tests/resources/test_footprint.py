@@ -49,7 +49,7 @@ def test_messages_share_at_most_512_kib_a_pair():
     World().run(2, main)
 
 
-@pytest.mark.parametrize("placement", ["shm"])
+@pytest.mark.parametrize("placement", ["shm", "tcp", "mixed"])
 def test_no_call_needs_a_temporary_of_the_tensors_size(placement):
     def main(rank):
         whole, other = torch.ones(3, 16 << 20), torch.ones(3, 16 << 20)
@@ -85,7 +85,7 @@ def test_a_tensor_past_4_gib():
     World().run(2, main, limit=280)
 
 
-@pytest.mark.parametrize("placement", ["shm"])
+@pytest.mark.parametrize("placement", ["shm", "tcp"])
 def test_a_thousand_groups_leak_nothing(placement):
     def use_a_group(rank):
         group = dist.new_group()

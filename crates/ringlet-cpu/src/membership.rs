@@ -171,7 +171,7 @@ impl Membership {
         let left = self.desk.papers().left.get(&peer).copied();
         match left {
             // It did its part before it left, and what it sent is on its way.
-            Some(finished) if seq.is_some_and(|seq| seq <= finished) => None,
+            Some(Some(finished)) if seq.is_some_and(|seq| seq <= finished) => None,
             Some(_) => {
                 let how = "it has destroyed the group, or has ended, without making this call";
                 Some(Fate { how: how.into(), certain: true })

@@ -44,7 +44,7 @@ pub(crate) struct Papers {
     /// Those whom this rank has asked the same.
     pub(crate) watched: BTreeSet<Peer>,
     /// Those who left, with the collectives that each had finished.
-    pub(crate) left: HashMap<Peer, u64>,
+    pub(crate) left: HashMap<Peer, Option<u64>>,
     /// This rank's long waits, by the address of the waiter.
     pub(crate) stalls: HashMap<usize, Stall>,
     /// Each peer's latest report, with the number of the inquiry that it answers.
@@ -158,6 +158,11 @@ impl Desk {
 
     pub(crate) fn entered(&self) -> u64 {
         self.entered.load(Relaxed)
+    }
+
+    /// Like `finished`, but `None` if this rank never made the group.
+    pub(super) fn progress(&self) -> Option<u64> {
+        self.papers().members.is_some().then(|| self.finished())
     }
 
     pub(crate) fn finished(&self) -> u64 {

@@ -37,7 +37,7 @@ pub(crate) struct Fate {
 struct Groups {
     desks: HashMap<GroupId, Arc<Desk>>,
     /// All that is kept of a group that closed with no fault: the collectives that it finished.
-    closed: HashMap<GroupId, u64>,
+    closed: HashMap<GroupId, Option<u64>>,
     /// Whether this rank is done for good, and so has left even groups that it never made.
     retired: bool,
 }
@@ -93,14 +93,14 @@ impl Hub {
     pub(crate) fn close_desk(&self, group: GroupId, desk: &Desk) {
         let papers = desk.update(|papers| {
             let (fault, verdict) = (papers.fault.clone(), papers.verdict.clone());
-            let members = Some(Arc::default());
+            let members = papers.members.as_ref().map(|_| Arc::default());
             let kept = Papers { members, closed: true, fault, verdict, ..Papers::default() };
             std::mem::replace(papers, kept)
         });
         if papers.fault.is_none() && papers.verdict.is_none() {
             let mut groups = self.groups.lock();
             groups.desks.remove(&group);
-            groups.closed.insert(group, desk.finished());
+            groups.closed.insert(group, desk.progress());
         }
         for &watcher in &papers.watchers {
             self.answer_watch(watcher, group, desk);
@@ -120,11 +120,11 @@ impl Hub {
     }
 
     /// `Err` holds the collectives finished in a group that this rank has left.
-    fn desk(&self, group: GroupId) -> Result<Arc<Desk>, u64> {
+    fn desk(&self, group: GroupId) -> Result<Arc<Desk>, Option<u64>> {
         let mut groups = self.groups.lock();
         match groups.closed.get(&group) {
             Some(&finished) => Err(finished),
-            None if groups.retired => groups.desks.get(&group).cloned().ok_or(0),
+            None if groups.retired => groups.desks.get(&group).cloned().ok_or(None),
             None => Ok(groups.desks.entry(group).or_default().clone()),
         }
     }
@@ -279,12 +279,13 @@ impl Hub {
 
     /// Tells a watcher what it has to know, the cause before its effects.
     fn answer_watch(&self, watcher: Peer, group: GroupId, desk: &Desk) {
+        let finished = desk.progress();
         let news = {
             let papers = desk.papers();
             [
                 papers.fault.clone().map(Message::Fault),
                 papers.verdict.clone().map(|verdict| Message::Shrink(Note::Decided(verdict))),
-                papers.closed.then(|| Message::Left { finished: desk.finished() }),
+                papers.closed.then_some(Message::Left { finished }),
             ]
         };
         for message in news.into_iter().flatten() {

@@ -17,8 +17,8 @@ pub(crate) enum Message {
     Lane,
     /// The sender waits for the receiver, and wants to hear if it leaves or meets a fault.
     Watch,
-    /// The sender has left the group, after `finished` collectives.
-    Left { finished: u64 },
+    /// The sender has left the group, after `finished` collectives; `None` if it never made it.
+    Left { finished: Option<u64> },
     /// The group is broken.
     Fault(Fault),
     /// What is the receiver doing?

@@ -72,7 +72,7 @@ fn ask(
     let answer = |papers: &Papers, rank: Rank| {
         let peer = group.peers[rank];
         let (entered, doing) = match (papers.reports.get(&peer), papers.left.get(&peer)) {
-            (_, Some(&finished)) => (Some(finished), "has left the group".into()),
+            (_, Some(&finished)) => (finished, "has left the group".into()),
             (Some((to, report)), _) if *to >= number => (report.entered, report.doing.clone()),
             _ => (None, format!("is gone: {}", group.node.fate(peer)?.how)),
         };

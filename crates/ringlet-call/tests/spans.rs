@@ -1,0 +1,103 @@
+//! Spans and overlap checks against a plain walk over every index, for arbitrary strides.
+#![allow(unsafe_code)]
+
+use std::collections::HashSet;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use ringlet_call::{
+    Buffer, Call, DType, Device, Form, Geometry, Kind, Lazy, Operand, Request, Seat,
+};
+
+/// Room for any [`Shape`] around the middle.
+const MEMORY: usize = 8192;
+
+#[derive(Clone, Debug)]
+struct Shape {
+    size: usize,
+    extents: Vec<usize>,
+    /// In bytes: they may be negative, zero, or not a multiple of the size.
+    strides: Vec<isize>,
+}
+
+impl Shape {
+    /// Where each byte of the array lies, in index order.
+    fn offsets(&self) -> Vec<usize> {
+        let mut starts = vec![MEMORY as isize / 2];
+        for (&extent, &stride) in self.extents.iter().zip(&self.strides) {
+            let step = |start| (0..extent as isize).map(move |index| start + index * stride);
+            starts = starts.into_iter().flat_map(step).collect();
+        }
+        starts.into_iter().flat_map(|start| start as usize..start as usize + self.size).collect()
+    }
+
+    fn call(&self, kind: Kind, memory: &mut [u8; MEMORY]) -> ringlet_work::Result<Call> {
+        let address = memory.as_mut_ptr().expose_provenance() + MEMORY / 2;
+        let (shape, strides) = (&self.extents, &self.strides);
+        let geometry = Geometry { address, shape, strides, lazy: Lazy::default() };
+        let dtype = DType::Opaque { size: self.size as u32, tag: 0 };
+        // SAFETY: every offset lies within `memory`, which each test keeps, untouched, for as
+        // long as it uses the call.
+        let buffer = unsafe { Buffer::new(geometry, dtype, Device::Cpu, true, Box::new(())) };
+        let form = Form { kind, output: "array".into(), input: "".into(), peer: "peer".into() };
+        let (output, input) = (Operand::Whole(buffer), Operand::InPlace);
+        Request { output, input, peer: Some(1), ..Request::default() }
+            .check(&form, Seat { rank: 0, size: 2 })
+    }
+}
+
+fn shapes() -> impl Strategy<Value = Shape> {
+    let dims = prop::collection::vec((0..5usize, -12..13isize, any::<bool>()), 0..4);
+    (prop::sample::select(vec![1, 2, 3, 4, 8, 16]), dims).prop_map(|(size, dims)| Shape {
+        size,
+        extents: dims.iter().map(|dim| dim.0).collect(),
+        strides: dims
+            .iter()
+            .map(|&(_, step, whole)| step * if whole { size as isize } else { 1 })
+            .collect(),
+    })
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 3000,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn any_window_reads_its_bytes_in_index_order(
+        shape in shapes(),
+        from in 0..64usize,
+        len in 0..400usize,
+    ) {
+        let mut memory = std::array::from_fn(|index| (index * 31 + index / 256) as u8);
+        let offsets = shape.offsets().into_iter().skip(from).take(len);
+        let expected: Vec<_> = offsets.map(|at| memory[at]).collect();
+        let call = shape.call(Kind::Send, &mut memory).unwrap();
+        let window = call.input().window(from, len);
+        let mut packed = vec![0; window.len()];
+        window.read(&mut packed);
+        prop_assert_eq!(packed, expected);
+    }
+
+    #[test]
+    fn an_output_is_refused_exactly_if_it_overlaps_and_else_only_its_bytes_change(
+        shape in shapes(),
+        step in 1..50usize,
+    ) {
+        let (offsets, mut memory) = (shape.offsets(), [0; MEMORY]);
+        let overlaps = offsets.iter().collect::<HashSet<_>>().len() < offsets.len();
+        let call = shape.call(Kind::Recv, &mut memory);
+        prop_assert_eq!(call.is_err(), overlaps);
+        if let Ok(call) = call {
+            let values: Vec<_> = (0..offsets.len()).map(|index| (index % 255 + 1) as u8).collect();
+            let mut output = call.output();
+            values.chunks(step).for_each(|chunk| output.take(step).write(chunk));
+            let mut expected = [0; MEMORY];
+            offsets.into_iter().zip(values).for_each(|(at, value)| expected[at] = value);
+            prop_assert_eq!(memory, expected);
+        }
+    }
+}
