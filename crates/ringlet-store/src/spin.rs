@@ -23,6 +23,10 @@ impl Spinner {
             self.skips_left -= 1;
             return false;
         }
+        // What was ready at once, as it often is on a shared core, says nothing for spinning.
+        if done() {
+            return true;
+        }
         let start = Instant::now();
         while start.elapsed() < SPIN {
             if done() {
