@@ -23,9 +23,9 @@ pub struct Choice {
 ///
 /// 1. `interface`: a name, or a list with commas, of which the first with an address counts.
 /// 2. The route to `store_host`, unless that is loopback.
-/// 3. The route to one of `remote_peers` that is not loopback.
-/// 4. Loopback, if the store is there.
-/// 5. The default route.
+/// 3. If it is: the route to one of `remote_peers` that is not loopback, else loopback.
+/// 4. The default route.
+/// 5. The only interface besides loopback, as on a cluster with no way out.
 /// 6. Loopback.
 pub fn choose(
     interface: Option<&str>,
@@ -95,7 +95,14 @@ fn choose_on(
         let ip = best_of(&addresses, &name, None)?;
         Some(Choice { ip, why: format!("the default route, on {name}") })
     });
-    Ok(by_default.unwrap_or_else(|| Choice {
+    let by_elimination = || {
+        let mut outward = addresses.iter().filter(|(_, ip)| is_portable(*ip) && !ip.is_loopback());
+        let (name, _) = outward.next()?;
+        let ip =
+            best_of(&addresses, name, None).filter(|_| outward.all(|other| other.0 == *name))?;
+        Some(Choice { ip, why: format!("the only interface, {name}") })
+    };
+    Ok(by_default.or_else(by_elimination).unwrap_or_else(|| Choice {
         ip: Ipv4Addr::LOCALHOST.into(),
         why: "loopback, for want of a default route".into(),
     }))
@@ -103,11 +110,10 @@ fn choose_on(
 
 fn by_route(network: &impl Network, store_host: Option<&str>, peers: &[IpAddr]) -> Option<Choice> {
     let source = |to| network.route(to).filter(|ip| is_portable(*ip));
-    let to_store = store_host.and_then(|host| {
-        let ip = network.resolve(host).into_iter().find_map(source)?;
-        Some(Choice { ip, why: format!("the route to the store's host, {host}") })
-    });
-    if to_store.as_ref().is_some_and(|choice| !choice.ip.is_loopback()) {
+    let host = store_host?;
+    let ip = network.resolve(host).into_iter().find_map(source)?;
+    let to_store = Some(Choice { ip, why: format!("the route to the store's host, {host}") });
+    if !ip.is_loopback() {
         return to_store;
     }
     // Other ranks on the store's host have come up with loopback too, which says nothing.
@@ -271,7 +277,7 @@ mod tests {
     #[test]
     fn without_a_usable_store_address_the_default_route_decides() {
         for store in [None, Some("fe80::7"), Some("unknown")] {
-            assert_eq!(chosen(None, store, &[]), "192.0.2.1");
+            assert_eq!(chosen(None, store, &["198.51.100.7"]), "192.0.2.1");
         }
     }
 
