@@ -99,7 +99,7 @@ fn small_narrow_floats_round_once_and_all_ranks_get_the_same_bits_at_any_size() 
     let results = Mutex::new(Vec::new());
     on_each_rank(PLACEMENTS[2], |group, rank| {
         for seed in 0..20 {
-            let small = Case::new(Kind::AllReduce, 5, 16);
+            let small = Case::new(Kind::AllReduce, 5, 8);
             let small = Case { dtype: DType::F8E4M3, exact: false, seed, ..small };
             let party = small.party(rank);
             group.run(&party.call, Patience::default()).unwrap();

@@ -161,6 +161,8 @@ impl<'a> Driver<'a> {
             if self.wait(Duration::ZERO)? {
                 return Ok(true);
             }
+            // A wake-up through a socket tends to put its two ends on one core.
+            std::thread::yield_now();
         }
         Ok(false)
     }

@@ -16,7 +16,7 @@ pub struct Tuning {
 
 impl Default for Tuning {
     fn default() -> Self {
-        Self::with_segment(256 << 10)
+        Self::with_segment(512 << 10)
     }
 }
 
@@ -28,7 +28,7 @@ impl Tuning {
     /// every threshold.
     pub fn with_segment(segment: usize) -> Self {
         let segment = segment.clamp(1, 16 << 20).next_multiple_of(Self::GRAIN);
-        Self { radix: 4, eager: segment, segment, in_flight: 8 }
+        Self { radix: 4, eager: segment / 2, segment, in_flight: 4 }
     }
 
     /// The bytes in flight on a link.
