@@ -8,13 +8,15 @@ use ringlet_call::{Call, Device, Kind};
 use ringlet_work::{Deadline, Error, Interrupt, Rank, Result, Site, Work};
 use smallvec::SmallVec;
 
-use crate::ffi::{Gpu, Libraries, Stream};
+use crate::ffi::{Gpu, Stream};
 use crate::flight::{Flight, Hold};
 use crate::lane::{Batch, Lane};
 use crate::patience::poll;
 use crate::peers::Peers;
 use crate::plan::admit;
 use crate::watchdog::Watchdog;
+
+const FLUSH_TIME: Duration = Duration::from_secs(5);
 
 /// How a call is to be enqueued.
 #[derive(Clone, Copy, Debug)]
@@ -42,11 +44,10 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// For the GPU with this ordinal. It does not wait for the peers.
-    pub fn new(libraries: &'static Libraries, ordinal: i32, peers: Box<dyn Peers>) -> Result<Self> {
-        libraries.check_process()?;
+    /// It does not wait for the peers.
+    pub fn new(gpu: &'static Gpu, peers: Box<dyn Peers>) -> Result<Self> {
         let pairs = (0..peers.seat().size).map(|_| Slot::default()).collect();
-        let dog = Watchdog::start(Gpu::get(libraries, ordinal)?, peers)?;
+        let dog = Watchdog::start(gpu, peers)?;
         Ok(Self { dog, whole_group: Slot::default(), pairs })
     }
 
@@ -108,7 +109,7 @@ impl Engine {
         let batch = self.check(calls)?;
         let lane = self.lane(partner, batch.calls[0].kind().name(), interrupt)?;
         let flight = lane.launch(&self.dog, batch, launch, interrupt)?;
-        Ok(Pending { dog: self.dog.clone(), flight })
+        Ok(Pending { dog: self.dog.clone(), flight, partner })
     }
 
     fn enter(&self) -> Result<impl Sized> {
@@ -164,19 +165,18 @@ impl Engine {
         Ok(slot.insert(dog.adopt(lane)?).clone())
     }
 
-    /// Aborts the communicators at once, if the group is broken.
-    pub fn notice_fault(&self) {
-        if self.dog.gpu.libraries.check_process().is_ok() {
-            self.dog.sweep();
-        }
-    }
-
-    /// Waits for unfinished calls, for at most `patience`, and frees the communicators.
-    pub fn close(&self, patience: Duration, interrupt: Interrupt<'_>) {
+    /// Lets unfinished calls end, aborts those that do not, and frees the communicators.
+    ///
+    /// A call returns before the GPU has run it, so if `results_matter`, one that a stream waits
+    /// for gets its whole timeout. The rest get a few seconds.
+    pub fn close(&self, results_matter: bool, interrupt: Interrupt<'_>) {
         if self.dog.gpu.libraries.check_process().is_err() {
             return;
         }
-        poll(Deadline::after(patience), interrupt, || (!self.dog.sweep()).then_some(Ok(())));
+        let flush = Deadline::after(FLUSH_TIME.min(self.dog.peers.timeout()));
+        let worth_waiting = || !flush.expired() || (results_matter && self.dog.owes_results());
+        let over = || (!(self.dog.sweep() && worth_waiting())).then_some(Ok(()));
+        poll(Deadline::after(Duration::MAX), interrupt, over);
         self.dog.close();
         self.dog.await_release();
     }
@@ -209,6 +209,7 @@ fn check_messages_to_self(calls: &[Arc<Call>]) -> Result<()> {
 pub struct Pending {
     dog: Arc<Watchdog>,
     flight: Arc<Flight>,
+    partner: Option<Rank>,
 }
 
 impl Pending {
@@ -221,6 +222,11 @@ impl Pending {
     /// the caller's own.
     pub fn stream(&self) -> Stream {
         self.flight.stream()
+    }
+
+    /// The ordinal of its GPU.
+    pub fn device(&self) -> i32 {
+        self.dog.gpu.ordinal
     }
 
     /// Why the call has failed, or is bound to.
@@ -254,14 +260,26 @@ impl Pending {
         self.error().is_some() || self.work().outcome().is_some() || landed() == Ok(true)
     }
 
-    /// Waits on the host until [`Pending::work`] has ended. `None` means that the deadline came
-    /// first; then, and after an interrupt, the call goes on.
-    pub fn wait(&self, deadline: Deadline, interrupt: Interrupt<'_>) -> Option<Result<()>> {
-        poll(deadline, interrupt, || {
+    /// Waits on the host until [`Pending::work`] has ended. An expired `timeout` ends only this
+    /// wait; an interrupt breaks the group, which sets the GPU free.
+    pub fn wait(&self, timeout: Option<Duration>, interrupt: Interrupt<'_>) -> Result<()> {
+        let (dog, deadline) = (&self.dog, Deadline::after(timeout.unwrap_or(Duration::MAX)));
+        let ended = || {
             self.error().map(Err).or_else(|| {
-                self.dog.sweep();
+                dog.sweep();
                 self.work().outcome()
             })
-        })
+        };
+        let site = || self.flight.site(dog.peers.name());
+        match poll(deadline, interrupt, ended) {
+            Some(Err(Error::Interrupted)) => {
+                Err(dog.give_up(Error::Interrupted, site(), self.partner))
+            }
+            Some(outcome) => outcome,
+            None => {
+                let why = "the GPU has not finished the call yet; it goes on, and can be waited for again";
+                Err(dog.timed_out(site(), &dog.others(self.partner), deadline, why))
+            }
+        }
     }
 }

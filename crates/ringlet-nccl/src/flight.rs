@@ -1,5 +1,6 @@
 //! One enqueued operation, from its launch until the GPU and the peers are done with it.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
@@ -26,6 +27,8 @@ pub(crate) struct Flight {
     pub(crate) captured: bool,
     /// Whether its memory, once freed, is reused only by later work on `origin`.
     pub(crate) stream_ordered_memory: bool,
+    /// Some stream of the caller's waits for it.
+    pub(crate) awaited: AtomicBool,
     /// Set when all of it is on its stream.
     pub(crate) end: OnceLock<Event>,
     pub(crate) hold: Mutex<Hold>,
@@ -45,6 +48,7 @@ impl Flight {
         if let Some(end) = self.end.get().filter(|_| stream != self.stream()) {
             end.hold_back(stream)?;
         }
+        self.awaited.store(true, Ordering::Relaxed);
         // Holding on until the GPU is done would keep the allocator from reusing the memory for
         // as long as the host runs ahead, which can be a whole training step.
         if self.stream_ordered_memory && stream == self.origin {

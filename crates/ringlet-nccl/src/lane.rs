@@ -166,6 +166,7 @@ impl Lane {
             side,
             captured,
             stream_ordered_memory: launch.stream_ordered_memory,
+            awaited: AtomicBool::new(false),
             end: OnceLock::new(),
             hold: Mutex::new(batch.calls),
         });

@@ -16,5 +16,5 @@ mod plan;
 mod watchdog;
 
 pub use engine::{Engine, Launch, Pending};
-pub use ffi::{Libraries, Search, Stream, raw};
+pub use ffi::{Gpu, Libraries, Search, Stream, raw};
 pub use peers::{Answer, Peers};

@@ -34,15 +34,22 @@ pub trait Peers: Send + Sync {
     fn fail(&self, error: Error);
 }
 
-/// Messages between two ranks keep their order within a topic.
+/// Notes between two ranks keep their order within a topic.
 #[derive(Clone, Copy)]
 pub(crate) enum Topic {
     /// The id of a communicator.
     Id,
-    /// The size of a send on the pair's own communicator.
-    LoneMessage,
-    /// The size of a send on the group's communicator.
-    BatchedMessage,
+    /// What one end says of a message: on the pair's own communicator or the group's.
+    Message { lone: bool, from_sender: bool },
+}
+
+impl Topic {
+    fn tag(self) -> i64 {
+        match self {
+            Self::Id => 0,
+            Self::Message { lone, from_sender } => 1 + 2 * i64::from(lone) + i64::from(from_sender),
+        }
+    }
 }
 
 /// A few bytes to pass between ranks.
@@ -77,7 +84,7 @@ impl<const N: usize> Note<N> {
             output: Operand::Whole(buffer),
             input: Operand::InPlace,
             peer: Some(peer as i64),
-            tag: topic as i64,
+            tag: topic.tag(),
             ..Request::default()
         };
         let form = Form { kind, output: String::new(), input: String::new(), peer: String::new() };
@@ -89,36 +96,45 @@ impl<const N: usize> Note<N> {
 pub(crate) fn compare(
     peers: &dyn Peers,
     shadow: Call,
-    topic: Topic,
+    lone: bool,
     timeout: Duration,
 ) -> Result<Answer> {
-    let (kind, me) = (shadow.kind(), shadow.seat().rank);
-    let Some(peer) = shadow.peer().filter(|_| kind.is_message()) else {
-        return peers.start(shadow, timeout);
-    };
-    let count = shadow.bytes().checked_div(shadow.dtype().size()).unwrap_or(0);
-    let ours = format!("{count} elements of {}", shadow.dtype());
-    let mut padded = [b' '; 64];
-    padded.iter_mut().zip(ours.bytes()).for_each(|(slot, byte)| *slot = byte);
-    let note = Note::new(padded);
-    let passed = note.pass(peers, kind, peer, topic)?;
-    if kind == Kind::Send {
-        return Ok(passed);
+    match shadow.peer().filter(|_| shadow.kind().is_message()) {
+        Some(peer) => compare_message(peers, &shadow, peer, lone),
+        None => peers.start(shadow, timeout),
     }
-    let (sender, receiver) = (peers.global_rank(peer), peers.global_rank(me));
-    let site = Site { group: peers.name().to_owned(), call: kind.to_string(), seq: None };
-    let judge = move |theirs: [u8; 64]| {
-        if theirs == padded {
+}
+
+/// Each end tells the other its size and type.
+fn compare_message(peers: &dyn Peers, shadow: &Call, peer: Rank, lone: bool) -> Result<Answer> {
+    let count = shadow.bytes().checked_div(shadow.dtype().size()).unwrap_or(0);
+    let claim = format!("{count} elements of {}", shadow.dtype());
+    let mut ours = [b' '; 64];
+    ours.iter_mut().zip(claim.bytes()).for_each(|(slot, byte)| *slot = byte);
+    let (sends, theirs) = (shadow.kind() == Kind::Send, Note::new(ours));
+    let topic = |from_sender| Topic::Message { lone, from_sender };
+    let told = Note::new(ours).pass(peers, Kind::Send, peer, topic(sends))?;
+    let heard = theirs.pass(peers, Kind::Recv, peer, topic(!sends))?;
+
+    let (me, peer) = (peers.global_rank(shadow.seat().rank), peers.global_rank(peer));
+    let site = Site { group: peers.name().to_owned(), call: shadow.kind().to_string(), seq: None };
+    let judge = move || {
+        if theirs.bytes() == ours {
             return Ok(());
         }
-        let calls = vec![
-            format!("rank {sender} sends {}", String::from_utf8_lossy(&theirs).trim_end()),
-            format!("rank {receiver} expects {ours}"),
-        ];
-        let ranks = vec![sender.min(receiver), sender.max(receiver)];
-        Err(Error::Mismatch { site: site.clone().into(), ranks, calls })
+        let mut ends = [(me, ours), (peer, theirs.bytes())];
+        ends.rotate_left(usize::from(!sends));
+        let line = |((rank, claim), verb): (&(Rank, [u8; 64]), &str)| {
+            format!("rank {rank} {verb} {}", String::from_utf8_lossy(claim).trim_end())
+        };
+        let calls = ends.iter().zip(["sends", "expects"]).map(line).collect();
+        Err(Error::Mismatch {
+            site: site.clone().into(),
+            ranks: vec![me.min(peer), me.max(peer)],
+            calls,
+        })
     };
-    Ok(Box::new(move || Some(passed()?.and_then(|()| judge(note.bytes())))))
+    Ok(Box::new(move || Some(heard()?.and(told()?).and_then(|()| judge()))))
 }
 
 /// `error`, as having happened in the user's call and not in the engine's own traffic.

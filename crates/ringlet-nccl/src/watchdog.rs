@@ -22,7 +22,7 @@ use crate::ffi::Gpu;
 use crate::flight::Flight;
 use crate::lane::Lane;
 use crate::patience::poll;
-use crate::peers::{Answer, Peers, Topic, compare, placed_at};
+use crate::peers::{Answer, Peers, compare, placed_at};
 
 /// Between sweeps while calls are being made; [`TICK`] otherwise.
 const BUSY_TICK: Duration = Duration::from_millis(4);
@@ -68,11 +68,11 @@ impl Tracked {
         }
     }
 
-    fn start_comparing(&mut self, peers: &dyn Peers, topic: Topic) -> Result<()> {
+    fn start_comparing(&mut self, peers: &dyn Peers, lone: bool) -> Result<()> {
         let other_end = |shadow: &Call| shadow.peer().filter(|_| shadow.kind().is_message());
         self.correspondents = self.shadows.iter().map(other_end).collect();
         for shadow in self.shadows.drain(..) {
-            self.answers.push(compare(peers, shadow, topic, self.timeout)?);
+            self.answers.push(compare(peers, shadow, lone, self.timeout)?);
         }
         Ok(())
     }
@@ -207,6 +207,13 @@ impl Watchdog {
         busy
     }
 
+    /// Whether some unfinished flight is one whose results the caller counts on.
+    pub(crate) fn owes_results(&self) -> bool {
+        let is_awaited = |tracked: &Tracked| tracked.flight.awaited.load(Ordering::Relaxed);
+        let lanes = self.lanes.lock().clone();
+        lanes.iter().any(|lane| lane.airspace.followed.lock().iter().any(is_awaited))
+    }
+
     fn sweep_lane(&self, lane: &Lane) -> Result<bool, Trouble> {
         let site = |tracked: &Tracked| tracked.flight.site(self.peers.name());
         let _inside =
@@ -214,10 +221,10 @@ impl Watchdog {
         let mut followed = lane.airspace.followed.lock();
         let first_new = followed.len();
         followed.extend(std::mem::take(&mut *lane.airspace.new.lock()));
-        let topic = if lane.partner.is_some() { Topic::LoneMessage } else { Topic::BatchedMessage };
+        let lone = lane.partner.is_some();
         let started = followed
             .range_mut(first_new..)
-            .try_for_each(|new| new.start_comparing(&*self.peers, topic));
+            .try_for_each(|new| new.start_comparing(&*self.peers, lone));
 
         for tracked in followed.iter_mut().filter(|tracked| !tracked.landed) {
             tracked.landed = tracked

@@ -54,7 +54,7 @@ impl Stream {
 }
 
 /// One GPU, shared by every group of the process and never closed.
-pub(crate) struct Gpu {
+pub struct Gpu {
     pub(crate) libraries: &'static Libraries,
     pub(crate) ordinal: i32,
     /// The major version of its compute capability.
@@ -69,8 +69,10 @@ pub(crate) struct Gpu {
 }
 
 impl Gpu {
-    pub(crate) fn get(libraries: &'static Libraries, ordinal: i32) -> Result<&'static Self> {
+    /// Opens the GPU with this ordinal, the first time.
+    pub fn get(libraries: &'static Libraries, ordinal: i32) -> Result<&'static Self> {
         static OPEN: Mutex<Vec<&'static Gpu>> = Mutex::new(Vec::new());
+        libraries.check_process()?;
         let mut open = OPEN.lock();
         if let Some(gpu) = open.iter().find(|gpu| gpu.ordinal == ordinal) {
             return Ok(gpu);

@@ -65,14 +65,13 @@ impl Libraries {
         Err(Error::System(message.to_owned()))
     }
 
-    /// The ordinal of the GPU whose memory holds `address`.
-    pub fn device_of(&self, address: usize) -> Result<i32> {
+    /// The ordinal of the GPU whose memory holds `address`, if any does.
+    pub fn device_of(&self, address: usize) -> Option<i32> {
         let mut ordinal = 0i32;
         let (value, which) = ((&raw mut ordinal).cast(), raw::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL);
         // SAFETY: the attribute is an int, and the address is only looked up.
-        unsafe { checked!(self.driver, cuPointerGetAttribute(value, which, address as u64)) }
-            .map_err(|why| Error::Value(format!("{address:#x} is not in a GPU's memory: {why}")))?;
-        Ok(ordinal)
+        let status = unsafe { (self.driver.cuPointerGetAttribute)(value, which, address as u64) };
+        (status == raw::CUDA_SUCCESS).then_some(ordinal)
     }
 }
 

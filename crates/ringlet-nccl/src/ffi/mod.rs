@@ -9,7 +9,7 @@ pub mod raw;
 mod strided;
 
 pub(crate) use comm::{Comm, Operator, Step, UniqueId, Verb};
-pub use gpu::Stream;
-pub(crate) use gpu::{Event, Gpu, OwnedStream, Scratch};
+pub(crate) use gpu::{Event, OwnedStream, Scratch};
+pub use gpu::{Gpu, Stream};
 pub use load::{Libraries, Search};
 pub(crate) use strided::{Direction, StridedCopy};
