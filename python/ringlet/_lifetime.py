@@ -17,6 +17,7 @@ _lock = threading.Lock()
 _open: weakref.WeakSet[Closeable] = weakref.WeakSet()
 _last_steps: list[Callable[[], None]] = []
 _hooked = False
+_exiting = False
 
 
 def close_at_exit(resource: Closeable) -> None:
@@ -37,8 +38,14 @@ def after_closing(step: Callable[[], None]) -> None:
     _last_steps.append(step)
 
 
+def is_exiting() -> bool:
+    return _exiting
+
+
 @atexit.register
 def _close_all() -> None:
+    global _exiting
+    _exiting = True
     with _lock:
         resources = list(_open)
     try:

@@ -4,6 +4,7 @@ mod store;
 
 mod array;
 mod call;
+mod cuda;
 mod facts;
 mod front;
 mod group;
@@ -17,6 +18,7 @@ use pyo3::prelude::*;
 fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     logging::install();
+    cuda::register(module)?;
     facts::register(module)?;
     module.add_class::<array::View>()?;
     module.add_class::<call::Call>()?;

@@ -51,6 +51,25 @@ def premul_factor(op: Any) -> float | torch.Tensor | None:
     return factor
 
 
+def current_raw_stream(gpu: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(gpu)
+
+
+def place_in_unannounced_batch() -> tuple[int, int] | None:
+    """A message's index and its batch's length, if `batch_isend_irecv` is posting it.
+
+    Before 2.14 that function tells only torch's own groups where a batch begins and ends.
+    """
+    if HAS_PYTHON_BACKEND:
+        return None
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code is not c10d.batch_isend_irecv.__code__:
+        frame = frame.f_back
+    if frame is None:
+        return None
+    return len(frame.f_locals["reqs"]), len(frame.f_locals["p2p_op_list"])
+
+
 def hide_from_compiler(function: FunctionType) -> None:
     """Keep `torch.compile` from tracing into `function`, at no cost to a call."""
     frames: Any = torch._C._dynamo.eval_frame

@@ -13,6 +13,7 @@ from torch.distributed import ReduceOp
 
 from ringlet import _core
 from ringlet._torch import compat
+from ringlet._torch.cuda import fit_factor
 from ringlet._torch.router import NO_TIMEOUT, Router
 from ringlet._torch.sparse import SparseSum
 from ringlet._torch.work import Work
@@ -50,13 +51,13 @@ _OP_CODES = {getattr(ReduceOp.RedOpType, name).value: code for code, name in enu
 _PREMUL_SUM = _core.OPS.index("PREMUL_SUM")
 
 
-def _op(opts: Any) -> tuple[int, float | Tensor | None]:
-    """The op's code, and its factor."""
+def _op(opts: Any, tensor: Tensor) -> tuple[int, float | Tensor | None]:
+    """The op's code, and its factor for `tensor`."""
     op = opts.reduceOp
     if op == _SUM:
         return _PLAIN_SUM
     code = _OP_CODES[op.op.value]
-    return code, compat.premul_factor(op) if code == _PREMUL_SUM else None
+    return code, fit_factor(compat.premul_factor(op), tensor) if code == _PREMUL_SUM else None
 
 
 def _only(items: Sequence[_T], argument: str) -> _T:
@@ -74,16 +75,19 @@ def _pairs(outputs: Sequence[_T], inputs: Sequence[Tensor]) -> list[tuple[_T, Te
     return list(zip(outputs, inputs, strict=True))
 
 
+def _limit(opts: Any) -> float | None:
+    return opts.timeout.total_seconds() if opts.timeout > NO_TIMEOUT else None
+
+
 def _coalesced(router: Router, calls: list[_core.Call], outputs: list[Tensor], opts: Any) -> Any:
-    timeout = opts.timeout.total_seconds() if opts.timeout > NO_TIMEOUT else None
-    return router.start(_core.Call.coalesce(calls), outputs, timeout, blocking=not opts.asyncOp)
+    return router.start(calls, outputs, _limit(opts), blocking=not opts.asyncOp)
 
 
 @_operation
 def allreduce(router: Router, tensors: list[Tensor], opts: Any) -> Any:
     try:
         [tensor] = tensors
-        code, factor = _op(opts)
+        code, factor = _op(opts, tensor)
         call = router.engine.describe(_ALL_REDUCE, tensor, None, code, factor)
     except (TypeError, ValueError):
         if not _only(tensors, "tensors").is_sparse:
@@ -100,15 +104,14 @@ def allreduce_sparse(router: Router, tensors: list[Tensor], opts: Any) -> Any:
 
 @_operation
 def allreduce_coalesced(router: Router, tensors: list[Tensor], opts: Any) -> Any:
-    op = _op(opts)
-    calls = [router.engine.describe(_ALL_REDUCE, tensor, None, *op) for tensor in tensors]
+    calls = [router.engine.describe(_ALL_REDUCE, t, None, *_op(opts, t)) for t in tensors]
     return _coalesced(router, calls, tensors, opts)
 
 
 @_operation
 def reduce(router: Router, tensors: list[Tensor], opts: Any) -> Any:
     tensor = _only(tensors, "tensors")
-    call = router.engine.describe(_REDUCE, tensor, None, *_op(opts), opts.rootRank)
+    call = router.engine.describe(_REDUCE, tensor, None, *_op(opts, tensor), opts.rootRank)
     return router.submit(call, tensors, opts)
 
 
@@ -178,13 +181,13 @@ def reduce_scatter(
     router: Router, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any
 ) -> Any:
     output, parts = _only(outputs, "output_tensors"), list(_only(inputs, "input_tensors"))
-    call = router.engine.describe(_REDUCE_SCATTER, output, parts, *_op(opts))
+    call = router.engine.describe(_REDUCE_SCATTER, output, parts, *_op(opts, output))
     return router.submit(call, outputs, opts)
 
 
 @_operation
 def reduce_scatter_single(router: Router, output: Tensor, input: Tensor, opts: Any) -> Any:
-    call = router.engine.describe(_REDUCE_SCATTER_SINGLE, output, input, *_op(opts))
+    call = router.engine.describe(_REDUCE_SCATTER_SINGLE, output, input, *_op(opts, output))
     return router.submit(call, [output], opts)
 
 
@@ -192,8 +195,10 @@ def reduce_scatter_single(router: Router, output: Tensor, input: Tensor, opts: A
 def reduce_scatter_single_coalesced(
     router: Router, outputs: list[Tensor], inputs: list[Tensor], opts: Any
 ) -> Any:
-    op, describe = _op(opts), router.engine.describe
-    calls = [describe(_REDUCE_SCATTER_SINGLE, *pair, *op) for pair in _pairs(outputs, inputs)]
+    calls = [
+        router.engine.describe(_REDUCE_SCATTER_SINGLE, output, input, *_op(opts, output))
+        for output, input in _pairs(outputs, inputs)
+    ]
     return _coalesced(router, calls, outputs, opts)
 
 
@@ -223,13 +228,13 @@ def all_to_all_single(
 @_operation
 def send(router: Router, tensors: list[Tensor], peer: int, tag: int) -> Any:
     call = router.engine.describe(_SEND, None, _only(tensors, "tensors"), peer=peer, tag=tag)
-    return router.start([call], tensors)
+    return router.post(call, tensors)
 
 
 @_operation
 def recv(router: Router, tensors: list[Tensor], peer: int | None, tag: int) -> Any:
     call = router.engine.describe(_RECV, _only(tensors, "tensors"), peer=peer, tag=tag)
-    return router.start([call], tensors)
+    return router.post(call, tensors)
 
 
 @_operation
@@ -238,4 +243,7 @@ def recv_anysource(router: Router, tensors: list[Tensor], tag: int) -> Any:
 
 
 def barrier(router: Router, device: torch.device, opts: Any) -> Any:
-    return router.submit(router.engine.describe(BARRIER), [], opts)
+    call = router.engine.describe(BARRIER)
+    if device.type == "cuda" and router.cuda is not None:
+        return router.cuda.barrier(call, device.index, not opts.asyncOp, _limit(opts))
+    return router.submit(call, [], opts)

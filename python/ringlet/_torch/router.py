@@ -8,6 +8,7 @@ import torch
 
 from ringlet import _core, _lifetime
 from ringlet._options import Options
+from ringlet._torch.cuda import CudaSide
 from ringlet._torch.work import Work
 
 NO_TIMEOUT = timedelta(0)
@@ -25,15 +26,25 @@ class Router:
         self.bound_device: torch.device | None = None
         self._serves_cpu = "cpu" in devices
         self._batch: list[Work] | None = None
+        self.cuda = CudaSide(engine) if "cuda" in devices else None
         _lifetime.close_at_exit(self)
 
     def submit(self, call: _core.Call, outputs: list[torch.Tensor], opts: Any) -> Any:
         """Run a collective as `opts` asks. Returns its Work, or None if it has ended."""
         timeout = opts.timeout
         limit = timeout.total_seconds() if timeout > NO_TIMEOUT else None
-        if not opts.asyncOp and call.gpu is None and self._serves_cpu:
+        if (gpu := call.gpu) is not None:
+            if self.cuda is not None:
+                return self.cuda.submit(call, gpu, outputs, not opts.asyncOp, limit)
+        elif not opts.asyncOp and self._serves_cpu:
             return self.engine.run(call, limit)
         return self.start([call], outputs, limit, blocking=not opts.asyncOp)
+
+    def post(self, message: _core.Call, tensors: list[torch.Tensor]) -> Any:
+        """Start a send or a receive. Returns its Work."""
+        if message.gpu is not None and self.cuda is not None:
+            return self.cuda.post(message, message.gpu, tensors)
+        return self.start([message], tensors)
 
     def start(
         self,
@@ -44,13 +55,16 @@ class Router:
         blocking: bool = False,
     ) -> Any:
         """Start one message, or collectives on one device that end together. Returns a Work."""
-        gpus = {call.gpu for call in calls}
-        if len(gpus) > 1:
+        gpu, *others = {call.gpu for call in calls} or {None}
+        if others:
             raise ValueError("the tensors of one call are on several devices; move them to one")
-        device = "cpu" if gpus <= {None} else "cuda"
-        if device != "cpu" or not self._serves_cpu:
+        if gpu is not None and self.cuda is not None:
+            return self.cuda.submit_together(calls, gpu, outputs, blocking, timeout)
+        if gpu is not None or not self._serves_cpu:
+            device = "cpu" if gpu is None else "cuda"
             raise ValueError(f"this group has no backend for {device}; move the tensor")
-        work = Work([self.engine.start(calls, timeout)], outputs)
+        joined = _core.Call.coalesce(calls) if len(calls) > 1 else calls
+        work = Work([self.engine.start(joined, timeout)], outputs)
         if blocking:
             work.wait()
         if self._batch is not None:
@@ -66,12 +80,19 @@ class Router:
     def connect(self, device: torch.device) -> None:
         """Bind the group to `device`, as `device_id=` asks."""
         self.bound_device = device
+        if device.type == "cuda" and self.cuda is not None:
+            self.cuda.connect(device.index)
 
     def start_coalescing(self, device: torch.device) -> None:
-        self._batch = []
+        if device.type == "cuda" and self.cuda is not None:
+            self.cuda.start_coalescing()
+        else:
+            self._batch = []
 
     def end_coalescing(self, device: torch.device) -> Any:
         """One Work for all that was started since `start_coalescing`."""
+        if device.type == "cuda" and self.cuda is not None:
+            return self.cuda.end_coalescing()
         batch, self._batch = self._batch or [], None
         parts = [part for work in batch for part in work.parts]
         return Work(parts, [output for work in batch for output in work.outputs])
@@ -83,4 +104,8 @@ class Router:
         self.engine.abort("abort() was called")
 
     def close(self) -> None:
-        self.engine.close()
+        try:
+            if self.cuda is not None:
+                self.cuda.close()
+        finally:
+            self.engine.close()

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, Ordering::AcqRel};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use ringlet_call::{Call, Device, Kind, Seat};
+use ringlet_call::{Call, Device, Seat};
 use ringlet_work::{Deadline, Error, Interrupt, Rank, Result, TICK, UNINTERRUPTED};
 
 pub(crate) use self::ledger::Ledger;
@@ -216,10 +216,10 @@ impl Group {
         self.fail(self.membership.aborted(why));
     }
 
-    /// For another engine that waits for `ranks` in a call of `kind`: asked about once a
-    /// [`TICK`], it tells when some are gone.
-    pub fn lost_among(&self, ranks: &[Rank], kind: Kind) -> Option<Error> {
-        self.suspicion.lock().check(&self.membership, ranks, kind.name(), None).err()
+    /// For another engine that waits for `ranks`: asked about once a [`TICK`], it tells when some
+    /// have died. One that has left the group is taken to have done its part.
+    pub fn lost_among(&self, ranks: &[Rank]) -> Option<Error> {
+        self.suspicion.lock().check(&self.membership, ranks, "a call", Some(0)).err()
     }
 
     /// What the group is doing and has done. It does not communicate.
