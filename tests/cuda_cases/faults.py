@@ -1,0 +1,143 @@
+"""Faults: the GPU is set free, the process lives, and the error names the rank."""
+
+import os
+import signal
+import threading
+import time
+
+import pytest
+import ringlet
+import torch
+import torch.distributed as dist
+from torch.distributed import ReduceOp
+
+from .streams import warm_up
+
+
+def next_call_raises(rig, error):
+    """The stream drains, and a later call raises `error`."""
+    with pytest.raises(error) as caught:  # noqa: PT012
+        rig.synchronize()
+        dist.barrier(device_ids=[rig.device.index])
+    return caught.value
+
+
+def soon(action):
+    threading.Timer(0.2, action).start()
+
+
+def stay_until_rank_0_is_done(rig):
+    """Without a word to the group, which is broken by then."""
+    rig.store.set("done", "") if rig.rank == 0 else rig.store.wait(["done"])
+
+
+@pytest.mark.parametrize(
+    "odd_call",
+    [
+        lambda rig: dist.all_reduce(rig.put(torch.ones(9))),
+        lambda rig: dist.all_reduce(rig.put(torch.ones(8, dtype=torch.int32))),
+        lambda rig: dist.all_reduce(rig.put(torch.ones(8)), ReduceOp.MAX),
+        lambda rig: dist.broadcast(rig.put(torch.ones(8)), 0),
+    ],
+    ids=["count", "type", "op", "kind"],
+)
+def test_a_mismatch_is_reported_at_the_next_call(on_gpus, odd_call):
+    @on_gpus(3)
+    def _(rig):
+        warm_up(rig, 8)
+        with pytest.raises(ringlet.MismatchError, match=r"rank 2 called") as caught:  # noqa: PT012
+            odd_call(rig) if rig.rank == 2 else dist.all_reduce(rig.put(torch.ones(8)))
+            rig.synchronize()
+            dist.barrier(device_ids=[rig.device.index])
+        assert list(caught.value.ranks) == [2]
+        with pytest.raises(ringlet.MismatchError):
+            dist.all_reduce(torch.ones(1))
+
+
+def test_a_message_of_the_wrong_size_names_both(on_gpus):
+    @on_gpus(2)
+    def _(rig):
+        with pytest.raises(ringlet.MismatchError, match=r"(?s)sends 4 .*expects 5 "):  # noqa: PT012
+            (dist.send, dist.recv)[rig.rank](rig.put(torch.ones(4 + rig.rank)), 1 - rig.rank)
+            rig.synchronize()
+            dist.recv(torch.ones(1), 1 - rig.rank)
+
+
+@pytest.mark.parametrize("made_the_call", [False, True])
+def test_a_killed_rank_is_named(on_gpus, made_the_call):
+    @on_gpus(3, killed=[1])
+    def _(rig):
+        warm_up(rig)
+        tensor = rig.put(torch.ones(4))
+        if rig.rank == 1:
+            with rig.held():
+                if made_the_call:
+                    dist.all_reduce(tensor)
+                dist.barrier()
+                time.sleep(0.1)
+                os.kill(os.getpid(), signal.SIGKILL)
+        work = dist.all_reduce(tensor, async_op=True)
+        work.wait()
+        dist.barrier()
+        assert list(next_call_raises(rig, ringlet.PeerLostError).ranks) == [1]
+        assert work.is_completed()
+        assert not work.is_success()
+        assert isinstance(work.exception(), ringlet.PeerLostError)
+        with pytest.raises(RuntimeError, match="lost rank 1"):
+            work.get_future().wait()
+
+
+@pytest.mark.parametrize("stage", ["no communicator", "not connected", "connected", "message"])
+def test_a_rank_that_never_calls_is_named(on_gpus, stage):
+    @on_gpus(2, bound=stage == "not connected")
+    def _(rig):
+        tensor = rig.put(torch.ones(4))
+        if stage == "connected":
+            warm_up(rig)
+        if rig.rank == 0:
+            rig.set_timeout(0.4)
+            with pytest.raises(ringlet.PeerTimeoutError) as caught:  # noqa: PT012
+                dist.recv(tensor, 1) if stage == "message" else dist.all_reduce(tensor)
+                rig.synchronize()
+                dist.all_reduce(tensor)
+            assert list(caught.value.ranks) == [1]
+            assert ("recv" if stage == "message" else "all_reduce") in str(caught.value)
+        stay_until_rank_0_is_done(rig)
+
+
+def test_a_gpu_that_never_gets_there_times_out(on_gpus):
+    @on_gpus(2)
+    def _(rig):
+        warm_up(rig)
+        tensor = rig.put(torch.ones(4))
+        if rig.rank == 1:
+            with rig.held():
+                dist.all_reduce(tensor)
+                dist.barrier()
+                stay_until_rank_0_is_done(rig)
+            return
+        dist.barrier()
+        rig.set_timeout(0.4)
+        dist.all_reduce(tensor)
+        assert "GPU has not finished" in str(next_call_raises(rig, ringlet.PeerTimeoutError))
+        stay_until_rank_0_is_done(rig)
+
+
+@pytest.mark.parametrize("stage", ["no communicator", "not connected", "connected"])
+@pytest.mark.parametrize("how", ["ctrl-c", "abort"])
+def test_any_wait_can_be_ended(on_gpus, stage, how):
+    @on_gpus(2, bound=stage == "not connected")
+    def _(rig):
+        if stage == "connected":
+            dist.barrier(device_ids=[rig.device.index])
+        if rig.rank == 0:
+            rig.put(torch.ones(1))
+            stop = {
+                "ctrl-c": lambda: os.kill(os.getpid(), signal.SIGINT),
+                "abort": dist.group.WORLD.abort,
+            }
+            soon(stop[how])
+            with pytest.raises(KeyboardInterrupt if how == "ctrl-c" else ringlet.AbortedError):
+                dist.barrier(device_ids=[rig.device.index])
+            next_call_raises(rig, ringlet.AbortedError)
+        stay_until_rank_0_is_done(rig)
