@@ -88,6 +88,9 @@ export! { Driver:
     fn cuCtxGetCurrent(context: *mut CUcontext) {
         give(context, CONTEXTS.with_borrow(|stack| stack.last().map_or(ptr::null_mut(), |&top| context_of(top))))
     }
+    fn cuCtxGetDevice(device: *mut CUdevice) {
+        give(device, CONTEXTS.with_borrow(|stack| stack.last().copied()).ok_or(INVALID_CONTEXT)?)
+    }
     fn cuCtxPushCurrent_v2(context: CUcontext) {
         let device = (0..DEVICES).find(|&device| context_of(device) == context);
         device.map(|device| CONTEXTS.with_borrow_mut(|stack| stack.push(device))).ok_or(INVALID_CONTEXT)

@@ -1,6 +1,7 @@
 //! A group's engine for one GPU, and the handle of what it has enqueued.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -34,8 +35,8 @@ pub struct Launch {
 
 type Slot = Mutex<Option<Arc<Lane>>>;
 
-/// Runs one rank's calls on CUDA memory, for one group. Dropping it without [`Engine::close`]
-/// aborts what is unfinished.
+/// Runs one rank's calls on CUDA memory, for one group. If it is dropped without
+/// [`Engine::close`], its calls go on, and the watchdog closes it after the last.
 pub struct Engine {
     dog: Arc<Watchdog>,
     whole_group: Slot,
@@ -165,6 +166,12 @@ impl Engine {
         Ok(slot.insert(dog.adopt(lane)?).clone())
     }
 
+    /// Makes later work on `then` wait for all that is on `first` now.
+    pub fn chain(&self, first: Stream, then: Stream) -> Result<()> {
+        let _inside = self.enter()?;
+        self.dog.gpu.record(first)?.hold_back(then)
+    }
+
     /// Lets unfinished calls end, aborts those that do not, and frees the communicators.
     ///
     /// A call returns before the GPU has run it, so if `results_matter`, one that a stream waits
@@ -184,9 +191,7 @@ impl Engine {
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        if self.dog.gpu.libraries.check_process().is_ok() {
-            self.dog.close();
-        }
+        self.dog.orphaned.store(true, Ordering::Release);
     }
 }
 

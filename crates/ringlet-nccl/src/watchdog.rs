@@ -113,12 +113,14 @@ pub(crate) struct Watchdog {
     /// The threads that free the communicators.
     reapers: Mutex<Vec<JoinHandle<()>>>,
     launched: AtomicBool,
+    /// The engine is gone, so no more calls will come.
+    pub(crate) orphaned: AtomicBool,
 }
 
 impl Watchdog {
     pub(crate) fn start(gpu: &'static Gpu, peers: Box<dyn Peers>) -> Result<Arc<Self>> {
-        let (lanes, ended, reapers, launched) = Default::default();
-        let dog = Arc::new(Self { gpu, peers, lanes, ended, reapers, launched });
+        let (lanes, ended, reapers, launched, orphaned) = Default::default();
+        let dog = Arc::new(Self { gpu, peers, lanes, ended, reapers, launched, orphaned });
         let patrol = dog.clone();
         thread::Builder::new()
             .name("ringlet-watchdog".to_owned())
@@ -130,7 +132,12 @@ impl Watchdog {
     fn patrol(&self) {
         let mut quiet = Deadline::after(Duration::ZERO);
         while self.ended.get().is_none() {
-            if self.sweep() | self.launched.swap(false, Ordering::Relaxed) {
+            let orphaned = self.orphaned.load(Ordering::Acquire);
+            let busy = self.sweep();
+            if orphaned && !busy {
+                return self.close();
+            }
+            if self.launched.swap(false, Ordering::Relaxed) || busy {
                 quiet = Deadline::after(Duration::from_secs(1));
             }
             thread::sleep(if quiet.expired() { TICK } else { BUSY_TICK });

@@ -83,6 +83,11 @@ impl CudaLibraries {
         front.wait(py, |_| unsafe { Libraries::load(&Search { driver, nccl }) }).map(Self)
     }
 
+    /// The ordinal of this thread's GPU.
+    fn current_gpu(&self) -> i32 {
+        self.0.current_device()
+    }
+
     /// The ordinal of the GPU whose memory holds `address`, if any does.
     fn gpu_of(&self, address: usize) -> Option<i32> {
         self.0.device_of(address)
@@ -157,6 +162,11 @@ impl CudaEngine {
     ) -> PyResult<CudaWork> {
         let pending = self.enqueue(calls, stream, true, timeout)?;
         Ok(CudaWork { pending, front: self.front.clone_ref(calls.py()) })
+    }
+
+    /// Makes later work on the stream `then` wait for all that is on `first` now.
+    fn chain(&self, py: Python<'_>, first: usize, then: usize) -> PyResult<()> {
+        self.front.get().wait(py, |_| self.engine.chain(stream(first), stream(then)))
     }
 
     /// Must come before the group's own `close`.

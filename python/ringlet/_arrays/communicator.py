@@ -9,8 +9,8 @@ from types import TracebackType
 from typing import Any, Literal, Self, TypeAlias, overload
 
 from ringlet import _core, _lifetime
+from ringlet._arrays.cuda import CudaSide, Stream
 from ringlet._arrays.work import Work
-from ringlet._errors import make_error
 from ringlet._options import Options, make_charter
 
 Array: TypeAlias = Any
@@ -18,8 +18,6 @@ Array: TypeAlias = Any
 Parts: TypeAlias = Any
 """A share for each rank: one array to cut evenly, a list of arrays, or `(array, rows_of_each)`."""
 Op: TypeAlias = Literal["sum", "avg", "product", "min", "max", "band", "bor", "bxor"]
-
-FRONT = _core.Front(make_error)
 
 _ALL_REDUCE = _core.Form("all_reduce", output="array")
 _REDUCE = _core.Form("reduce", output="array", peer="root")
@@ -47,6 +45,9 @@ class Communicator:
 
     All ranks make the same collective calls in the same order. A call blocks until it has ended;
     with `async_op=True` it returns a `Work` at once. Leaving a `with` block closes the group.
+
+    A call on CUDA arrays is enqueued on their library's current stream, or on `stream`, and the
+    host does not wait for it.
     """
 
     __module__ = "ringlet"
@@ -55,18 +56,19 @@ class Communicator:
         self._engine = engine
         self._options = options
         self._splits = 0
-        _lifetime.close_at_exit(engine)
+        self._cuda = CudaSide(engine)
+        _lifetime.close_at_exit(self)
 
     def _with_engine(self, engine: _core.Group) -> Self:
         return type(self)(engine, self._options)
 
-    def _submit(self, call: _core.Call, async_op: bool) -> Work | None:
+    def _submit(
+        self, call: _core.Call, async_op: bool, stream: Stream = None, *operands: Parts
+    ) -> Work | None:
         """Take a call that is asynchronous, or not on the CPU."""
-        work = Work(self._engine.start([call]))
-        if async_op:
-            return work
-        work.wait()
-        return None
+        if call.gpu is not None:
+            return self._cuda.submit(call, call.gpu, operands, stream, async_op)
+        return Work(self._engine.start([call]))
 
     def __repr__(self) -> str:
         return f"<ringlet.Communicator {self._engine.name!r}, rank {self.rank} of {self.size}>"
@@ -94,129 +96,244 @@ class Communicator:
 
     @overload
     def all_reduce(
-        self, array: Array, op: Op = "sum", *, async_op: Literal[False] = False
+        self,
+        array: Array,
+        op: Op = "sum",
+        *,
+        async_op: Literal[False] = False,
+        stream: Stream = None,
     ) -> None: ...
     @overload
-    def all_reduce(self, array: Array, op: Op = "sum", *, async_op: Literal[True]) -> Work: ...
-    def all_reduce(self, array: Array, op: Op = "sum", *, async_op: bool = False) -> Work | None:
+    def all_reduce(
+        self, array: Array, op: Op = "sum", *, async_op: Literal[True], stream: Stream = None
+    ) -> Work: ...
+    def all_reduce(
+        self, array: Array, op: Op = "sum", *, async_op: bool = False, stream: Stream = None
+    ) -> Work | None:
         """Replace `array` on every rank by the reduction of all ranks'."""
         call = self._engine.describe(_ALL_REDUCE, array, None, _OPS[op])
         if async_op or call.gpu is not None:
-            return self._submit(call, async_op)
+            return self._submit(call, async_op, stream, array)
         return self._engine.run(call)
 
     @overload
     def reduce(
-        self, array: Array, root: int, op: Op = "sum", *, async_op: Literal[False] = False
+        self,
+        array: Array,
+        root: int,
+        op: Op = "sum",
+        *,
+        async_op: Literal[False] = False,
+        stream: Stream = None,
     ) -> None: ...
     @overload
     def reduce(
-        self, array: Array, root: int, op: Op = "sum", *, async_op: Literal[True]
+        self,
+        array: Array,
+        root: int,
+        op: Op = "sum",
+        *,
+        async_op: Literal[True],
+        stream: Stream = None,
     ) -> Work: ...
     def reduce(
-        self, array: Array, root: int, op: Op = "sum", *, async_op: bool = False
+        self,
+        array: Array,
+        root: int,
+        op: Op = "sum",
+        *,
+        async_op: bool = False,
+        stream: Stream = None,
     ) -> Work | None:
         """Replace `array` on `root` by the reduction of all ranks'. The others' are only read."""
         call = self._engine.describe(_REDUCE, array, None, _OPS[op], None, root)
         if async_op or call.gpu is not None:
-            return self._submit(call, async_op)
+            return self._submit(call, async_op, stream, array)
         return self._engine.run(call)
 
     @overload
-    def broadcast(self, array: Array, root: int, *, async_op: Literal[False] = False) -> None: ...
+    def broadcast(
+        self, array: Array, root: int, *, async_op: Literal[False] = False, stream: Stream = None
+    ) -> None: ...
     @overload
-    def broadcast(self, array: Array, root: int, *, async_op: Literal[True]) -> Work: ...
-    def broadcast(self, array: Array, root: int, *, async_op: bool = False) -> Work | None:
+    def broadcast(
+        self, array: Array, root: int, *, async_op: Literal[True], stream: Stream = None
+    ) -> Work: ...
+    def broadcast(
+        self, array: Array, root: int, *, async_op: bool = False, stream: Stream = None
+    ) -> Work | None:
         """Copy `array` from `root` to every rank."""
         call = self._engine.describe(_BROADCAST, array, None, 0, None, root)
         if async_op or call.gpu is not None:
-            return self._submit(call, async_op)
+            return self._submit(call, async_op, stream, array)
         return self._engine.run(call)
 
     @overload
-    def all_gather(self, out: Parts, part: Array, *, async_op: Literal[False] = False) -> None: ...
+    def all_gather(
+        self, out: Parts, part: Array, *, async_op: Literal[False] = False, stream: Stream = None
+    ) -> None: ...
     @overload
-    def all_gather(self, out: Parts, part: Array, *, async_op: Literal[True]) -> Work: ...
-    def all_gather(self, out: Parts, part: Array, *, async_op: bool = False) -> Work | None:
+    def all_gather(
+        self, out: Parts, part: Array, *, async_op: Literal[True], stream: Stream = None
+    ) -> Work: ...
+    def all_gather(
+        self, out: Parts, part: Array, *, async_op: bool = False, stream: Stream = None
+    ) -> Work | None:
         """Fill `out` on every rank with each rank's `part`, in rank order."""
         call = self._engine.describe(_ALL_GATHER, out, part)
         if async_op or call.gpu is not None:
-            return self._submit(call, async_op)
+            return self._submit(call, async_op, stream, out, part)
         return self._engine.run(call)
 
     @overload
     def reduce_scatter(
-        self, part: Array, whole: Parts, op: Op = "sum", *, async_op: Literal[False] = False
+        self,
+        part: Array,
+        whole: Parts,
+        op: Op = "sum",
+        *,
+        async_op: Literal[False] = False,
+        stream: Stream = None,
     ) -> None: ...
     @overload
     def reduce_scatter(
-        self, part: Array, whole: Parts, op: Op = "sum", *, async_op: Literal[True]
+        self,
+        part: Array,
+        whole: Parts,
+        op: Op = "sum",
+        *,
+        async_op: Literal[True],
+        stream: Stream = None,
     ) -> Work: ...
     def reduce_scatter(
-        self, part: Array, whole: Parts, op: Op = "sum", *, async_op: bool = False
+        self,
+        part: Array,
+        whole: Parts,
+        op: Op = "sum",
+        *,
+        async_op: bool = False,
+        stream: Stream = None,
     ) -> Work | None:
         """Reduce `whole` over the ranks, and leave this rank's share of the result in `part`."""
         call = self._engine.describe(_REDUCE_SCATTER, part, whole, _OPS[op])
         if async_op or call.gpu is not None:
-            return self._submit(call, async_op)
+            return self._submit(call, async_op, stream, part, whole)
         return self._engine.run(call)
 
     @overload
-    def all_to_all(self, out: Parts, whole: Parts, *, async_op: Literal[False] = False) -> None: ...
+    def all_to_all(
+        self, out: Parts, whole: Parts, *, async_op: Literal[False] = False, stream: Stream = None
+    ) -> None: ...
     @overload
-    def all_to_all(self, out: Parts, whole: Parts, *, async_op: Literal[True]) -> Work: ...
-    def all_to_all(self, out: Parts, whole: Parts, *, async_op: bool = False) -> Work | None:
+    def all_to_all(
+        self, out: Parts, whole: Parts, *, async_op: Literal[True], stream: Stream = None
+    ) -> Work: ...
+    def all_to_all(
+        self, out: Parts, whole: Parts, *, async_op: bool = False, stream: Stream = None
+    ) -> Work | None:
         """Send share `r` of `whole` to rank `r`, and fill share `r` of `out` from rank `r`."""
         call = self._engine.describe(_ALL_TO_ALL, out, whole)
         if async_op or call.gpu is not None:
-            return self._submit(call, async_op)
+            return self._submit(call, async_op, stream, out, whole)
         return self._engine.run(call)
 
     @overload
     def gather(
-        self, out: Parts | None, part: Array, root: int, *, async_op: Literal[False] = False
+        self,
+        out: Parts | None,
+        part: Array,
+        root: int,
+        *,
+        async_op: Literal[False] = False,
+        stream: Stream = None,
     ) -> None: ...
     @overload
     def gather(
-        self, out: Parts | None, part: Array, root: int, *, async_op: Literal[True]
+        self,
+        out: Parts | None,
+        part: Array,
+        root: int,
+        *,
+        async_op: Literal[True],
+        stream: Stream = None,
     ) -> Work: ...
     def gather(
-        self, out: Parts | None, part: Array, root: int, *, async_op: bool = False
+        self,
+        out: Parts | None,
+        part: Array,
+        root: int,
+        *,
+        async_op: bool = False,
+        stream: Stream = None,
     ) -> Work | None:
         """Fill `out` on `root` with each rank's `part`. The others may pass None for `out`."""
         call = self._engine.describe(_GATHER, out, part, 0, None, root)
         if async_op or call.gpu is not None:
-            return self._submit(call, async_op)
+            return self._submit(call, async_op, stream, out, part)
         return self._engine.run(call)
 
     @overload
     def scatter(
-        self, part: Array, whole: Parts | None, root: int, *, async_op: Literal[False] = False
+        self,
+        part: Array,
+        whole: Parts | None,
+        root: int,
+        *,
+        async_op: Literal[False] = False,
+        stream: Stream = None,
     ) -> None: ...
     @overload
     def scatter(
-        self, part: Array, whole: Parts | None, root: int, *, async_op: Literal[True]
+        self,
+        part: Array,
+        whole: Parts | None,
+        root: int,
+        *,
+        async_op: Literal[True],
+        stream: Stream = None,
     ) -> Work: ...
     def scatter(
-        self, part: Array, whole: Parts | None, root: int, *, async_op: bool = False
+        self,
+        part: Array,
+        whole: Parts | None,
+        root: int,
+        *,
+        async_op: bool = False,
+        stream: Stream = None,
     ) -> Work | None:
         """Fill each rank's `part` with its share of `root`'s `whole`. The others may pass None."""
         call = self._engine.describe(_SCATTER, part, whole, 0, None, root)
         if async_op or call.gpu is not None:
-            return self._submit(call, async_op)
+            return self._submit(call, async_op, stream, part, whole)
         return self._engine.run(call)
 
     @overload
     def send(
-        self, array: Array, dst: int, tag: int = 0, *, async_op: Literal[False] = False
+        self,
+        array: Array,
+        dst: int,
+        tag: int = 0,
+        *,
+        async_op: Literal[False] = False,
+        stream: Stream = None,
     ) -> None: ...
     @overload
-    def send(self, array: Array, dst: int, tag: int = 0, *, async_op: Literal[True]) -> Work: ...
-    def send(self, array: Array, dst: int, tag: int = 0, *, async_op: bool = False) -> Work | None:
+    def send(
+        self,
+        array: Array,
+        dst: int,
+        tag: int = 0,
+        *,
+        async_op: Literal[True],
+        stream: Stream = None,
+    ) -> Work: ...
+    def send(
+        self, array: Array, dst: int, tag: int = 0, *, async_op: bool = False, stream: Stream = None
+    ) -> Work | None:
         """Send `array` to rank `dst`. Messages with one tag arrive in order."""
         call = self._engine.describe(_SEND, None, array, 0, None, dst, tag)
         if async_op or call.gpu is not None:
-            return self._submit(call, async_op)
+            return self._submit(call, async_op, stream, array)
         return self._engine.run(call)
 
     @overload
@@ -227,19 +344,33 @@ class Communicator:
         tag: int = 0,
         *,
         async_op: Literal[False] = False,
+        stream: Stream = None,
     ) -> int: ...
     @overload
     def recv(
-        self, array: Array, src: int | None = None, tag: int = 0, *, async_op: Literal[True]
+        self,
+        array: Array,
+        src: int | None = None,
+        tag: int = 0,
+        *,
+        async_op: Literal[True],
+        stream: Stream = None,
     ) -> Work: ...
     def recv(
-        self, array: Array, src: int | None = None, tag: int = 0, *, async_op: bool = False
+        self,
+        array: Array,
+        src: int | None = None,
+        tag: int = 0,
+        *,
+        async_op: bool = False,
+        stream: Stream = None,
     ) -> Work | int:
         """Fill `array` from rank `src`, or from any if that is None. Returns the sender."""
         call = self._engine.describe(_RECV, array, None, 0, None, src, tag)
-        if async_op or src is None or call.gpu is not None:
-            work = self._submit(call, True)
-            assert work is not None
+        if call.gpu is not None:
+            return self._cuda.submit(call, call.gpu, (array,), stream, async_op, src) or src or 0
+        if async_op or src is None:
+            work = Work(self._engine.start([call]))
             return work if async_op else work.source_rank()
         self._engine.run(call)
         return src
@@ -284,4 +415,7 @@ class Communicator:
 
     def close(self) -> None:
         """Let pending calls and sends end, for a bounded time, and leave the group."""
-        self._engine.close()
+        try:
+            self._cuda.close()
+        finally:
+            self._engine.close()

@@ -4,7 +4,8 @@ from datetime import timedelta
 
 from ringlet import _core
 from ringlet._arrays import launchers
-from ringlet._arrays.communicator import FRONT, Communicator
+from ringlet._arrays.communicator import Communicator
+from ringlet._arrays.cuda import FRONT
 from ringlet._errors import PeerTimeoutError
 from ringlet._options import Options, make_charter
 from ringlet._store import hosting

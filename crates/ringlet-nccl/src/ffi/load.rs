@@ -65,6 +65,14 @@ impl Libraries {
         Err(Error::System(message.to_owned()))
     }
 
+    /// The ordinal of this thread's GPU; as in CUDA's runtime, 0 if it has chosen none.
+    pub fn current_device(&self) -> i32 {
+        let mut device = 0;
+        // SAFETY: `device` is an int to write. It is left alone on failure.
+        unsafe { (self.driver.cuCtxGetDevice)(&mut device) };
+        device
+    }
+
     /// The ordinal of the GPU whose memory holds `address`, if any does.
     pub fn device_of(&self, address: usize) -> Option<i32> {
         let mut ordinal = 0i32;

@@ -98,11 +98,20 @@ impl Exchange {
 }
 
 /// Returns the capsule as the owner. It is never consumed, so it frees the tensor when it goes.
-pub(super) fn import(array: &Bound<'_, PyAny>) -> PyResult<(Description, Py<PyAny>)> {
+pub(super) fn import(
+    array: &Bound<'_, PyAny>,
+    unordered: bool,
+) -> PyResult<(Description, Py<PyAny>)> {
     let py = array.py();
     let keywords = [("max_version", (MAJOR_VERSION, 0))].into_py_dict(py)?;
+    if unordered {
+        keywords.set_item("stream", -1)?;
+    }
     let capsule = match array.call_method("__dlpack__", (), Some(&keywords)) {
-        Err(error) if error.is_instance_of::<PyTypeError>(py) => array.call_method0("__dlpack__"),
+        Err(error) if error.is_instance_of::<PyTypeError>(py) => {
+            keywords.del_item("max_version")?;
+            array.call_method("__dlpack__", (), Some(&keywords))
+        }
         capsule => capsule,
     };
     let capsule = capsule?.cast_into::<PyCapsule>()?;

@@ -104,7 +104,11 @@ enum Route {
     Protocol {
         pinned: bool,
     },
-    Capsule,
+    /// `on_own_stream`: the front end knows the stream that the array is used on, so the export
+    /// need not make the default stream wait for it.
+    Capsule {
+        on_own_stream: bool,
+    },
 }
 
 fn route_for(array: &Bound<'_, PyAny>) -> PyResult<Route> {
@@ -122,7 +126,10 @@ fn route_for(array: &Bound<'_, PyAny>) -> PyResult<Route> {
     } else if protocol::is_offered_by(array) && !kind.hasattr("__cuda_array_interface__")? {
         Route::Protocol { pinned: kind.fully_qualified_name()? == "numpy.ndarray" }
     } else if kind.hasattr("__dlpack__")? {
-        Route::Capsule
+        let is_cupy = |base: Bound<'_, PyAny>| base.getattr("__module__")?.eq("cupy");
+        Route::Capsule {
+            on_own_stream: kind.mro().iter().any(|base| is_cupy(base).unwrap_or(false)),
+        }
     } else {
         let complaint = format!("a {} offers neither the buffer protocol nor DLPack", kind.name()?);
         return Err(PyTypeError::new_err(complaint));
@@ -143,7 +150,7 @@ pub(crate) fn buffer_of(array: &Bound<'_, PyAny>) -> PyResult<Buffer> {
         }
         Route::Exchange(exchange) => (exchange.describe(array)?, array.clone().unbind()),
         Route::Protocol { pinned } => protocol::describe(array, pinned)?,
-        Route::Capsule => dlpack::import(array)?,
+        Route::Capsule { on_own_stream } => dlpack::import(array, on_own_stream)?,
     };
     // SAFETY: each route returns the object that keeps its memory alive. Dropping that needs no
     // GIL: PyO3 defers it until a thread has one.

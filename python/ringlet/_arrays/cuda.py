@@ -1,0 +1,158 @@
+"""CUDA arrays in a `Communicator`: where they lie, and which streams use them.
+
+An array's *home* is the stream that its library works on. A call runs on the first array's home,
+or on the stream that it is given, and the other homes are ordered around it.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any, TypeAlias
+
+from ringlet import _core, _cuda
+from ringlet._arrays.work import Work
+from ringlet._errors import make_error
+
+Stream: TypeAlias = Any
+"""A CUDA stream of CuPy, of torch or with `__cuda_stream__`, or a `CUstream` as an integer."""
+
+_Home: TypeAlias = Callable[[], int]
+_DEFAULT_STREAM = 0
+_KINDS = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
+
+
+def _view_of(array: Any) -> _core.View | None:
+    """For an array that has only `__cuda_array_interface__`."""
+    interface = getattr(array, "__cuda_array_interface__", None)
+    if interface is None:
+        return None
+    order, kind, size = interface["typestr"][0], interface["typestr"][1], interface["typestr"][2:]
+    if interface.get("mask") is not None:
+        raise TypeError("it has a mask, which would not travel; pass its data and its mask apart")
+    if kind == "O":
+        raise TypeError("it has an object dtype, whose pointers mean nothing to another rank")
+    itemsize, shape = int(size.partition("[")[0]), interface["shape"]
+    if order == ">" and itemsize > 1:
+        raise TypeError("it has a foreign byte order; convert it")
+    address, read_only = interface["data"]
+    loaded = _cuda.libraries(FRONT)
+    # An empty array need have no address, and so does not say where it is.
+    gpu = loaded.current_gpu() if 0 in shape else loaded.gpu_of(address)
+    if gpu is None:
+        raise ValueError(f"its address, {address:#x}, is not in the memory of a GPU")
+    return _core.View(
+        array,
+        address=address,
+        dtype=f"{_KINDS[kind]}{8 * itemsize}" if kind in _KINDS else kind.replace("b", "bool"),
+        itemsize=itemsize,
+        shape=shape,
+        strides=interface.get("strides") or _contiguous_strides(shape, itemsize),
+        gpu=gpu,
+        writable=not read_only,
+    )
+
+
+FRONT = _core.Front(make_error, _view_of)
+
+
+def _contiguous_strides(shape: tuple[int, ...], itemsize: int) -> list[int]:
+    strides = [itemsize] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * shape[axis]
+    return strides
+
+
+def _handle_of(stream: Stream) -> int:
+    if hasattr(stream, "__cuda_stream__"):
+        protocol = stream.__cuda_stream__
+        stream = (protocol() if callable(protocol) else protocol)[1]
+    handle = getattr(stream, "ptr", getattr(stream, "cuda_stream", stream))
+    if type(handle) is not int or handle < 0:
+        raise TypeError(f"`stream` is {stream!r}, but must be a CUDA stream or its handle")
+    return handle
+
+
+def _arrays_in(operands: Any) -> Iterator[Any]:
+    for operand in operands:
+        if isinstance(operand, list):
+            yield from operand
+        elif operand is not None:
+            yield operand[0] if isinstance(operand, tuple) else operand
+
+
+def _current_stream_of(array: Any, gpu: int) -> _Home | None:
+    """For the libraries that have a current stream, which may change before `wait()`."""
+    cupy, torch = sys.modules.get("cupy"), sys.modules.get("torch")
+    if cupy is not None and isinstance(array, cupy.ndarray):
+        return lambda: int(cupy.cuda.get_current_stream(gpu).ptr)
+    if torch is not None and isinstance(array, torch.Tensor):
+        return lambda: int(torch.cuda.current_stream(gpu).cuda_stream)
+    return None
+
+
+def _promised_stream(array: Any) -> int:
+    """Where the array's protocol says that it is ready."""
+    if hasattr(array, "__dlpack__"):
+        return _DEFAULT_STREAM
+    return getattr(array, "__cuda_array_interface__", {}).get("stream") or _DEFAULT_STREAM
+
+
+class CudaWork(Work):
+    def __init__(self, work: Any, homes: list[_Home], source: int | None) -> None:
+        super().__init__(work)
+        self._homes = homes
+        self._source = source
+
+    def wait(self, timeout: float | timedelta | None = None) -> None:
+        """Make the arrays' streams wait. Only a `timeout` makes the host wait too."""
+        work: Any = self._work
+        if timeout is not None:
+            super().wait(timeout)
+        for stream in {home() for home in self._homes}:
+            work.order_before(stream)
+
+    def source_rank(self) -> int:
+        self.wait()
+        if self._source is None:
+            raise ValueError("only a receive has a source rank")
+        return self._source
+
+
+class CudaSide(_cuda.LazyEngine):
+    def __init__(self, group: _core.Group) -> None:
+        # Nothing is known of the allocators, so arrays are held until the GPU is done with them.
+        super().__init__(group, FRONT, stream_ordered=False)
+
+    def submit(
+        self,
+        call: _core.Call,
+        gpu: int,
+        operands: tuple[Any, ...],
+        stream: Stream,
+        async_op: bool,
+        source: int | None = None,
+    ) -> Work | None:
+        given = None if stream is None else _handle_of(stream)
+        # The stream object is kept, so that its handle is still good at `wait()`.
+        homes: list[_Home] = [] if stream is None else [lambda: _handle_of(stream)]
+        ready_on: list[int] = []
+        for array in _arrays_in(operands):
+            current = _current_stream_of(array, gpu)
+            if current is None:
+                ready_on.append(promised := _promised_stream(array))
+                homes.append(promised.__int__)
+            elif given is None:
+                ready_on.append(current())
+                homes.append(current)
+        first = ready_on[0] if given is None else given
+        others = set(ready_on) - {first}
+
+        engine = self.made or self.on(gpu)
+        for other in others:
+            engine.chain(other, first)
+        if async_op:
+            return CudaWork(engine.start(call, first), homes, source)
+        engine.run(call, first)
+        for other in others:
+            engine.chain(first, other)
+        return None
