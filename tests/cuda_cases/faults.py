@@ -87,6 +87,21 @@ def test_a_killed_rank_is_named(on_gpus, made_the_call):
             work.get_future().wait()
 
 
+def test_the_survivors_carry_on(on_gpus):
+    @on_gpus(3, killed=[2])
+    def _(rig):
+        warm_up(rig)
+        dist.barrier(device_ids=[rig.device.index])
+        dist.barrier()
+        if rig.rank == 2:
+            time.sleep(0.1)
+            os.kill(os.getpid(), signal.SIGKILL)
+        next_call_raises(rig, ringlet.PeerLostError)
+        tensor = rig.put(torch.ones(4))
+        dist.all_reduce(tensor, group=ringlet.shrink())
+        assert rig.get(tensor).tolist() == [2.0] * 4
+
+
 @pytest.mark.parametrize("stage", ["no communicator", "not connected", "connected", "message"])
 def test_a_rank_that_never_calls_is_named(on_gpus, stage):
     @on_gpus(2, bound=stage == "not connected")

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import socket
 import tempfile
 import threading
 import weakref
@@ -11,6 +12,7 @@ from ctypes import byref, c_size_t, c_uint64, c_void_p
 from datetime import timedelta
 from types import SimpleNamespace
 
+import ringlet
 import torch
 import torch.distributed as dist
 from harness import run_processes
@@ -32,6 +34,16 @@ class Rig:
 
     def get(self, tensor):
         return like(tensor, self.download(tensor.untyped_storage())).resolve_conj().resolve_neg()
+
+    def connect(self):
+        """A `Communicator` of the same ranks."""
+        if self.rank == 0:
+            with socket.create_server(("127.0.0.1", 0)) as probe:
+                self.store.set("address", f"127.0.0.1:{probe.getsockname()[1]}")
+        address = self.store.get("address").decode()
+        return ringlet.connect(
+            rank=self.rank, size=self.size, address=address, timeout=self.patience
+        )
 
     def set_timeout(self, seconds):
         dist.group.WORLD.set_timeout(timedelta(seconds=seconds))

@@ -163,6 +163,7 @@ def test_graph_capture(on_gpus):
             step()
             earlier.is_completed()
             time.sleep(0.05)
+        earlier.wait()
         for seed in [10, 20]:
             rig.copy(source, rig.put(data(seed + rig.rank, 4)))
             graph.replay()
