@@ -32,7 +32,9 @@ class Group(compat.GroupBase):  # type: ignore[misc]
         others: Any = None,
         other_types: dict[str, Any] | None = None,
     ) -> None:
-        super().__init__(store, router.engine.rank, router.engine.size)
+        seat = router.engine.rank, router.engine.size
+        # torch 2.11 cannot construct a subclass with a store.
+        super().__init__(*((store, *seat) if compat.HAS_PYTHON_BACKEND else seat))
         self._router = router
         self._store = store
         self._others = others
@@ -64,6 +66,9 @@ class Group(compat.GroupBase):  # type: ignore[misc]
         @property
         def _device_types(self) -> list[torch.device]:
             return [torch.device(device) for device in (*self._backends, *self._other_types)]
+
+        def get_group_store(self) -> dist.Store:
+            return self._store
 
         def setGroupName(self, name: str) -> None:
             self._name = name
