@@ -101,18 +101,19 @@ def test_destroy_waits_for_a_late_rank_and_a_rank_may_leave_first(on_gpus):
         assert rig.get(tensor).equal(total(rig, 4))
 
 
-def test_exit_with_a_receive_pending(fake_library):
-    def main(rank):
-        rig = FakeRig(rank, 2, fake_library)
+def test_destroy_does_not_wait_for_ever_for_a_receive(on_gpus):
+    @on_gpus(2)
+    def _(rig):
         tensor = rig.put(torch.ones(1))
-        (dist.recv, dist.send)[rank](tensor, 1 - rank)
-        dist.barrier()
-        rig.set_timeout(0.5)
-        if rank == 0:
-            dist.irecv(tensor, 1)
-        dist.destroy_process_group = lambda: None
-
-    World().run(2, main, limit=20)
+        (dist.recv, dist.send)[rig.rank](tensor, 1 - rig.rank)
+        dist.barrier(device_ids=[0])
+        if rig.rank == 0:
+            work = dist.irecv(tensor, 1)
+            rig.set_timeout(0.2)
+            dist.destroy_process_group()
+            assert isinstance(work.exception(), ringlet.AbortedError)
+            assert rig.fake.count("communicators") == 0
+        stay_until_rank_0_is_done(rig)
 
 
 def test_a_second_gpu_is_refused(on_gpus):
@@ -195,22 +196,6 @@ def test_a_thread_stuck_in_nccl_is_got_out_before_the_abort(on_gpus):
             eventually(lambda: rig.fake.count("communicators") == 0)
             assert rig.fake.count("ncclCommRevoke") == 1
         stay_until_rank_0_is_done(rig)
-
-
-def test_a_lost_peer_ends_the_replay_of_a_graph(on_gpus):
-    @on_gpus(2, killed=[1])
-    def _(rig):
-        warm_up(rig)
-        tensor = rig.put(torch.ones(4))
-        with rig.capture() as graph:
-            dist.all_reduce(tensor)
-        dist.barrier(device_ids=[0])
-        dist.barrier()
-        if rig.rank == 1:
-            time.sleep(0.1)
-            os._exit(1)
-        graph.replay()
-        assert next_call_raises(rig, ringlet.PeerLostError).ranks == [1]
 
 
 @pytest.mark.parametrize("backend", ["cpu:gloo,cuda:ringlet", "cuda:ringlet,cpu:ringlet"])

@@ -120,6 +120,40 @@ def test_a_rank_that_never_calls_is_named(on_gpus, stage):
         stay_until_rank_0_is_done(rig)
 
 
+def test_a_host_that_runs_far_ahead_is_stopped(on_gpus):
+    """On a real GPU the launch queue fills, and the caller is stuck inside NCCL."""
+
+    @on_gpus(2)
+    def _(rig):
+        warm_up(rig)
+        if rig.rank == 0:
+            tensor = rig.put(torch.ones(4))
+            rig.set_timeout(0.4)
+            with pytest.raises(ringlet.PeerTimeoutError):  # noqa: PT012
+                for _ in range(rig.far_ahead):
+                    dist.all_reduce(tensor)
+                rig.synchronize()
+                dist.all_reduce(tensor)
+            rig.synchronize()
+        stay_until_rank_0_is_done(rig)
+
+
+def test_a_lost_peer_ends_the_replay_of_a_graph(on_gpus):
+    @on_gpus(2, killed=[1])
+    def _(rig):
+        warm_up(rig)
+        tensor = rig.put(torch.ones(4))
+        with rig.capture() as graph:
+            dist.all_reduce(tensor)
+        dist.barrier(device_ids=[rig.device.index])
+        dist.barrier()
+        if rig.rank == 1:
+            time.sleep(0.1)
+            os.kill(os.getpid(), signal.SIGKILL)
+        graph.replay()
+        assert next_call_raises(rig, ringlet.PeerLostError).ranks == [1]
+
+
 def test_a_gpu_that_never_gets_there_times_out(on_gpus):
     @on_gpus(2)
     def _(rig):

@@ -21,7 +21,7 @@ from harness import run_processes
 class Rig:
     """One rank's GPU. `put`, `get` and `copy` run on the current stream."""
 
-    patience = int(os.environ.get("RINGLET_TEST_PATIENCE", 30))
+    patience = int(os.environ.get("_RINGLET_TEST_PATIENCE", 30))
     has_backends = torch.__version__ >= "2.14"
 
     def __init__(self, rank, size):
@@ -104,6 +104,8 @@ def like(tensor, storage):
 class RealRig(Rig):
     #: Elements in a message that NCCL cannot buffer.
     large = 1 << 22
+    #: More calls than a stream's queue holds.
+    far_ahead = 20_000
 
     def __init__(self, rank, size):
         super().__init__(rank, size)
@@ -200,6 +202,7 @@ class FakeRig(Rig):
     """
 
     large = 1000
+    far_ahead = 20
     has_float8 = True
     default_stream = 0
     device = torch.device("cuda", 0)

@@ -119,7 +119,8 @@ def test_a_future_gives_the_outputs_in_stream_order(on_gpus):
         time.sleep(0.1 * rig.rank)
         future = dist.all_reduce(tensor, async_op=True).get_future()
         assert future.done()
-        future.then(lambda done: rig.copy(seen, done.value()[0])).wait()
+        # torch orders the waiter's stream after a callback only for the tensors that it returns.
+        future.then(lambda done: rig.copy(seen, done.value()[0]) or seen).wait()
         assert rig.get(seen).equal(total(rig, 4))
 
 
@@ -141,6 +142,24 @@ def test_a_barrier_on_the_gpu_waits_for_every_ranks_stream(on_gpus):
                 dist.barrier()
         work.wait()
         assert work.is_completed()
+
+
+def test_a_rank_may_leave_while_anothers_gpu_is_behind(on_gpus):
+    @on_gpus(2)
+    def _(rig):
+        tensor = rig.put(data(rig.rank, 4))
+        dist.broadcast(tensor, 0)
+        rig.copy(tensor, rig.put(data(rig.rank + 2, 4)))
+        rig.synchronize()
+        if rig.rank == 0:
+            dist.broadcast(tensor, 0)
+            dist.destroy_process_group()
+            return
+        with rig.held():
+            work = dist.broadcast(tensor, 0, async_op=True)
+            time.sleep(0.3)
+        work.wait(timedelta(seconds=rig.patience))
+        assert rig.get(tensor).equal(data(2, 4))
 
 
 def test_graph_capture(on_gpus):

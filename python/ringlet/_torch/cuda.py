@@ -7,7 +7,7 @@ beside it, and `wait()` makes the current stream wait and not the host.
 import functools
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -51,6 +51,10 @@ class CudaWork(Work):
     """In a batch that is still open it has no part yet, and nothing to wait for."""
 
     parts: Sequence[Any]
+
+    if TYPE_CHECKING:
+
+        def __init__(self, parts: Sequence[_core.CudaWork], outputs: list[Tensor]) -> None: ...
 
     def wait(self, timeout: timedelta | float | None = None) -> bool:
         for part in self.parts:
