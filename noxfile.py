@@ -61,6 +61,19 @@ def torch_suite(session: nox.Session) -> None:
 
 
 @nox.session
+def gpu(session: nox.Session) -> None:
+    """The tests that need a real GPU, beside torch's NCCL backend and CuPy; then the host's cost."""
+    python = environment(session)
+    report = "import torch; print(torch.cuda.device_count(), torch.version.cuda)"
+    gpus, cuda = str(session.run(python, "-c", report, silent=True)).split()[-2:]
+    if gpus == "0":
+        session.error("torch finds no GPU here")
+    environment(session, *PROJECT["project"]["optional-dependencies"][f"cuda{cuda[:2]}"])
+    session.run(python, "-m", "pytest", "tests/gpu", *session.posargs)
+    session.run(python, "benches/cuda_host_cost.py")
+
+
+@nox.session
 def rust(session: nox.Session) -> None:
     """The Rust tests, and the loom models."""
     session.run("cargo", "test", "--locked", "--workspace", "--exclude", "ringlet-py")
