@@ -88,11 +88,12 @@ class Contest:
             ask = stack.enter_context(teams.started(team, self._ranks, tools))
             self._running[team] = ask, stack.pop_all()
 
-    def run(self, job, team):
-        if team in self._running:
-            with self._dropping(team, job):
-                ask, _ = self._running[team]
-                self._record.add(job, team, ask(job.work, job.size, job.dtype))
+    def run_round(self, jobs, backwards):
+        for job, named in jobs.items():
+            for team in filter(self._running.get, reversed(named) if backwards else named):
+                with self._dropping(team, job):
+                    ask, _ = self._running[team]
+                    self._record.add(job, team, ask(job.work, job.size, job.dtype))
 
     def close(self):
         while self._running:
@@ -110,10 +111,13 @@ class Contest:
 
 
 def measure(arguments, record):
-    deadline = time.monotonic() + 60 * arguments.minutes
+    end = time.monotonic() + 60 * arguments.minutes
     plan = make_plan(arguments)
     found = find_teams(plan, arguments.tools)
-    for ranks in arguments.ranks or sorted({job.ranks for job in plan}, reverse=True):
+    # Each number of ranks has a share of the time, and the last gets all that the others left.
+    stages = arguments.ranks or sorted({job.ranks for job in plan}, reverse=True)
+    for done, ranks in enumerate(stages):
+        deadline = time.monotonic() + (end - time.monotonic()) / (len(stages) - done)
         jobs = {job: named for job, named in plan.items() if job.ranks == ranks}
         with contextlib.closing(Contest(ranks, record)) as contest:
             for team in sorted(found & {team for named in jobs.values() for team in named}):
@@ -121,12 +125,12 @@ def measure(arguments, record):
             for turn in range(arguments.rounds):
                 report.show_progress(f"{ranks} ranks, round {turn + 1} of {arguments.rounds}")
                 start = time.monotonic()
-                for job, named in jobs.items():
-                    for team in named[:: -1 if turn % 2 else 1]:
-                        contest.run(job, team)
+                contest.run_round(jobs, backwards=turn % 2 == 1)
+                record.machine[f"rounds at {ranks} ranks"] = turn + 1
+                if arguments.json:
+                    record.save(arguments.json)
                 if 2 * time.monotonic() - start > deadline:
                     break
-        record.machine[f"rounds at {ranks} ranks"] = turn + 1
     report.show_progress("")
 
 

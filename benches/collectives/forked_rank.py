@@ -34,6 +34,9 @@ class ArrayLibrary:
 class NullGroup(dist.ProcessGroup):
     """Does nothing, so a call to it costs what torch itself adds to any backend's."""
 
+    def __init__(self, store, rank, size, timeout):
+        super().__init__(rank, size)
+
     def allreduce(self, tensors, opts):
         return None
 
@@ -66,8 +69,7 @@ def be_rank(team, address, listener, meeting):
     backend, _, transport = team.partition("-")
     os.environ["RINGLET_TRANSPORT"] = transport or "auto"
     if backend == "null":
-        create = lambda store, rank, size, timeout: NullGroup(store, rank, size)  # noqa: E731
-        dist.Backend.register_backend("null", create, devices=["cpu"])
+        dist.Backend.register_backend("null", NullGroup, devices=["cpu"])
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     serve(address, partial(_time_null if backend == "null" else _run, TorchLibrary()))
     return 0

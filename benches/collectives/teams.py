@@ -24,10 +24,10 @@ ALL = (*OURS, "gloo", *MPIS, "openmpi-tcp", "null", "bare")
 PATIENCE_SECONDS = 60
 
 # Each keeps its defaults for shared memory and pinning, yields when crowded, and talks on loopback.
-# Open MPI's launcher insists on listening everywhere, but on one host nothing calls it there.
+# Their listeners bind every interface all the same: Open MPI will not start otherwise.
 _OPEN_MPI = (
     "--allow-run-as-root --host localhost:{ranks} --mca pml ob1 "
-    "--mca mpi_yield_when_idle {crowded:d}"
+    "--mca mpi_yield_when_idle {crowded:d} --bind-to {binding}"
 )
 _MPIEXEC_OPTIONS = {
     "openmpi": f"{_OPEN_MPI} --mca btl self,sm",
@@ -92,7 +92,10 @@ def _accept(listener, is_alive):
 
 @contextlib.contextmanager
 def _mpi_ranks(team, ranks, mpiexec, address):
-    options = _MPIEXEC_OPTIONS[team].format(ranks=ranks, crowded=is_crowded(ranks)).split()
+    crowded = is_crowded(ranks)
+    # Two usable cores may be one core's threads.
+    binding = "none" if crowded else "core:overload-allowed"
+    options = _MPIEXEC_OPTIONS[team].format(ranks=ranks, crowded=crowded, binding=binding).split()
     python = mpiexec.with_name("python")
     script = [python, Path(__file__).with_name("mpi_rank.py"), timing.__file__, address]
     path = f"{mpiexec.parent}{os.pathsep}{os.environ['PATH']}"

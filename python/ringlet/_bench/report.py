@@ -99,5 +99,5 @@ def plot(results: Sequence[Result], caption: str, path: str) -> None:
         axes.tick_params(axis="x", labelrotation=45)
         axes.set(title=f"{collective}, {caption}", ylabel="microseconds a call (lower is better)")
         axes.grid(alpha=0.3)
-        axes.legend(frameon=False)
+        axes.legend(frameon=False, loc="lower right")
     figure.savefig(path)

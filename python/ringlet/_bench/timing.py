@@ -74,17 +74,19 @@ def time_calls(library: Library, call: Call, batch_seconds: float = BATCH_SECOND
 def measure(library: Library, collective: str, size: int, dtype: str = "float32") -> float:
     """Seconds for one call of `collective` on about `size` bytes, with its answer checked."""
     trial = _Trial(library, collective, size, dtype)
-    call = library.bind(collective, trial.output, trial.input, dtype)
     # A sum in place grows with every call. Terms that cancel never overflow or turn subnormal.
     cancelling = collective == "all_reduce"
     trial.load(cancelling)
-    seconds = time_calls(library, call)
+    seconds = time_calls(library, trial.call)
     trial.check(cancelling)
     if cancelling:
-        trial.load(cancelling=False)
-        call()
-        trial.check(cancelling=False)
+        trial.run_once()
     return seconds
+
+
+def verify(library: Library, collective: str, size: int, dtype: str = "float32") -> None:
+    """Make one call, and raise `WrongAnswerError` on every rank unless all got the right answer."""
+    _Trial(library, collective, size, dtype).run_once()
 
 
 def exact_size(collective: str, size: int, dtype: str, ranks: int) -> int:
@@ -129,6 +131,12 @@ class _Trial:
         inputs = {"reduce_scatter": whole, "all_gather": part, "all_to_all": whole}
         self.input = _allocate(inputs.get(collective, 0), dtype)
         self.output = _allocate(part if collective == "reduce_scatter" else whole, dtype)
+        self.call = library.bind(collective, self.output, self.input, dtype)
+
+    def run_once(self) -> None:
+        self.load(cancelling=False)
+        self.call()
+        self.check(cancelling=False)
 
     def load(self, cancelling: bool) -> None:
         rank, size = self._library.rank, self._library.size
