@@ -123,3 +123,17 @@ def test_status_shows_who_is_slow(world):
     assert (status.totals["all_reduce"].calls, status.totals["all_reduce"].nbytes) == (1, 1024)
     assert status.error is None
     assert "all_reduce #1, 1 KiB of float32" in str(status)
+
+
+def test_the_rank_at_the_end_of_a_chain_of_waits_is_named(world):
+    def main(rank):
+        dist.barrier()
+        if rank == 3:
+            return eventually(lambda: ringlet.status().error)
+        if rank == 0:
+            be_impatient(seconds=2)
+        with pytest.raises(ringlet.PeerTimeoutError, match=r"rank 1 .* for rank 2") as caught:
+            dist.recv(torch.ones(1), rank + 1)
+        assert caught.value.ranks == [3]
+
+    world.run(4, main)

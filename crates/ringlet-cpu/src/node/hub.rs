@@ -308,6 +308,8 @@ impl Hub {
             doing += ", and is not waiting in any group";
         }
         let has_made_group = desk.papers().members.is_some();
-        Report { entered: has_made_group.then(|| desk.entered()), doing }
+        let waits_for =
+            desk.papers().stalls.values().flat_map(|stall| stall.ranks.clone()).collect();
+        Report { entered: has_made_group.then(|| desk.entered()), waits_for, doing }
     }
 }

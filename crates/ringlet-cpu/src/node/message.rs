@@ -49,6 +49,8 @@ pub(crate) struct Fault {
 pub(crate) struct Report {
     /// The number of the last collective that the rank entered, if it has made the group.
     pub(crate) entered: Option<u64>,
+    /// The global ranks that it waits for in this same group.
+    pub(crate) waits_for: Vec<Rank>,
     /// What it last did and what it waits for, in words.
     pub(crate) doing: String,
 }
