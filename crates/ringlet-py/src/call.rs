@@ -109,7 +109,11 @@ impl Form {
             return Ok(Operand::List(buffers.collect::<PyResult<_>>()?));
         }
         if let Ok(pair) = argument.cast::<PyTuple>() {
-            let (array, rows): (Bound<'_, PyAny>, Vec<i64>) = pair.extract()?;
+            let (array, rows): (Bound<'_, PyAny>, Vec<i64>) = pair.extract().map_err(|_| {
+                let complaint =
+                    "must be an array, a list of arrays, or an array and its row counts";
+                PyTypeError::new_err(format!("{}: `{name}` {complaint}", self.0.kind))
+            })?;
             return Ok(Operand::Split(self.buffer(front, &array, name)?, rows));
         }
         Ok(Operand::Whole(self.buffer(front, argument, name)?))

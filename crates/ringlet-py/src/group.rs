@@ -82,6 +82,11 @@ impl Group {
         Ok(engines.into_iter().map(|engine| Self::new(py, &front, engine)).collect())
     }
 
+    /// The same group, for another front end.
+    fn with_front(&self, front: Py<Front>) -> Self {
+        Self { engine: self.engine.clone(), front }
+    }
+
     /// Whether a group with `charter` can be a child of this one, as it reaches its peers alike.
     fn can_adopt(&self, charter: &Charter) -> bool {
         self.engine.can_adopt(&charter.0)
@@ -186,6 +191,11 @@ impl Group {
     /// Ends every call, pending or later, on all members.
     fn abort(&self, py: Python<'_>, why: &str) {
         py.detach(|| self.engine.abort(why));
+    }
+
+    /// Among threads, aborts every group of every rank, those made later too.
+    fn abort_world(&self, py: Python<'_>, why: &str) {
+        py.detach(|| self.engine.abort_world(why));
     }
 
     /// Lets pending calls and sends end, for a bounded time, and leaves the group.

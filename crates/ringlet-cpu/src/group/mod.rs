@@ -196,6 +196,7 @@ impl Group {
 
     fn check_open(&self) -> Result<()> {
         self.membership.check_process()?;
+        self.membership.node.check_doom()?;
         if self.membership.desk.papers().closed { self.membership.check() } else { Ok(()) }
     }
 
@@ -214,6 +215,14 @@ impl Group {
     /// Ends every call of the group, pending or later, on all its members.
     pub fn abort(&self, why: &str) {
         self.fail(self.membership.aborted(why));
+    }
+
+    /// Among threads, aborts every group of every rank, those made later too. It works even if
+    /// this group is closed.
+    pub fn abort_world(&self, why: &str) {
+        if !self.membership.is_inherited() {
+            self.membership.node.doom_all(self.membership.aborted(why));
+        }
     }
 
     /// For another engine that waits for `ranks`: asked about once a [`TICK`], it tells when some

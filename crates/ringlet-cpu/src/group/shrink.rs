@@ -71,6 +71,7 @@ fn vote(group: &Membership, timeout: Duration, interrupt: Interrupt<'_>) -> Resu
         if let Some(verdict) = ballot.verdict() {
             return Ok(verdict.clone());
         }
+        group.node.check_doom()?;
         group.watch(&ballot.awaited());
         group.desk.find(TICK / 5, |papers| papers.notes.first().map(drop));
         if interrupt() {

@@ -40,6 +40,8 @@ struct Groups {
     closed: HashMap<GroupId, Option<u64>>,
     /// Whether this rank is done for good, and so has left even groups that it never made.
     retired: bool,
+    /// What breaks every group, those not yet made included.
+    doom: Option<Fault>,
 }
 
 pub(crate) struct Hub {
@@ -86,6 +88,9 @@ impl Hub {
         }
         let desk = groups.desks.entry(id).or_default().clone();
         desk.papers().members = Some(members);
+        if let Some(doom) = &groups.doom {
+            desk.break_with(doom);
+        }
         (id, desk)
     }
 
@@ -117,6 +122,32 @@ impl Hub {
         for (id, desk) in desks {
             self.close_desk(id, &desk);
         }
+    }
+
+    /// Breaks every group of this node and, among threads, of all the others.
+    pub(crate) fn doom_all(&self, error: Error) {
+        let fault = Fault { error, finished: 0 };
+        self.doom(&fault);
+        if let Carrier::Threads(hubs) = &self.carrier {
+            let hubs = hubs.get().into_iter().flatten().filter_map(Weak::upgrade);
+            hubs.for_each(|hub| hub.doom(&fault));
+        }
+    }
+
+    fn doom(&self, fault: &Fault) {
+        let desks: Vec<_> = {
+            let mut groups = self.groups.lock();
+            groups.doom.get_or_insert_with(|| fault.clone());
+            groups.desks.values().cloned().collect()
+        };
+        for desk in desks {
+            desk.break_with(fault);
+        }
+    }
+
+    /// For a wait that goes on in a broken group.
+    pub(crate) fn check_doom(&self) -> Result<(), Error> {
+        self.groups.lock().doom.as_ref().map_or(Ok(()), |doom| Err(doom.error.clone()))
     }
 
     /// `Err` holds the collectives finished in a group that this rank has left.
