@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ringlet._status import Status as Status
     from ringlet._status import status as status
     from ringlet._store.torch_store import Store as Store
+    from ringlet._threads.world import run_threads as run_threads
 
 _HOMES = {
     "AbortedError": "ringlet._errors",
@@ -35,6 +36,7 @@ _HOMES = {
     "Work": "ringlet._arrays.work",
     "__version__": "ringlet._core",
     "connect": "ringlet._arrays.meeting",
+    "run_threads": "ringlet._threads.world",
     "shrink": "ringlet._recovery",
     "status": "ringlet._status",
 }

@@ -12,6 +12,7 @@ from collections.abc import Callable
 
 from ringlet import _core, _lifetime
 from ringlet._options import logger
+from ringlet._threads import identity
 
 _STOP = 0
 _EXIT_PATIENCE = 5.0
@@ -41,6 +42,8 @@ class _Pool:
             self._listening += 1
 
     def _listen(self) -> None:
+        # It serves all ranks, whichever of them started it.
+        identity.become(None)
         while True:
             token = self._completions.take()
             with self._lock:
@@ -78,7 +81,8 @@ _pool = _Pool()
 
 
 def when_done(work: _core.Work, callback: Callable[[], None]) -> None:
-    _pool.add(work, callback)
+    rank = identity.current()
+    _pool.add(work, callback if rank is None else rank.adopt(callback))
 
 
 def _start_afresh() -> None:

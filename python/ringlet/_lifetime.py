@@ -8,6 +8,8 @@ import weakref
 from collections.abc import Callable
 from typing import Protocol
 
+from ringlet._threads import identity
+
 
 class Closeable(Protocol):
     def close(self) -> None: ...
@@ -22,6 +24,9 @@ _exiting = False
 
 def close_at_exit(resource: Closeable) -> None:
     global _hooked
+    # For a rank that is a thread, the exit is that thread's.
+    if rank := identity.current():
+        rank.resources.append(weakref.ref(resource))
     with _lock:
         _open.add(resource)
         hooked, _hooked = _hooked, True

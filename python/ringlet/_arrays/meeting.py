@@ -9,6 +9,7 @@ from ringlet._arrays.cuda import FRONT
 from ringlet._errors import PeerTimeoutError
 from ringlet._options import Options, make_charter
 from ringlet._store import hosting
+from ringlet._threads import identity
 
 
 def connect(
@@ -22,13 +23,17 @@ def connect(
     """Meet the other ranks. All of them call this, and it returns when all have come.
 
     Args:
-        rank: By default, what torchrun, mpirun or Slurm has set.
+        rank: By default, what torchrun, mpirun or Slurm has set, or `run_threads`.
         size: The number of ranks. Its default comes from the same place.
         address: `"host:port"` of the store, by default `MASTER_ADDR` and `MASTER_PORT`. Unless a
             store is there already, rank 0 serves one until the ranks have met.
         timeout: How long this, and each later call, waits for a peer. A number is seconds.
         options: Settings in place of the `RINGLET_*` variables.
     """
+    if (thread := identity.current()) and rank is None and size is None:
+        everyone = range(thread.engine.size)
+        charter = make_charter("world", everyone, timeout, options)
+        return Communicator(thread.engine.with_front(FRONT).child(everyone, charter), options)
     rank, size = launchers.find_seat(rank, size)
     charter = make_charter("world", range(size), timeout, options)
     if size == 1:

@@ -1,0 +1,1 @@
+"""Ranks as threads. `identity` and `plugin` are always loaded, so they import nothing heavy."""

@@ -1,0 +1,202 @@
+"""`ringlet.run_threads`."""
+
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Generic, TypeVar
+
+import torch.distributed as dist
+
+from ringlet import _autoload, _core
+from ringlet._errors import AbortedError, Error, PeerLostError
+from ringlet._options import Options, make_charter, seconds
+from ringlet._threads import stragglers
+from ringlet._threads.rank import Rank
+from ringlet._threads.torch_state import ISOLATION
+from ringlet._torch import compat
+from ringlet._torch.front import FRONT, make_error
+
+_T = TypeVar("_T")
+
+_GRACE = 1.0
+"""Seconds that the ranks of a failed world have to end, before they are stopped."""
+_IMPORT_GRACE = 60.0
+_TICK = 0.05
+_NAMED_RANKS = 8
+
+
+def run_threads(
+    world_size: int, fn: Callable[[int], _T], *, timeout: float | timedelta | None = 300
+) -> list[_T]:
+    """Call `fn(rank)` on a thread for each rank, and return the results in rank order.
+
+    On each thread `torch.distributed` is initialised with the `"ringlet"` backend. If a rank
+    raises, the others are released and its exception is raised here. If `timeout` (in seconds, or
+    None) passes first, `PeerTimeoutError` tells where each unfinished rank is.
+    """
+    __tracebackhide__ = True
+    return World(world_size, fn).run(timeout)
+
+
+class World(Generic[_T]):
+    """One run of `fn`. `options` apply to all its groups."""
+
+    def __init__(self, size: int, fn: Callable[[int], _T], options: Options | None = None) -> None:
+        if not isinstance(size, int) or size < 1:
+            raise ValueError(f"`world_size` is {size!r}, but must be a whole number from 1 up")
+        if not callable(fn):
+            raise TypeError(f"`fn` is {fn!r}, but must be a function that takes the rank")
+        if compat.creator_of("ringlet") is None:
+            _autoload.register()
+        charter = make_charter("0", range(size), compat.default_timeout(), options)
+        self._fn = fn
+        self._options = options
+        self._ranks = [Rank(engine) for engine in _core.Group.for_threads(FRONT, charter)]
+        self._store = dist.HashStore()
+        self._threads: list[threading.Thread] = []
+        self._results: dict[int, _T] = {}
+        self._failures: dict[int, BaseException] = {}
+        self._lock = threading.Lock()
+        self._in_fn: set[int] = set()
+        self._entered = self._ended = 0
+        self._may_begin = threading.Event()
+        self._is_decided = threading.Event()
+
+    def run(self, timeout: float | timedelta | None) -> list[_T]:
+        __tracebackhide__ = True
+        limit = float("inf") if timeout is None else seconds(timeout)
+        if not limit > 0:
+            raise ValueError(f"`timeout` is {timeout}, but must be positive, or None")
+        try:
+            ISOLATION.acquire(self)
+            error = self._supervise(limit)
+        finally:
+            for number in self._running():
+                self._ranks[number].is_abandoned = True
+            ISOLATION.release(self)
+        if error is None:
+            return [self._results[number] for number in range(len(self._ranks))]
+        if stuck := self._running():
+            error.add_note(f"{_name(stuck)} could not be stopped yet: blocked outside Python")
+        raise error
+
+    def _supervise(self, limit: float) -> BaseException | None:
+        """Returns what to raise."""
+        deadline = time.monotonic() + limit
+        try:
+            self._start()
+            # Short waits, since a signal that goes to another thread does not end one.
+            while not self._is_decided.wait(min(_TICK, max(deadline - time.monotonic(), 0))):
+                if time.monotonic() >= deadline:
+                    raise self._timed_out(limit)
+        except BaseException as error:
+            self._abort(self._ranks[0], f"run_threads ended with {type(error).__name__}")
+            self._wind_down()
+            return error
+        if not self._failures:
+            for thread in self._threads:
+                thread.join()
+            return None
+        self._wind_down()
+        return self._first_cause()
+
+    def _start(self) -> None:
+        for number, rank in enumerate(self._ranks):
+            thread = threading.Thread(
+                target=self._live, args=(rank,), name=f"rank {number}", daemon=True
+            )
+            self._threads.append(thread)
+            thread.start()
+
+    def _live(self, rank: Rank) -> None:
+        try:
+            rank.impersonate(lambda: self._act(rank))
+        finally:
+            with self._lock:
+                self._ended += 1
+                if self._ended == len(self._ranks):
+                    self._is_decided.set()
+
+    def _act(self, rank: Rank) -> None:
+        number = rank.engine.rank
+        try:
+            try:
+                rank.enter(self._store, self._options)
+                self._await_the_others()
+                self._in_fn.add(number)
+                self._results[number] = self._fn(number)
+            finally:
+                with self._lock:
+                    self._in_fn.discard(number)
+            rank.leave()
+        except BaseException as error:
+            self._failures[number] = error
+            self._abort(rank, f"it raised {type(error).__name__}")
+            self._is_decided.set()
+            rank.leave()
+
+    def _await_the_others(self) -> None:
+        """torch's set-up would trip over a module that a quicker rank is still importing."""
+        with self._lock:
+            self._entered += 1
+            if self._entered == len(self._ranks):
+                self._may_begin.set()
+        self._may_begin.wait()
+        if self._entered < len(self._ranks):
+            raise AbortedError("the world ended before all its ranks had started")
+
+    def _abort(self, by: Rank, why: str) -> None:
+        by.engine.abort_world(why)
+        self._may_begin.set()
+
+    def _running(self) -> list[int]:
+        return [number for number, thread in enumerate(self._threads) if thread.is_alive()]
+
+    def _wind_down(self) -> None:
+        """After an abort, wait for the threads. Stop those that take too long."""
+        self._join(_GRACE)
+        deadline = time.monotonic() + _IMPORT_GRACE
+        while any(map(stragglers.is_importing, self._threads)) and time.monotonic() < deadline:
+            self._join(_TICK)
+        with self._lock:
+            for number in self._in_fn:
+                stragglers.stop(self._threads[number])
+        self._join(4 * _TICK)
+
+    def _join(self, patience: float) -> None:
+        """Wait until all threads have ended, or none has for `patience` seconds."""
+        while running := self._running():
+            self._threads[running[0]].join(patience)
+            if len(self._running()) == len(running):
+                return
+
+    def _first_cause(self) -> BaseException:
+        failures = dict(self._failures)
+        number, error = next(iter(failures.items()))
+        # A rank may destroy its groups while its exception is still on the way up.
+        if isinstance(error, PeerLostError | AbortedError):
+            causes = {r: e for r, e in failures.items() if r in error.ranks and _is_its_own(e)}
+            number, error = next(iter(causes.items()), (number, error))
+        error.add_note(f"raised on rank {number} of {len(self._ranks)}")
+        return error
+
+    def _timed_out(self, limit: float) -> Error:
+        awaited = {number: self._ranks[number].awaited() for number in self._running()}
+        # Where all wait for each other, all are at fault.
+        late = [number for number, ranks in awaited.items() if not ranks] or list(awaited)
+        lines = [f"run_threads: {_name(late)} did not end within {limit:g}s; see `timeout=`"]
+        for number in sorted(awaited, key=lambda number: number not in late)[:_NAMED_RANKS]:
+            doing = f"waits for {_name(sorted(awaited[number]))}" if awaited[number] else "is"
+            lines += [f"rank {number} {doing} at:", stragglers.whereabouts(self._threads[number])]
+        return make_error("PeerTimeoutError", "\n".join(lines), late)
+
+
+def _is_its_own(error: BaseException) -> bool:
+    """Whether a rank would have raised this, had its world not been ended."""
+    return not isinstance(error, AbortedError | SystemExit)
+
+
+def _name(ranks: list[int]) -> str:
+    names = [*map(str, ranks[:_NAMED_RANKS]), *["..."] * (len(ranks) > _NAMED_RANKS)]
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(names)}"
