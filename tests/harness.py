@@ -11,14 +11,17 @@ import traceback
 from dataclasses import dataclass, field
 from datetime import timedelta
 
+import pytest
 import torch
 import torch._dynamo  # DDP and the optimizers load it, which would take seconds on every rank
 import torch.distributed as dist
+from ringlet._threads.world import World as ThreadWorld
 
 FORK = multiprocessing.get_context("fork")
 
 PLACEMENTS = {
     "shm": lambda rank: {},
+    "threads": lambda rank: {},
     "tcp": lambda rank: {"RINGLET_TRANSPORT": "tcp"},
     # Uneven hosts, whose ranks are not neighbours.
     "mixed": lambda rank: {"_RINGLET_TEST_HOST": "abacab"[rank % 6]},
@@ -91,6 +94,8 @@ class World:
     backend: str = "ringlet"
     env: dict = field(default_factory=dict)
 
+    has_premul_sum = True
+
     @property
     def is_one_host(self):
         return self.placement in ("shm", "threads")
@@ -98,8 +103,25 @@ class World:
     def environment(self, rank):
         return {"RINGLET_SOCKET_IFNAME": "lo", **PLACEMENTS[self.placement](rank), **self.env}
 
+    def _run_threads(self, size, function, timeout, env, options, *, may_die=(), limit=120):
+        if may_die:
+            pytest.skip("a thread cannot die alone")
+
+        def on_rank(rank):
+            dist.group.WORLD.set_timeout(timedelta(seconds=timeout))
+            return function(rank)
+
+        # In a process of its own, so that what the ranks change ends with them, as elsewhere.
+        def main(_):
+            os.environ.update(self.environment(0) | (env or {}))
+            return ThreadWorld(size, on_rank, options).run(limit)
+
+        return run_processes(1, main, limit=limit + 10)[0]
+
     def run(self, size, function, *, timeout=60, env=None, options=None, **how):
         """Call `function(rank)` on every rank of a new group."""
+        if self.placement == "threads":
+            return self._run_threads(size, function, timeout, env, options, **how)
         with tempfile.TemporaryDirectory() as folder:
 
             def main(rank):

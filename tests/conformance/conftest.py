@@ -4,6 +4,6 @@ import pytest
 from harness import World
 
 
-@pytest.fixture(params=["shm", "tcp", "mixed"])
+@pytest.fixture(params=["shm", "threads", "tcp", "mixed"])
 def world(request):
     return World(request.param)

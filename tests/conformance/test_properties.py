@@ -183,6 +183,8 @@ def check(world, size, seeds, scale=1, env=None):
     def main(rank):
         for seed in seeds:
             case = Case(seed, rank, size, world.is_one_host, scale)
+            if case.op == "PREMUL_SUM" and not world.has_premul_sum:
+                case.op = "SUM"
             collective = COLLECTIVES[seed % len(COLLECTIVES)]
             for got, expected in zip(*collective(case), strict=True):
                 description = f"seed {seed}: {collective.__name__} {case.dtype} {case.op}"

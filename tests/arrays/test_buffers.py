@@ -1,0 +1,131 @@
+"""What a Communicator takes for an array, and what it refuses."""
+
+import array
+import ctypes
+import mmap
+
+import numpy as np
+import pytest
+import ringlet
+
+
+def on_two(function):
+    return ringlet.run_threads(2, lambda rank: function(ringlet.connect()))
+
+
+class OnlyDLPack:
+    def __init__(self, inner):
+        self.__dlpack_device__ = inner.__dlpack_device__
+        self.inner = inner
+
+    def __dlpack__(self, **options):
+        return self.inner.__dlpack__(**options)
+
+
+def read_only(values):
+    values.flags.writeable = False
+    return values
+
+
+VIEWS = {
+    "whole": lambda grid: grid,
+    "reversed": lambda grid: grid[::-1, ::-2],
+    "fortran": lambda grid: grid.T,
+    "no dimensions": lambda grid: grid[1, 2, ...],
+    "empty": lambda grid: grid[:0],
+}
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, memoryview, OnlyDLPack])
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_view_is_reduced_in_place_and_the_rest_untouched(view, wrap):
+    def main(comm):
+        for dtype in "bBhHiIlLqQefdFD":
+            grid, expected = np.arange(12).reshape(3, 4).astype(dtype), np.arange(12).reshape(3, 4)
+            comm.all_reduce(wrap(VIEWS[view](grid)))
+            VIEWS[view](expected)[...] *= 2
+            assert (grid == expected).all(), dtype
+
+    on_two(main)
+
+
+def test_buffers_of_the_standard_library():
+    def main(comm):
+        numbers, memory = array.array("i", [comm.rank, 5]), mmap.mmap(-1, 4)
+        doubles, text = (ctypes.c_double * 2)(1, comm.rank), bytearray(4)
+        comm.all_reduce(numbers)
+        comm.all_reduce(doubles, "avg")
+        comm.all_gather(text, b"ab" if comm.rank else b"cd")
+        comm.all_to_all(memory, text)
+        return numbers.tolist(), list(doubles), memory[:]
+
+    assert on_two(main) == [([1, 10], [1, 0.5], b"cdcd"), ([1, 10], [1, 0.5], b"abab")]
+
+
+def test_records_strings_and_unaligned_fields():
+    def main(comm):
+        records = np.zeros(2, [("Odd", "u1"), ("value", "f8"), ("name", "U2")])
+        records[:] = (comm.rank, 1.5, "ab"[comm.rank])
+        comm.broadcast(records, 1)
+        comm.all_reduce(records["value"])
+        return records.tolist()
+
+    assert on_two(main) == [[(1, 3.0, "b")] * 2] * 2
+
+
+def test_what_is_only_read_may_be_read_only():
+    def main(comm):
+        values = read_only(np.ones(2)) if comm.rank == 0 else np.zeros(2)
+        comm.broadcast(values, 0)
+        comm.reduce(values, 1)
+        comm.gather(out := np.zeros((2, 2)) if comm.rank else None, values, 1)
+        source = comm.recv(values) if comm.rank else comm.send(values, 1)
+        return source, None if out is None else out.tolist()
+
+    assert on_two(main) == [(None, None), (0, [[1, 1], [2, 2]])]
+
+
+def test_a_buffer_cannot_be_resized_under_a_pending_call():
+    def main(comm):
+        if comm.rank == 0:
+            work = comm.recv(text := bytearray(2), 1, async_op=True)
+            with pytest.raises(BufferError):
+                text.clear()
+        comm.barrier()
+        return comm.send(b"hi", 0) if comm.rank else (work.source_rank(), text)
+
+    assert on_two(main)[0] == (1, b"hi")
+
+
+ONES = np.ones(2)
+REFUSALS = [
+    (ValueError, "`array` is read-only", lambda c: c.all_reduce(read_only(np.ones(2)))),
+    (ValueError, "`array` is read-only", lambda c: c.recv(OnlyDLPack(read_only(np.ones(2))))),
+    (ValueError, "`out` is read-only", lambda c: c.all_gather(b"ab", b"a")),
+    (TypeError, "`array`.*object dtype", lambda c: c.broadcast(ONES.astype(object), 0)),
+    (TypeError, "`array`.*object dtype", lambda c: c.send(np.zeros(2, "i4,O"), 1)),
+    (TypeError, "`whole`.*byte order", lambda c: c.all_to_all(ONES, ONES.astype(">f8"))),
+    (ValueError, "`array`.*'M'", lambda c: c.broadcast(np.zeros(2, "M8[s]"), 0)),
+    (TypeError, "`array`.*neither", lambda c: c.all_reduce(1.5)),
+    (TypeError, "`array`", lambda c: c.all_reduce([1, 2])),
+    (TypeError, "`array`", lambda c: c.all_reduce((1, 2, 3))),
+    (ValueError, "`array` is needed", lambda c: c.all_reduce(None)),
+    (ValueError, "`whole` is needed on rank 0", lambda c: c.scatter(ONES, None, 0)),
+    (ValueError, "`op` is 'mean'.*'avg'", lambda c: c.all_reduce(ONES, "mean")),
+    (TypeError, "`op`", lambda c: c.all_reduce(ONES, "band")),
+    (ValueError, "`root` is 2", lambda c: c.reduce(ONES, 2)),
+    (ValueError, "`dst` is -1", lambda c: c.send(ONES, -1)),
+    (ValueError, "`part` has room for 2", lambda c: c.reduce_scatter(ONES, np.ones(6))),
+    (ValueError, "`color`", lambda c: c.split("red")),
+]
+
+
+def test_bad_calls_are_refused_by_name_and_send_nothing():
+    def main(comm):
+        for kind, message, call in REFUSALS if comm.rank == 0 else []:
+            with pytest.raises(kind, match=message):
+                call(comm)
+        comm.all_reduce(values := np.ones(1))
+        return values.item()
+
+    assert on_two(main) == [2, 2]
