@@ -104,6 +104,8 @@ def examples(session: nox.Session) -> None:
     """Every example that needs no download."""
     python = environment(session)
     torchrun(session, python, "examples/train_ddp.py")
+    torchrun(session, python, "examples/numpy_all_reduce.py")
+    session.run(python, "-m", "pytest", "--quiet", "examples/test_with_threads.py")
 
 
 @nox.session
