@@ -261,6 +261,12 @@ impl Call {
     /// Joins the calls of one coalesced function, which share their kind, op and root, so that
     /// all those of one element type become one exchange.
     pub fn coalesce(calls: &[Arc<Self>]) -> Result<Vec<Arc<Self>>> {
+        if calls.len() == 1 {
+            return Ok(calls.to_vec());
+        }
+        // Each exchange signs the whole list, so that lists which differ never match in part.
+        let signatures: Vec<_> = calls.iter().map(|call| call.signature()).collect();
+        let grouping = fingerprint_of(signatures);
         let mut by_type: Vec<Vec<Arc<Self>>> = Vec::new();
         for call in calls {
             match by_type.iter_mut().find(|like| like[0].dtype == call.dtype) {
@@ -268,24 +274,20 @@ impl Call {
                 None => by_type.push(vec![call.clone()]),
             }
         }
-        by_type.into_iter().map(Self::join).collect()
+        by_type.into_iter().map(|like| Self::join(like, grouping)).collect()
     }
 
-    fn join(calls: Vec<Arc<Self>>) -> Result<Arc<Self>> {
+    fn join(calls: Vec<Arc<Self>>, grouping: u64) -> Result<Arc<Self>> {
         let first = &calls[0];
         let refuse = |complaint| Error::Value(format!("coalesced {}: {complaint}", first.kind));
         let essence = |call: &Self| (call.kind, call.op(), call.peer, call.device, call.seat);
         if calls.iter().any(|call| essence(call) != essence(first)) {
             return Err(refuse("the calls differ in device, kind or op; make them apart".into()));
         }
-        if calls.len() == 1 {
-            return Ok(first.clone());
-        }
-        let signatures: Vec<_> = calls.iter().map(|call| call.signature()).collect();
         let mut joined = Self {
             input: Side::join(calls.iter().map(|call| &call.input)),
             output: Side::join(calls.iter().map(|call| &call.output)),
-            grouping: fingerprint_of(signatures),
+            grouping,
             ..first.without_owners()
         };
         joined.check_overlap().map_err(|complaint| refuse(format!("the output {complaint}")))?;
