@@ -1,20 +1,21 @@
 """What torch runs at the end of `import torch`. It must cost next to nothing, so it only leaves
 stand-ins that import the real thing when they are called."""
 
+import contextlib
 import os
 from typing import Any
 
 
 def on_torch_import() -> None:
+    import torch
     import torch.distributed as dist
 
     if not dist.is_available():
         return
-    from torch.distributed.rendezvous import _rendezvous_handlers
-
-    _rendezvous_handlers.setdefault("ringlet", _meet_through_store)
+    with contextlib.suppress(RuntimeError):  # it is registered already
+        dist.register_rendezvous_handler("ringlet", _meet_through_store)
     # Since 2.14 torch finds a backend by its entry point.
-    if not hasattr(dist.Backend, "_ensure_backend_registered"):
+    if torch.__version__ < "2.14":
         register()
     if os.environ.get("RINGLET_REPLACE_GLOO"):
         from ringlet import _core
@@ -31,10 +32,10 @@ def register() -> None:
 
 
 def _replace_gloo() -> None:
-    from torch.distributed import Backend
+    from ringlet._torch import compat
 
-    if hasattr(Backend, "_ensure_backend_registered"):
-        Backend._plugins["GLOO"] = Backend._BackendPlugin(create_group, True)
+    if compat.HAS_PYTHON_BACKEND:
+        compat.replace_creator("gloo", create_group)
     else:
         from ringlet._options import logger
 

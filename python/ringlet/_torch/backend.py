@@ -5,11 +5,21 @@ from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from ringlet._options import Options, inherit, make_charter
 from ringlet._torch import compat, operations
 from ringlet._torch.monitored import monitored_barrier
 from ringlet._torch.router import Router
+
+
+def own_options(options: object) -> Options | None:
+    """Those of torch's backends are let pass, as programs give them to whichever is in use."""
+    if options is None or isinstance(options, Options):
+        return options
+    if isinstance(options, compat.BackendOptions):
+        return None
+    raise TypeError(f"`pg_options` is a {type(options).__name__}; pass a `ringlet.Options`")
 
 
 def derive(
@@ -18,10 +28,12 @@ def derive(
     name: str,
     timeout: timedelta | None,
     options: object,
+    *,
     labels: Sequence[int] | None = None,
+    devices: Sequence[str] | None = None,
 ) -> Router:
     """A router over `ranks` of `parent`, for a split or a shrink. Only they call it."""
-    settings = inherit(parent.options, options if isinstance(options, Options) else None)
+    settings = inherit(parent.options, own_options(options))
     global_ranks = parent.engine.global_ranks
     if not all(0 <= rank < len(global_ranks) for rank in ranks):
         raise ValueError(f"`ranks` is {ranks}, but the group's are 0 to {len(global_ranks) - 1}")
@@ -29,7 +41,7 @@ def derive(
     charter = make_charter(name, labels, timeout or parent.engine.timeout, settings)
     if not parent.engine.can_adopt(charter):
         raise ValueError("`pg_options` cannot change how a split finds its peers; use `new_group`")
-    router = Router(parent.engine.child(ranks, charter), parent.devices, settings)
+    router = Router(parent.engine.child(ranks, charter), devices or parent.devices, settings)
     if parent.bound_device is not None:
         router.connect(parent.bound_device)
     return router
@@ -86,13 +98,17 @@ class Backend(compat.BackendBase):  # type: ignore[misc]
     def split(self, store: object, ranks: list[int], opts: Any) -> "Backend":
         if self.router.engine.rank not in ranks:
             raise ValueError("a split of a shrunk group must place every rank; use `new_group`")
-        router = derive(self.router, ranks, opts.group_name, opts._timeout, None)
+        router = derive(self.router, ranks, opts.group_name, compat.timeout_of(opts), None)
         return Backend(router, self._device.type)
 
     def shrink(self, excluded: list[int], flags: int = 0, options: object = None) -> "Backend":
         engine = self.router.engine
         ranks = [rank for rank in range(engine.size) if rank not in excluded]
-        router = derive(self.router, ranks, f"{engine.name}-shrunk", None, options)
+        # torch numbers the ranks afresh when it is the default group that shrinks.
+        world = compat.backends_of(dist.group.WORLD).values()
+        is_default = any(getattr(backend, "router", None) is self.router for backend in world)
+        labels = range(len(ranks)) if is_default else None
+        router = derive(self.router, ranks, f"{engine.name}-shrunk", None, options, labels=labels)
         return Backend(router, self._device.type)
 
     def set_timeout(self, timeout: timedelta) -> None:

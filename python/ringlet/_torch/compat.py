@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from types import FunctionType
@@ -16,25 +17,64 @@ _native = torch._C._distributed_c10d
 HAS_PYTHON_BACKEND = hasattr(dist.Backend, "_ensure_backend_registered")
 """Since 2.14 a Backend can be written in Python, and so the dispatcher can reach ours."""
 
+
+class _GroupWithoutBackends(dist.ProcessGroup):
+    """torch keeps a group's name and devices in its backends, and before 2.14 ours is not one."""
+
+    _backends: dict[str, Any]
+    _store: dist.Store
+    _name = _description = ""
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [*map(torch.device, self._backends), *super()._device_types]
+
+    def get_group_store(self) -> dist.Store:
+        return self._store
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+
 if TYPE_CHECKING:
     BackendBase = Any
     GroupBase = Any
     WorkBase = Any
 else:
     BackendBase = _native.Backend if HAS_PYTHON_BACKEND else object
-    GroupBase = dist.ProcessGroup
+    GroupBase = dist.ProcessGroup if HAS_PYTHON_BACKEND else _GroupWithoutBackends
     WorkBase = dist.Work
 
 BackendOptions = _native.Backend.Options
 
-OLDER_SPELLINGS = {
+_OLDER_SPELLINGS = {
     "_allgather_base": "all_gather_single",
     "_reduce_scatter_base": "reduce_scatter_single",
     "allgather_into_tensor_coalesced": "all_gather_single_coalesced",
     "alltoall_base": "all_to_all_single",
-    "gather_into_tensor": "gather_single",
     "reduce_scatter_tensor_coalesced": "reduce_scatter_single_coalesced",
 }
+
+
+def spellings_of(operation: str) -> list[str]:
+    """The methods of ProcessGroup to override for `operation`.
+
+    Since 2.14 an older spelling leads to the newer. Were it overridden too, torch would take
+    that for a fallback, and no call could reach the dispatcher.
+    """
+    older = [old for old, new in _OLDER_SPELLINGS.items() if new == operation]
+    names = [operation] if HAS_PYTHON_BACKEND else [operation, *older]
+    return [name for name in names if hasattr(dist.ProcessGroup, name)]
+
 
 profiler_enabled = torch.autograd._profiler_enabled
 dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -42,8 +82,9 @@ dispatch_modes = torch._C._len_torch_dispatch_stack
 
 def wants_every_call_dispatched() -> bool:
     """The flight recorder and the NaN check see only what passes through the dispatcher."""
-    size = os.environ.get("TORCH_FR_BUFFER_SIZE", "").strip()
-    return size.lstrip("0").isdigit() or os.environ.get("TORCH_DIST_NAN_CHECK") == "1"
+    variable = os.environ.get
+    size = variable("TORCH_FR_BUFFER_SIZE") or variable("TORCH_NCCL_TRACE_BUFFER_SIZE", "")
+    return size.strip().lstrip("0").isdigit() or variable("TORCH_DIST_NAN_CHECK") == "1"
 
 
 def premul_factor(op: Any) -> float | torch.Tensor | None:
@@ -87,6 +128,13 @@ def unwrap(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def complex_behind(sparse: torch.Tensor) -> torch.Tensor:
+    """The caller's own tensor, where `all_reduce` has passed on `view_as_real` of it. New entries
+    in a sparse view would not show in its base."""
+    base = sparse._base
+    return base if base is not None and base.is_sparse and base.is_complex() else sparse
+
+
 def store_host(store: dist.Store) -> str | None:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
@@ -123,6 +171,39 @@ def creator_of(backend: str) -> object:
     return plugin and plugin.creator_fn
 
 
+def replace_creator(backend: str, creator: Any) -> None:
+    dist.Backend._plugins[backend.upper()] = dist.Backend._BackendPlugin(creator, True)
+
+
+def backends_of(group: Any) -> dict[str, Any]:
+    """The backend of each of the group's device types."""
+    return {device.type: group._get_backend(device) for device in group._device_types}
+
+
+def add_backend(group: Any, device: str, kind: Any, backend: Any) -> None:
+    """The last one added also takes the calls that name no device."""
+    group._register_backend(torch.device(device), kind, backend)
+    group._set_default_backend(kind)
+
+
+def name_group(group: Any, name: str, description: str) -> None:
+    group._set_group_name(name)
+    group._set_group_desc(description)
+
+
+def timeout_of(options: Any) -> timedelta:
+    timeout: timedelta = options._timeout
+    return timeout
+
+
+def start_coalescing(group: Any, device: torch.device) -> None:
+    group._start_coalescing(device)
+
+
+def end_coalescing(group: Any, device: torch.device) -> Any:
+    return group._end_coalescing(device)
+
+
 def backend_type(backend: str) -> Any:
     return dist.Backend.backend_type_map.get(backend, dist.ProcessGroup.BackendType.CUSTOM)
 
@@ -151,12 +232,33 @@ def default_timeout() -> timedelta:
     return c10d.default_pg_timeout  # type: ignore[attr-defined]
 
 
+def intercept_shrunk_groups(backend_class: type, regroup: Callable[[Any, Any], Any]) -> None:
+    """Have `shrink_group` return `regroup(backend, its own group)` for a `backend_class`.
+
+    Its own group calls any backend Gloo or NCCL, and DDP then casts ours to Gloo's and crashes.
+    """
+    module: Any = c10d
+    original = getattr(module, "_create_shrunk_process_group", None)
+    if original is None or not HAS_PYTHON_BACKEND:
+        return
+
+    def create(backend: Any, *args: Any, **kwargs: Any) -> Any:
+        theirs = original(backend, *args, **kwargs)
+        if not isinstance(backend, backend_class):
+            return theirs
+        module._world.pg_backend_config.pop(theirs, None)
+        ours = regroup(backend, theirs)
+        name_group(ours, theirs.group_name, theirs.group_desc)
+        return ours
+
+    module._create_shrunk_process_group = create
+
+
 def register_group(group: Any, like: Any, name: str, global_ranks: list[int]) -> None:
     """Make a group that torch did not make known to `torch.distributed`, as it knows `like`."""
     world = c10d._world
     backend, store = world.pg_map[like]
-    group._set_group_name(name)
-    group._set_group_desc(name)
+    name_group(group, name, name)
     world.pg_map[group] = (backend, dist.PrefixStore(f"{name}/", store))
     world.pg_names[group] = name  # type: ignore[assignment]
     world.pg_backend_config[group] = world.pg_backend_config[like]

@@ -41,16 +41,13 @@ class Group(compat.GroupBase):  # type: ignore[misc]
         self._other_types = other_types or {}
         self._backends = {device: Backend(router, device) for device in router.devices}
         self._observed = compat.HAS_PYTHON_BACKEND and compat.wants_every_call_dispatched()
-        self._name = self._description = ""
         for device, kind in self._other_types.items():
-            backend = others._get_backend(torch.device(device))
-            self._register_backend(torch.device(device), kind, backend)
+            compat.add_backend(self, device, kind, compat.backends_of(others)[device])
         if compat.HAS_PYTHON_BACKEND:
             # torch keeps one backend of each type, whatever the devices.
             backend = next(iter(self._backends.values()))
             for device in self._backends:
-                self._register_backend(torch.device(device), _Base.BackendType.CUSTOM, backend)
-            self._set_default_backend(_Base.BackendType.CUSTOM)
+                compat.add_backend(self, device, _Base.BackendType.CUSTOM, backend)
         if router.bound_device is not None:
             self.bound_device_id = router.bound_device
 
@@ -60,35 +57,17 @@ class Group(compat.GroupBase):  # type: ignore[misc]
     def _get_backend(self, device: torch.device) -> Any:
         return self._backends.get(device.type) or super()._get_backend(device)
 
-    if not compat.HAS_PYTHON_BACKEND:
-        # torch keeps these in its backends, and here the group has none of ours.
-
-        @property
-        def _device_types(self) -> list[torch.device]:
-            return [torch.device(device) for device in (*self._backends, *self._other_types)]
-
-        def get_group_store(self) -> dist.Store:
-            return self._store
-
-        def setGroupName(self, name: str) -> None:
-            self._name = name
-
-        def getGroupName(self) -> str:
-            return self._name
-
-        def setGroupDesc(self, description: str) -> None:
-            self._description = description
-
-        def getGroupDesc(self) -> str:
-            return self._description
-
     def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Any:
         if not isinstance(opts, dist.BarrierOptions):
             timeout, opts = timeout or opts, dist.BarrierOptions()
             opts.timeout = timeout or opts.timeout
-        device = self._router.barrier_device(opts)
+        if self._other_types and opts.device is None:
+            named = torch.device("cuda", opts.device_ids[0]) if opts.device_ids else None
+            device = named or self.bound_device_id or torch.device("cpu")
+        else:
+            device = self._router.barrier_device(opts)
         if device.type in self._other_types:
-            return self._others.barrier(opts)
+            return self._others.barrier(_barrier_on(device, opts))
         if compat.HAS_PYTHON_BACKEND and (self._observed or profiler_enabled()):
             return _Base.barrier(self, opts)
         return operations.barrier(self._router, device, opts)
@@ -103,13 +82,13 @@ class Group(compat.GroupBase):  # type: ignore[misc]
 
     def start_coalescing(self, device: torch.device) -> None:
         if device.type in self._other_types:
-            self._others._start_coalescing(device)
+            compat.start_coalescing(self._others, device)
         else:
             self._router.start_coalescing(device)
 
     def end_coalescing(self, device: torch.device) -> Any:
         if device.type in self._other_types:
-            return self._others._end_coalescing(device)
+            return compat.end_coalescing(self._others, device)
         return self._router.end_coalescing(device)
 
     _start_coalescing, _end_coalescing = start_coalescing, end_coalescing
@@ -122,20 +101,23 @@ class Group(compat.GroupBase):  # type: ignore[misc]
         group_name: str | None = None,
         group_desc: str | None = None,
         device_types: Sequence[torch.device] | None = None,
-    ) -> "Group | None":
+    ) -> Any:
         name = group_name or f"{self.group_name}:split:{list(ranks)}"
-        wanted = {device.type for device in device_types or self._device_types}
+        description = group_desc or f"{self.group_desc}:split"
+        wanted = {device.type for device in device_types or ()} or compat.backends_of(self).keys()
         other_types = {d: kind for d, kind in self._other_types.items() if d in wanted}
         others = None
         if other_types:
             theirs = opts if isinstance(opts, compat.BackendOptions) else None
-            others = self._others.split_group(ranks, timeout, theirs, name, group_desc)
+            devices = [torch.device(device) for device in other_types]
+            others = self._others.split_group(ranks, timeout, theirs, name, description, devices)
         if self.rank() not in ranks:
             return None
-        router = derive(self._router, ranks, name, timeout, opts)
+        if not (ours := [device for device in self._backends if device in wanted]):
+            return others
+        router = derive(self._router, ranks, name, timeout, opts, devices=ours)
         group = Group(dist.PrefixStore(f"{name}/", self._store), router, others, other_types)
-        group._set_group_name(name)
-        group._set_group_desc(group_desc or f"{self.group_desc}:split")
+        compat.name_group(group, name, description)
         return group
 
     def register_pre_hook(self, *args: Any, **kwargs: Any) -> Any:
@@ -166,6 +148,13 @@ class Group(compat.GroupBase):  # type: ignore[misc]
         if len(devices) > 1:
             raise ValueError(f"the tensors of one call are on {sorted(devices)}; move them to one")
         return devices <= self._other_types.keys() and bool(devices)
+
+
+def _barrier_on(device: torch.device, opts: Any) -> Any:
+    placed: Any = dist.BarrierOptions()
+    placed.device, placed.device_ids = device, opts.device_ids
+    placed.timeout, placed.asyncOp = opts.timeout, opts.asyncOp
+    return placed
 
 
 def _tensors_in(arguments: Sequence[Any]) -> list[torch.Tensor]:
@@ -199,9 +188,7 @@ def _canonicalise(base: Callable[..., Any], group: Group, args: Any, kwargs: Any
 
 
 def _offer(name: str, operation: Callable[..., Any]) -> None:
-    base = getattr(_Base, name, None)
-    if base is None:
-        return
+    base = getattr(_Base, name)
     parameters = list(operation.__annotations__.values())[1:-1]
     arity, last_is_tag = len(parameters), parameters[-1] is int
     second = 1 if "Tensor" in repr(parameters[1]) else 0
@@ -220,12 +207,15 @@ def _offer(name: str, operation: Callable[..., Any]) -> None:
         return operation(self._router, *_unwrapped(list(args)))
 
     # pybind11 lets a call through to the dispatcher only from a frame with the method's name.
-    frame_name = compat.OLDER_SPELLINGS.get(name, name) if compat.HAS_PYTHON_BACKEND else name
-    method.__code__ = method.__code__.replace(co_name=frame_name)
+    method.__code__ = method.__code__.replace(co_name=name)
     compat.hide_from_compiler(method)  # type: ignore[arg-type]
     setattr(Group, name, method)
 
 
-for _name in (*operations.OPERATIONS, *compat.OLDER_SPELLINGS):
-    _offer(_name, operations.OPERATIONS[compat.OLDER_SPELLINGS.get(_name, _name)])
+for _name, _operation in operations.OPERATIONS.items():
+    for _spelling in compat.spellings_of(_name):
+        _offer(_spelling, _operation)
 compat.hide_from_compiler(Group.barrier)  # type: ignore[arg-type]
+compat.intercept_shrunk_groups(
+    Backend, lambda backend, theirs: Group(theirs.get_group_store(), backend.router)
+)

@@ -1,15 +1,15 @@
 """Makes the group that torch asks for, and finds the router behind a group."""
 
+import contextlib
 import functools
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from ringlet import _autoload, _core
 from ringlet._options import Options, inherit, logger, make_charter
 from ringlet._torch import compat
-from ringlet._torch.backend import Backend
+from ringlet._torch.backend import Backend, own_options
 from ringlet._torch.front import FRONT
 from ringlet._torch.group import Group
 from ringlet._torch.router import Router
@@ -25,7 +25,8 @@ def create_group(request: Any, options: object) -> Group | Backend:
     ours = [d for d, name in backends.items() if compat.creator_of(name) is _autoload.create_group]
     others = {device: name for device, name in backends.items() if device not in ours}
     _check_devices(ours, others)
-    if request.group_rank == 0 and any(backends[device] == "gloo" for device in ours):
+    global_rank = dist.get_rank() if request.global_ranks_in_group else request.group_rank
+    if global_rank == 0 and any(backends[device] == "gloo" for device in ours):
         _announce_replacement()
 
     router = _make_router(request, options, ours)
@@ -64,14 +65,16 @@ def _make_router(request: Any, options: object, devices: list[str]) -> Router:
     is_default = not request.global_ranks_in_group
     ranks = list(request.global_ranks_in_group or range(request.group_size))
     world = None if is_default else router_of(dist.group.WORLD)
-    settings = inherit(world and world.options, options if isinstance(options, Options) else None)
+    settings = inherit(world and world.options, own_options(options))
     charter = make_charter(request.group_id, ranks, request.timeout, settings)
     if world is not None and world.engine.can_adopt(charter):
         return Router(world.engine.child(ranks, charter), devices, settings)
     store = request.store
     engine = _core.Group.join(FRONT, store, compat.store_host(store), request.group_rank, charter)
     if not is_default and request.group_rank == 0:
-        store.delete_key(_core.BOARD_KEY)
+        # A store that is written in Python need not be able to delete.
+        with contextlib.suppress(RuntimeError):
+            store.delete_key(_core.BOARD_KEY)
     return Router(engine, devices, settings)
 
 
@@ -80,22 +83,20 @@ def _complete(
 ) -> None:
     """Add the other backends that torch has yet to make, since it stops at ours."""
     group = construction.group
-    made = {device.type for device in group._device_types}
+    made = compat.backends_of(group)
     for device, name in others.items():
-        if device not in made:
-            store = dist.PrefixStore(f"{device}/", construction.store)
-            backend = compat.make_backend(name, request, store, options)
-            group._register_backend(torch.device(device), compat.backend_type(name), backend)
-        group._set_default_backend(compat.backend_type(name))
+        store = dist.PrefixStore(f"{device}/", construction.store)
+        backend = made.get(device) or compat.make_backend(name, request, store, options)
+        compat.add_backend(group, device, compat.backend_type(name), backend)
     if others:
-        group._set_group_name(request.group_id)
+        compat.name_group(group, request.group_id, getattr(request, "group_desc", ""))
 
 
 def router_of(group: Any) -> Router | None:
     if isinstance(group, Group):
         return group._router
-    # `shrink_group` puts our Backend in a group of torch's own.
-    backends = (group._get_backend(device) for device in getattr(group, "_device_types", ()))
+    # Where torch assembled the group, our Backend is inside.
+    backends = compat.backends_of(group).values() if isinstance(group, dist.ProcessGroup) else ()
     return next((backend.router for backend in backends if isinstance(backend, Backend)), None)
 
 

@@ -8,9 +8,16 @@ import torch
 from torch.distributed import ReduceOp
 
 from ringlet import _core
+from ringlet._torch import compat
 from ringlet._torch.work import Work
 
 _COLLECT = _core.Form("sparse all_reduce", input="tensor")
+_DTYPES = {
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.complex64, torch.complex128),
+}
+"""Those whose sparse tensors torch can add."""
 _latest: "weakref.WeakValueDictionary[int, SparseSum]" = weakref.WeakValueDictionary()
 
 
@@ -19,6 +26,7 @@ class SparseSum(Work):
 
     @classmethod
     def start(cls, engine: _core.Group, tensor: torch.Tensor, op: ReduceOp) -> "SparseSum":
+        tensor = compat.complex_behind(tensor)
         # The entries are read now, so an earlier sum into the same tensor has to end first.
         if (earlier := _latest.get(id(tensor))) is not None:
             earlier.wait()
@@ -28,6 +36,9 @@ class SparseSum(Work):
     def __init__(self, engine: _core.Group, tensor: torch.Tensor, op: ReduceOp) -> None:
         if op != ReduceOp.SUM and op != ReduceOp.AVG:
             raise TypeError("all_reduce: `op` must be SUM or AVG for a sparse tensor")
+        if tensor.dtype not in _DTYPES or (tensor.dtype == torch.bool and op == ReduceOp.AVG):
+            name = "AVG" if op == ReduceOp.AVG else "SUM"
+            raise TypeError(f"all_reduce: a sparse {tensor.dtype} has no {name}; convert `tensor`")
         if not tensor.is_cpu:
             raise ValueError("all_reduce: a sparse `tensor` must be on the CPU; NCCL has none")
         self._divisor = engine.size if op == ReduceOp.AVG else 1
@@ -57,8 +68,8 @@ class SparseSum(Work):
         total = torch.sparse_coo_tensor(indices, values, like.shape, check_invariants=True)
         total = total.coalesce()
         if self._divisor > 1:
-            is_exact = not (values.is_floating_point() or values.is_complex())
-            total.values().div_(self._divisor, rounding_mode="trunc" if is_exact else None)
+            sums = torch.view_as_real(total.values()) if values.is_complex() else total.values()
+            sums.div_(self._divisor, rounding_mode=None if sums.is_floating_point() else "trunc")
         return total.to(like.dtype)
 
 
