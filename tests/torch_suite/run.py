@@ -18,9 +18,8 @@ import warnings
 from datetime import timedelta
 from pathlib import Path
 
-import torch.distributed as dist
-
 import ringlet
+import torch.distributed as dist
 from ringlet import _autoload
 
 sys.path.insert(0, str(Path(__file__).parents[1]))

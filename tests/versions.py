@@ -1,0 +1,13 @@
+"""Marks for what an older torch cannot do with a backend that is written in Python."""
+
+import pytest
+import torch
+
+
+def needs_torch(version, reason):
+    return pytest.mark.skipif(torch.__version__ < version, reason=f"before {version}, {reason}")
+
+
+HAS_DISPATCHER = torch.__version__ >= "2.14"
+needs_dispatcher = needs_torch("2.14", "torch's dispatcher cannot reach a Python backend")
+needs_replacement = needs_torch("2.14", "Gloo's creator cannot be replaced")
