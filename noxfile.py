@@ -137,3 +137,18 @@ def install_rivals(session: nox.Session) -> None:
     native = {"RUSTFLAGS": "-C target-cpu=native", "CARGO_TARGET_DIR": str(tools / "bare")}
     manifest = "--manifest-path=benches/bare/Cargo.toml"
     session.run("cargo", "build", "--quiet", "--locked", "--release", manifest, env=native)
+
+
+@nox.session
+def generate(session: nox.Session) -> None:
+    """Generate text with distilgpt2 split between two ranks. Downloads the model."""
+    torchrun(session, environment(session, "transformers"), "examples/generate_tp.py")
+
+
+@nox.session
+def frameworks(session: nox.Session) -> None:
+    """Lightning and Hugging Face's Trainer, unchanged, on ringlet. Downloads distilgpt2."""
+    python = environment(session, "accelerate", "lightning", "transformers")
+    session.env.update(RINGLET_REPLACE_GLOO="1", PYTHONPATH=str(ROOT / "tests"))
+    for script in sorted(ROOT.glob("tests/frameworks/*.py")):
+        torchrun(session, python, str(script))
