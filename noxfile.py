@@ -4,6 +4,7 @@ torch is a 5 GB install, so the sessions share one environment, `.venv`, and set
 """
 
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -152,3 +153,15 @@ def frameworks(session: nox.Session) -> None:
     session.env.update(RINGLET_REPLACE_GLOO="1", PYTHONPATH=str(ROOT / "tests"))
     for script in sorted(ROOT.glob("tests/frameworks/*.py")):
         torchrun(session, python, str(script))
+
+
+@nox.session(venv_backend="venv", reuse_venv=True)
+def dist(session: nox.Session) -> None:
+    """Build the sdist and the manylinux wheel in dist/, and try each in a clean environment."""
+    session.install("--quiet", "maturin[zig]", "pyelftools", "uv")
+    shutil.rmtree(ROOT / "dist", ignore_errors=True)
+    session.run("maturin", "sdist", "--out", "dist")
+    # zig links against the oldest glibc that torch's own wheels run on, whatever this machine has.
+    portable = ("--zig", "--compatibility", "manylinux_2_28", "--target-dir", "target/dist")
+    session.run("maturin", "build", "--release", "--locked", "--out", "dist", *portable)
+    session.run("python", "tests/dist/check.py", *ROOT.glob("dist/*.whl"), *ROOT.glob("dist/*.gz"))
