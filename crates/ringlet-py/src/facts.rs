@@ -1,16 +1,23 @@
 //! What the front ends and the command line need to know about this build and this machine.
 
-use pyo3::exceptions::PyValueError;
+use std::net::IpAddr;
+use std::os::fd::{IntoRawFd, RawFd};
+
+use pyo3::exceptions::{PyOSError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
+use ringlet_cpu::Settings;
 use ringlet_kernels::Op;
-use ringlet_work::units;
+use ringlet_net::address;
+use ringlet_work::{Error, units};
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("OPS", PyTuple::new(module.py(), Op::ALL.map(Op::name))?)?;
     module.add("BOARD_KEY", ringlet_cpu::BOARD_KEY)?;
     module.add_function(wrap_pyfunction!(instruction_set, module)?)?;
     module.add_function(wrap_pyfunction!(usable_cores, module)?)?;
+    module.add_function(wrap_pyfunction!(choose_address, module)?)?;
+    module.add_function(wrap_pyfunction!(listen, module)?)?;
     module.add_function(wrap_pyfunction!(parse_bool, module)?)?;
     module.add_function(wrap_pyfunction!(parse_size, module)?)
 }
@@ -25,6 +32,28 @@ fn instruction_set() -> &'static str {
 #[pyfunction]
 fn usable_cores() -> usize {
     ringlet_cpu::usable_cores()
+}
+
+/// The address that a rank would give its peers, and why.
+#[pyfunction]
+fn choose_address(store_host: Option<&str>, peers: Vec<IpAddr>) -> PyResult<(String, String)> {
+    let interface = Settings::resolve(&[]).map_err(local_error)?.node.socket_ifname;
+    let choice = address::choose(interface.as_deref(), store_host, &peers).map_err(local_error)?;
+    Ok((choice.ip.to_string(), choice.why))
+}
+
+/// A listener on `ip` as a rank would open it. The caller owns the descriptor.
+#[pyfunction]
+fn listen(ip: IpAddr) -> PyResult<RawFd> {
+    let ports = Settings::resolve(&[]).map_err(local_error)?.node.port_range;
+    Ok(address::listen(ip, ports).map_err(local_error)?.into_raw_fd())
+}
+
+fn local_error(error: Error) -> PyErr {
+    match error {
+        Error::Value(message) => PyValueError::new_err(message),
+        other => PyOSError::new_err(other.to_string()),
+    }
 }
 
 fn refusal(name: &str, text: &str, allowed: &str) -> PyErr {

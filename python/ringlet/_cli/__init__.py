@@ -13,6 +13,7 @@ from ringlet._core import __version__
 
 _SUBCOMMANDS = {
     "bench": "time collectives on this machine, or on a cluster under torchrun",
+    "doctor": "describe this installation and test it, under torchrun across all hosts",
     "store": "serve a store that outlives any rank",
 }
 

@@ -1,0 +1,1 @@
+"""What `ringlet doctor` looks at and tries."""
