@@ -25,7 +25,7 @@ def new_group(library):
         samples.append(library.maximum(time.perf_counter() - start))
         count = torch.ones(1)
         dist.all_reduce(count, group=group)
-        torch.testing.assert_close(count.item(), float(library.size))
+        _check_close(count, torch.tensor(float(library.size)))
         library.barrier()
         dist.destroy_process_group(group)
     return statistics.median(samples)

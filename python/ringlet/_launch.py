@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch._C._distributed_c10d import FileStore
 
+import ringlet._torch.registration  # noqa: F401  (once, and not in each rank)
+
 Meeting = dict[str, Any]
 """The arguments by which `init_process_group` finds the other ranks."""
 
