@@ -200,3 +200,12 @@ def test_threads_connect_too_and_one_that_returns_is_missed():
     with pytest.raises(ringlet.PeerLostError) as caught:
         ringlet.run_threads(3, main)
     assert caught.value.ranks == [1]
+
+
+def test_a_timeout_of_threads_knows_who_waits_in_a_communicator():
+    def main(rank):
+        comm = ringlet.connect()
+        comm.recv(np.ones(1), 1 - rank)
+
+    with pytest.raises(ringlet.PeerTimeoutError, match="rank 0 waits for rank 1"):
+        ringlet.run_threads(2, main, timeout=1)

@@ -11,10 +11,12 @@ import torch.distributed as dist
 
 from ringlet import _core
 from ringlet._lifetime import Closeable
+from ringlet._member import Member
 from ringlet._options import Options
 from ringlet._threads import identity, torch_state
 from ringlet._torch.front import make_error
 from ringlet._torch.registration import require_router
+from ringlet._torch.router import Router
 
 _CALLBACK_PATIENCE = 1.0
 
@@ -97,7 +99,9 @@ class Rank:
 
     def awaited(self) -> set[int]:
         """The ranks that this one is waiting for, in any group."""
-        engines: list[Any] = [getattr(each, "engine", each) for each in self._open_resources()]
+        resources = self._open_resources()
+        engines = [each.engine for each in resources if isinstance(each, Router)]
+        engines += [each._engine for each in resources if isinstance(each, Member)]
         waits = [wait for engine in engines for wait in engine.status()["waits"]]
         return {rank for ranks, _ in waits for rank in ranks}
 
