@@ -114,7 +114,8 @@ class Communicator:
         call = self._engine.describe(_ALL_REDUCE, array, None, _OPS[op])
         if async_op or call.gpu is not None:
             return self._submit(call, async_op, stream, array)
-        return self._engine.run(call)
+        self._engine.run(call)
+        return None
 
     @overload
     def reduce(
@@ -149,7 +150,8 @@ class Communicator:
         call = self._engine.describe(_REDUCE, array, None, _OPS[op], None, root)
         if async_op or call.gpu is not None:
             return self._submit(call, async_op, stream, array)
-        return self._engine.run(call)
+        self._engine.run(call)
+        return None
 
     @overload
     def broadcast(
@@ -166,7 +168,8 @@ class Communicator:
         call = self._engine.describe(_BROADCAST, array, None, 0, None, root)
         if async_op or call.gpu is not None:
             return self._submit(call, async_op, stream, array)
-        return self._engine.run(call)
+        self._engine.run(call)
+        return None
 
     @overload
     def all_gather(
@@ -183,7 +186,8 @@ class Communicator:
         call = self._engine.describe(_ALL_GATHER, out, part)
         if async_op or call.gpu is not None:
             return self._submit(call, async_op, stream, out, part)
-        return self._engine.run(call)
+        self._engine.run(call)
+        return None
 
     @overload
     def reduce_scatter(
@@ -218,7 +222,8 @@ class Communicator:
         call = self._engine.describe(_REDUCE_SCATTER, part, whole, _OPS[op])
         if async_op or call.gpu is not None:
             return self._submit(call, async_op, stream, part, whole)
-        return self._engine.run(call)
+        self._engine.run(call)
+        return None
 
     @overload
     def all_to_all(
@@ -235,7 +240,8 @@ class Communicator:
         call = self._engine.describe(_ALL_TO_ALL, out, whole)
         if async_op or call.gpu is not None:
             return self._submit(call, async_op, stream, out, whole)
-        return self._engine.run(call)
+        self._engine.run(call)
+        return None
 
     @overload
     def gather(
@@ -270,7 +276,8 @@ class Communicator:
         call = self._engine.describe(_GATHER, out, part, 0, None, root)
         if async_op or call.gpu is not None:
             return self._submit(call, async_op, stream, out, part)
-        return self._engine.run(call)
+        self._engine.run(call)
+        return None
 
     @overload
     def scatter(
@@ -305,7 +312,8 @@ class Communicator:
         call = self._engine.describe(_SCATTER, part, whole, 0, None, root)
         if async_op or call.gpu is not None:
             return self._submit(call, async_op, stream, part, whole)
-        return self._engine.run(call)
+        self._engine.run(call)
+        return None
 
     @overload
     def send(
@@ -334,7 +342,8 @@ class Communicator:
         call = self._engine.describe(_SEND, None, array, 0, None, dst, tag)
         if async_op or call.gpu is not None:
             return self._submit(call, async_op, stream, array)
-        return self._engine.run(call)
+        self._engine.run(call)
+        return None
 
     @overload
     def recv(
@@ -384,7 +393,8 @@ class Communicator:
         call = self._engine.describe(_BARRIER)
         if async_op or call.gpu is not None:
             return self._submit(call, async_op)
-        return self._engine.run(call)
+        self._engine.run(call)
+        return None
 
     @overload
     def split(self, color: int, key: int = 0) -> Self: ...

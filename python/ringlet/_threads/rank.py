@@ -75,7 +75,7 @@ class Rank:
 
         return call
 
-    def enter(self, store: dist.Store, options: Options | None) -> None:
+    def enter(self, store: Any, options: Options | None) -> None:
         dist.init_process_group(
             "ringlet",
             store=store,

@@ -38,6 +38,11 @@ def make_world() -> Any:
     return world
 
 
+def make_store() -> Any:
+    """A store in memory, for all ranks. Only groups of other backends meet through it."""
+    return _native.HashStore()
+
+
 def prepare_thread(world: Any) -> None:
     """Set up what torch keeps for each thread, on one that is to act for a rank."""
     # A device's autograd thread would serve all ranks, and so wait for itself in a collective.
@@ -136,7 +141,8 @@ def _guard_dtensor(undo: ExitStack) -> None:
 
 def _redirect(undo: ExitStack) -> None:
     # Its class changes, not the object, since some of torch's modules import it by name.
-    real, base = _c10d._world, type(_c10d._world)
+    real = _c10d._world
+    base: Any = type(real)
 
     def read(_: object, name: str) -> object:
         rank = identity.current()

@@ -6,14 +6,12 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Generic, TypeVar
 
-import torch.distributed as dist
-
 from ringlet import _autoload, _core
 from ringlet._errors import AbortedError, Error, PeerLostError
 from ringlet._options import Options, make_charter, seconds
 from ringlet._threads import stragglers
 from ringlet._threads.rank import Rank
-from ringlet._threads.torch_state import ISOLATION
+from ringlet._threads.torch_state import ISOLATION, make_store
 from ringlet._torch import compat
 from ringlet._torch.front import FRONT, make_error
 
@@ -53,7 +51,7 @@ class World(Generic[_T]):
         self._fn = fn
         self._options = options
         self._ranks = [Rank(engine) for engine in _core.Group.for_threads(FRONT, charter)]
-        self._store = dist.HashStore()
+        self._store = make_store()
         self._threads: list[threading.Thread] = []
         self._results: dict[int, _T] = {}
         self._failures: dict[int, BaseException] = {}
