@@ -3,6 +3,31 @@ from datetime import timedelta
 from socket import socket
 from typing import Any, Self, TypeAlias, final
 
+__all__ = [
+    "BOARD_KEY",
+    "OPS",
+    "Call",
+    "Charter",
+    "Completions",
+    "CudaEngine",
+    "CudaLibraries",
+    "CudaWork",
+    "Form",
+    "Front",
+    "Group",
+    "StoreClient",
+    "StoreServer",
+    "View",
+    "Work",
+    "__version__",
+    "choose_address",
+    "instruction_set",
+    "listen",
+    "parse_bool",
+    "parse_size",
+    "usable_cores",
+]
+
 __version__: str
 OPS: tuple[str, ...]
 BOARD_KEY: str
