@@ -28,7 +28,7 @@ def environment(session: nox.Session, *packages: str, torch: str | None = None) 
     if folder not in _prepared:
         pinned = f"torch=={torch}.*" if torch else "torch"
         test_tools = nox.project.dependency_groups(PROJECT, "test")
-        session.run(*install, "--no-compile", pinned, "maturin", *test_tools)
+        session.run(*install, pinned, "maturin", *test_tools)
         session.env["PATH"] = f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}"
         session.run(*install, "--no-deps", "--no-build-isolation", "--editable", ".")
         _prepared.add(folder)
@@ -134,7 +134,7 @@ def install_rivals(session: nox.Session) -> None:
         if not (tools / name / "bin/mpiexec").exists():
             session.run(sys.executable, "-m", "venv", str(tools / name))
             pip = (str(tools / name / "bin/python"), "-m", "pip")
-            session.run(*pip, "install", "--quiet", "--no-compile", package, "mpi4py", "numpy")
+            session.run(*pip, "install", "--quiet", package, "mpi4py", "numpy")
     native = {"RUSTFLAGS": "-C target-cpu=native", "CARGO_TARGET_DIR": str(tools / "bare")}
     manifest = "--manifest-path=benches/bare/Cargo.toml"
     session.run("cargo", "build", "--quiet", "--locked", "--release", manifest, env=native)

@@ -27,6 +27,6 @@ pub use kind::Kind;
 pub use layout::Strides;
 pub use mismatch::{Testimony, explain_mismatch};
 pub use request::{Form, Operand, Request, Seat};
-pub use ringlet_kernels::{DType, Op, Reducer};
+pub use ringlet_kernels::{Cache, DType, Op, Reducer};
 pub use signature::{Signature, Stamp, fingerprint_of};
 pub use span::Span;

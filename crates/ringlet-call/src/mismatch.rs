@@ -27,7 +27,8 @@ struct Dispute {
 }
 
 impl Testimony {
-    /// `offered[r]` is what [`Call::count_to`] gives on rank r for this rank.
+    /// `offered[r]` is what [`Call::count_to`] gives on rank r for this rank. It is empty if the
+    /// signatures differ.
     pub fn new(call: &Call, offered: &[u64]) -> Self {
         let dispute = offered.iter().enumerate().find_map(|(source, &sent)| {
             let expected = call.count_from(source)?;

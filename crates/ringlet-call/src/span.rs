@@ -9,6 +9,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::{ptr, slice};
 
+use ringlet_kernels::Cache;
+
 use crate::buffer::Lazy;
 use crate::layout::{Layout, Row, Strides};
 
@@ -186,6 +188,27 @@ impl<'a> Span<'a> {
         // SAFETY: unpacking only reads `packed`. It is borrowed, so it is not being written, and
         // so it is not part of the span.
         unsafe { self.transfer(packed.as_ptr().cast_mut(), Direction::Unpack) }
+    }
+
+    /// Like [`Span::write`], for a piece of an output that may be too large to stay in `cache`.
+    #[inline]
+    pub fn write_through(&self, cache: Cache, packed: &[u8]) {
+        // SAFETY: `packed` is borrowed, so it is not part of the span, and the slice ends here.
+        match unsafe { self.as_mut_slice() } {
+            Some(memory) => cache.copy(memory, packed),
+            None => self.write(packed),
+        }
+    }
+
+    /// Like [`Span::copy_from`], for a piece of an output that may be too large to stay in `cache`.
+    pub fn copy_through(&self, cache: Cache, source: Span<'_>) {
+        if !self.is_same(&source) {
+            // SAFETY: the spans are disjoint, so writing this one leaves the slice alone.
+            match unsafe { source.as_slice() } {
+                Some(packed) => self.write_through(cache, packed),
+                None => self.copy_from(source),
+            }
+        }
     }
 
     /// Fills the span from `source`, which has its length and is the same span or a disjoint one.

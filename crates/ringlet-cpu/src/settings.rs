@@ -6,8 +6,6 @@ use std::time::Duration;
 use ringlet_work::units::{parse_duration, parse_size};
 use ringlet_work::{Error, Result};
 
-use crate::host::Plan;
-
 /// Read once for each group. `docs/settings.md` describes them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
@@ -107,7 +105,7 @@ impl Settings {
                 if !(256..=2 << 20).contains(&size) {
                     return Err("from 256 bytes to 2 MiB");
                 }
-                self.slot_size = Some(size.min(Plan::LARGEST_SLOT));
+                self.slot_size = Some(size);
             }
             "warn_after" => self.warn_after = parse_duration(text)?,
             _ => return Err("left out, since there is no such setting"),

@@ -10,6 +10,7 @@
 //! - Subnormals are kept, even on a thread that is set to flush them (x86-64 and AArch64).
 
 mod convert;
+mod copy;
 mod dtype;
 mod float_mode;
 mod fold;
@@ -23,6 +24,7 @@ mod sign;
 mod vector;
 
 pub use convert::{narrow, to_f64, widen};
+pub use copy::Cache;
 pub use dtype::DType;
 pub use instruction_set::{InstructionSet, instruction_set};
 pub use op::Op;

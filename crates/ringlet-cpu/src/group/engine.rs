@@ -113,10 +113,18 @@ impl Session<'_, '_> {
     #[cold]
     fn explain(&mut self, call: &Call) -> Result<Error> {
         let size = self.group.seat.size;
-        let mut to_send: Vec<_> =
-            (0..size).map(|rank| call.count_to(rank).unwrap_or(0).to_le_bytes()).collect();
-        let mut offered = vec![[0; 8]; size];
-        self.agrees(&Exchange::internal(Kind::AllToAll, spans(&mut to_send), spans(&mut offered)))?;
+        let mut offered = Vec::new();
+        // Only ranks that made the same call have sizes to compare, which takes every pair.
+        if self.agrees(&Exchange::barrier(Stamp { balance: 0, ..call.stamp() }))? {
+            let count_to = |rank| call.count_to(rank).unwrap_or(0).to_le_bytes();
+            let mut to_send: Vec<_> = (0..size).map(count_to).collect();
+            offered.resize(size, [0; 8]);
+            self.agrees(&Exchange::internal(
+                Kind::AllToAll,
+                spans(&mut to_send),
+                spans(&mut offered),
+            ))?;
+        }
         let offered: Vec<_> = offered.into_iter().map(u64::from_le_bytes).collect();
 
         let garbled = |cause| Error::system("compare the ranks' calls, which differ", cause);

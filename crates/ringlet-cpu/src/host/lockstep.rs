@@ -11,10 +11,11 @@ use std::time::Duration;
 
 use ringlet_work::{Rank, Result, Watch};
 
+use super::plan::Round;
 use crate::spin::Spin;
 
 /// The words that the protocol runs on: shared memory and futexes, or loom's model of them.
-pub(super) trait Board {
+pub(super) trait Words {
     fn load(&self, word: Word, order: Ordering) -> u32;
     fn store(&self, word: Word, value: u32, order: Ordering);
     fn add(&self, word: Word, delta: i32, order: Ordering);
@@ -36,49 +37,44 @@ pub(super) struct Lockstep {
     pub(super) rank: Rank,
     pub(super) size: usize,
     pub(super) spin: Spin,
-    /// The last round published. It may wrap.
-    round: u32,
+    /// The last round published.
+    pub(super) round: Round,
 }
 
 impl Lockstep {
     pub(super) fn new(rank: Rank, size: usize, spin: Spin) -> Self {
-        Self { rank, size, spin, round: 0 }
-    }
-
-    /// The slot of the last round published. The other is this rank's to fill.
-    pub(super) fn slot(&self) -> usize {
-        self.round as usize % 2
+        Self { rank, size, spin, round: Round(0) }
     }
 
     fn flag(&self, rank: Rank) -> Word {
-        Word::Flag { rank, slot: self.slot() }
+        Word::Flag { rank, slot: self.round.slot() }
     }
 
-    pub(super) fn publish(&mut self, board: &impl Board) {
-        self.round = self.round.wrapping_add(1);
+    pub(super) fn publish(&mut self, words: &impl Words) {
+        self.round = self.round.next();
         // PUBLISH: pairs with the Acquire in `has_published`.
-        board.store(self.flag(self.rank), self.round, Release);
+        words.store(self.flag(self.rank), self.round.0, Release);
         // SLEEP: with the fence in `sleep_on`, either a sleeper sees the flag or we see it.
-        board.fence(SeqCst);
-        if board.load(Word::Sleepers { rank: self.rank }, Relaxed) != 0 {
-            board.wake(self.flag(self.rank));
+        words.fence(SeqCst);
+        if words.load(Word::Sleepers { rank: self.rank }, Relaxed) != 0 {
+            words.wake(self.flag(self.rank));
         }
     }
 
-    fn has_published(&self, board: &impl Board, rank: Rank) -> bool {
+    fn has_published(&self, words: &impl Words, rank: Rank) -> bool {
         // PUBLISH: pairs with the Release in `publish`.
-        board.load(self.flag(rank), Acquire) == self.round
+        words.load(self.flag(rank), Acquire) == self.round.0
     }
 
     /// Returns once every peer has published this rank's last round.
-    pub(super) fn wait(&self, board: &impl Board, watch: &mut dyn Watch) -> Result<()> {
+    pub(super) fn wait(&self, words: &impl Words, watch: &mut dyn Watch) -> Result<()> {
         let mut spinner = self.spin.start();
         // Each rank begins with its next neighbour, so that they do not all poll one line.
         let peers = (self.rank + 1..self.size).chain(0..self.rank);
         for peer in peers {
-            while !self.has_published(board, peer) {
+            while !self.has_published(words, peer) {
                 if !spinner.once_more() {
-                    return self.wait_asleep(board, watch);
+                    return self.wait_asleep(words, watch);
                 }
             }
         }
@@ -86,26 +82,26 @@ impl Lockstep {
     }
 
     #[cold]
-    fn wait_asleep(&self, board: &impl Board, watch: &mut dyn Watch) -> Result<()> {
+    fn wait_asleep(&self, words: &impl Words, watch: &mut dyn Watch) -> Result<()> {
         let mut missing: Vec<Rank> = (0..self.size).filter(|&peer| peer != self.rank).collect();
         loop {
-            missing.retain(|&peer| !self.has_published(board, peer));
+            missing.retain(|&peer| !self.has_published(words, peer));
             let Some(&last) = missing.last() else { break };
-            self.sleep_on(board, last, watch.blocked(&missing)?);
+            self.sleep_on(words, last, watch.blocked(&missing)?);
         }
         watch.resumed();
         Ok(())
     }
 
-    fn sleep_on(&self, board: &impl Board, rank: Rank, nap: Duration) {
-        board.add(Word::Sleepers { rank }, 1, Relaxed);
+    fn sleep_on(&self, words: &impl Words, rank: Rank, nap: Duration) {
+        words.add(Word::Sleepers { rank }, 1, Relaxed);
         // SLEEP: see `publish`.
-        board.fence(SeqCst);
-        let seen = board.load(self.flag(rank), Relaxed);
-        if seen != self.round {
-            board.sleep(self.flag(rank), seen, nap);
+        words.fence(SeqCst);
+        let seen = words.load(self.flag(rank), Relaxed);
+        if seen != self.round.0 {
+            words.sleep(self.flag(rank), seen, nap);
         }
-        board.add(Word::Sleepers { rank }, -1, Relaxed);
+        words.add(Word::Sleepers { rank }, -1, Relaxed);
     }
 }
 

@@ -1,13 +1,14 @@
 //! Collectives among the ranks of one host, through shared memory.
 //!
-//! Each rank owns an outbox of two slots that all its peers read. A collective is a series of
-//! rounds in which every rank fills a slot and then reads the others' ([`lockstep`]). So memory
-//! grows with the ranks, and not with pairs of them or with the message.
+//! A collective is a series of rounds in which every rank fills its share of a slot and then reads
+//! the others' ([`lockstep`]). A rank's share is bounded ([`plan`]), so memory grows with the
+//! ranks, and not with pairs of them or with the message.
 
 mod all_reduce;
 mod deal;
 mod lockstep;
 mod outboxes;
+mod plan;
 mod rounds;
 mod spread;
 
@@ -17,37 +18,13 @@ use ringlet_call::{Exchange, Fold, Kind, Stamp, Terms, Transport};
 use ringlet_work::{Error, Rank, Result, Watch};
 
 use self::outboxes::Outboxes;
+pub(crate) use self::plan::Plan;
 use self::rounds::{Rounds, Stop};
 use crate::region::Region;
 use crate::spin::Spin;
 
 /// Segments are cut at multiples of this, which every reducible element's size divides.
 const LINE: usize = 64;
-
-/// The sizes in a host's shared memory. All its ranks derive the same.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Plan {
-    ranks: usize,
-    slot: usize,
-}
-
-impl Plan {
-    /// A rank's two slots, with their headers, stay under 4 MiB.
-    pub(crate) const LARGEST_SLOT: usize = (2 << 20) - 4096;
-
-    /// By default a rank's share of a slot is large enough to dwarf the cost of a round, and a
-    /// slot small enough to stay in cache, for as long as both can hold.
-    pub(crate) fn new(ranks: usize, slot_size: Option<usize>, spin: Spin) -> Self {
-        let share = if spin.is_crowded() { 256 << 10 } else { 64 << 10 };
-        let slot = slot_size.unwrap_or((ranks * share).max(256 << 10)).min(Self::LARGEST_SLOT);
-        Self { ranks, slot: slot.max(ranks * LINE) / LINE * LINE }
-    }
-
-    /// The size of the region that holds every rank's outbox.
-    pub(crate) fn bytes(self) -> usize {
-        Outboxes::bytes(self)
-    }
-}
 
 /// One rank's end of its host's shared memory.
 pub(crate) struct Host {

@@ -1,10 +1,8 @@
-//! The outboxes as they lie in shared memory.
-//!
-//! An outbox is a line that counts sleepers, then two slots. A slot is a 32-byte header and a
-//! payload. A payload of up to 32 bytes shares the header's cache line, so that a tiny call moves
-//! one line for each peer; a longer one begins on a line of its own.
+//! A host's shared memory as slices: what this rank may write for the next round, and read of
+//! the last.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::slice;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{self, Relaxed};
@@ -15,14 +13,13 @@ use ringlet_call::Stamp;
 use ringlet_work::{Error, Rank, Result, Watch};
 use rustix::thread::futex;
 
-use super::Plan;
-use super::lockstep::{Board, Lockstep, Word};
+use super::lockstep::{Lockstep, Word, Words};
+use super::plan::{Plan, Round};
 use crate::region::Region;
 use crate::spin::Spin;
 
-/// Two lines, since processors fetch lines in pairs.
-const PADDING: usize = 128;
-const PAGE: usize = 4096;
+/// A posting of up to this many bytes follows the header in its cache line, so that a tiny call
+/// moves one line for each peer.
 const INLINE: usize = 32;
 /// Set in a header's length while its rank has more to send in this call.
 const MORE: u32 = 1 << 31;
@@ -30,6 +27,7 @@ const MORE: u32 = 1 << 31;
 #[repr(C)]
 struct Header {
     flag: AtomicU32,
+    /// Of what is posted on the board.
     len: AtomicU32,
     fingerprint: AtomicU64,
     balance: AtomicU64,
@@ -47,43 +45,40 @@ pub(super) struct Label {
 struct Memory {
     region: Arc<Region>,
     plan: Plan,
-    slot_stride: usize,
-    outbox_stride: usize,
 }
 
 impl Memory {
-    fn strides(plan: Plan) -> (usize, usize) {
-        let slot = PADDING + plan.slot.next_multiple_of(PADDING);
-        (slot, (PADDING + 2 * slot).next_multiple_of(PAGE))
-    }
-
-    fn slot_offset(&self, rank: Rank, slot: usize) -> usize {
+    fn header(&self, slot: usize, rank: Rank) -> &Header {
         assert!(rank < self.plan.ranks && slot < 2);
-        rank * self.outbox_stride + PADDING + slot * self.slot_stride
+        // SAFETY: `Outboxes::new` checked that the region holds the whole plan, in which headers
+        // are aligned. Any bits are a valid `Header`, and all access to it is atomic.
+        unsafe { &*self.region.base().add(self.plan.header(slot, rank)).cast() }
     }
 
-    fn header(&self, rank: Rank, slot: usize) -> &Header {
-        // SAFETY: `Outboxes::new` checked that the region holds every slot, whose offsets are
-        // multiples of 128. Any bits are a valid `Header`, and all access to it is atomic.
-        unsafe { &*self.region.base().add(self.slot_offset(rank, slot)).cast() }
+    /// Where a posting of `len` bytes lies.
+    fn posting(&self, round: Round, writer: Rank, len: usize) -> Range<usize> {
+        assert!(writer < self.plan.ranks && len <= self.plan.board);
+        let start = match len {
+            ..=INLINE => self.plan.header(round.slot(), writer) + size_of::<Header>(),
+            _ => self.plan.board(round, writer).start,
+        };
+        start..start + len
     }
 
-    /// Where a payload of `len` bytes lies.
-    fn payload(&self, rank: Rank, slot: usize, len: usize) -> *mut u8 {
-        assert!(len <= self.plan.slot);
-        let skip = if len <= INLINE { size_of::<Header>() } else { PADDING };
-        self.region.base().wrapping_add(self.slot_offset(rank, slot) + skip)
+    fn cell(&self, round: Round, writer: Rank, reader: Rank) -> Range<usize> {
+        assert!(writer != reader && writer.max(reader) < self.plan.ranks);
+        self.plan.cell(round, writer, reader)
     }
 
     fn word(&self, word: Word) -> &AtomicU32 {
         match word {
-            Word::Flag { rank, slot } => &self.header(rank, slot).flag,
-            Word::Sleepers { rank } => self.region.word(rank * self.outbox_stride),
+            Word::Flag { rank, slot } => &self.header(slot, rank).flag,
+            Word::Sleepers { rank } => self.region.word(self.plan.sleepers(rank)),
         }
     }
 }
 
-impl Board for Memory {
+impl Words for Memory {
     fn load(&self, word: Word, order: Ordering) -> u32 {
         self.word(word).load(order)
     }
@@ -111,73 +106,65 @@ impl Board for Memory {
     }
 }
 
-/// One rank's view of every outbox on its host.
+/// One rank's view of its host's memory.
 pub(super) struct Outboxes {
     memory: Memory,
     lockstep: Lockstep,
     /// Whether every peer has published this rank's last round.
     in_step: bool,
-    /// The length of the payload in the slot being filled.
-    filled: usize,
+    /// The length of what has been posted for the next round.
+    posted: usize,
 }
 
-/// The slots of the round that was just completed.
+/// What the peers published in the round that was just completed.
 #[derive(Clone, Copy)]
 pub(super) struct Inboxes<'a> {
     memory: &'a Memory,
-    slot: usize,
+    round: Round,
+    me: Rank,
+}
+
+/// What this rank will publish in the next round.
+pub(super) struct Outbox<'a> {
+    last: Inboxes<'a>,
+    posted: &'a mut usize,
 }
 
 impl Outboxes {
-    pub(super) fn bytes(plan: Plan) -> usize {
-        plan.ranks * Memory::strides(plan).1
-    }
-
     pub(super) fn new(region: Arc<Region>, plan: Plan, rank: Rank, spin: Spin) -> Result<Self> {
-        if region.len() != Self::bytes(plan) {
+        if region.len() != plan.bytes() {
             return Err(Error::Value(
                 "the ranks of this host disagree on `slot_size`; set it alike on all".into(),
             ));
         }
-        let (slot_stride, outbox_stride) = Memory::strides(plan);
-        let memory = Memory { region, plan, slot_stride, outbox_stride };
-        Ok(Self {
-            memory,
-            lockstep: Lockstep::new(rank, plan.ranks, spin),
-            in_step: true,
-            filled: 0,
-        })
+        let lockstep = Lockstep::new(rank, plan.ranks, spin);
+        Ok(Self { memory: Memory { region, plan }, lockstep, in_step: true, posted: 0 })
     }
 
     pub(super) fn lockstep(&self) -> &Lockstep {
         &self.lockstep
     }
 
-    pub(super) fn capacity(&self) -> usize {
-        self.memory.plan.slot
+    pub(super) fn plan(&self) -> Plan {
+        self.memory.plan
     }
 
     pub(super) fn inboxes(&self) -> Inboxes<'_> {
         assert!(self.in_step);
-        Inboxes { memory: &self.memory, slot: self.lockstep.slot() }
+        Inboxes { memory: &self.memory, round: self.lockstep.round, me: self.lockstep.rank }
     }
 
-    /// The last round's slots, and a payload of `len` bytes to fill for the next.
-    pub(super) fn open(&mut self, len: usize) -> (Inboxes<'_>, &mut [u8]) {
-        self.filled = len;
-        let inboxes = self.inboxes();
-        let payload = self.memory.payload(self.lockstep.rank, 1 - inboxes.slot, len);
-        // SAFETY: `len` fits the slot, and the region outlives the borrow of `self`. All peers
-        // have published the last round, so they have done reading this slot (see `lockstep`),
-        // and they read it again only after `publish`, which ends the borrow.
-        (inboxes, unsafe { slice::from_raw_parts_mut(payload, len) })
+    pub(super) fn open(&mut self) -> (Inboxes<'_>, Outbox<'_>) {
+        assert!(self.in_step);
+        let last =
+            Inboxes { memory: &self.memory, round: self.lockstep.round, me: self.lockstep.rank };
+        (last, Outbox { last, posted: &mut self.posted })
     }
 
-    /// Publishes what was last opened, or an empty payload.
     pub(super) fn publish(&mut self, label: Label) {
         assert!(std::mem::take(&mut self.in_step));
-        let header = self.memory.header(self.lockstep.rank, 1 - self.lockstep.slot());
-        let len = std::mem::take(&mut self.filled) as u32;
+        let header = self.memory.header(self.lockstep.round.next().slot(), self.lockstep.rank);
+        let len = std::mem::take(&mut self.posted) as u32;
         header.len.store(if label.more { len | MORE } else { len }, Relaxed);
         header.fingerprint.store(label.stamp.fingerprint, Relaxed);
         header.balance.store(label.stamp.balance, Relaxed);
@@ -192,9 +179,32 @@ impl Outboxes {
     }
 }
 
+impl Outbox<'_> {
+    /// `len` bytes for all peers to read.
+    pub(super) fn post(&mut self, len: usize) -> &mut [u8] {
+        *self.posted = len;
+        self.own(self.last.memory.posting(self.last.round.next(), self.last.me, len))
+    }
+
+    /// The cell that `peer` will read.
+    pub(super) fn cell(&mut self, peer: Rank) -> &mut [u8] {
+        self.own(self.last.memory.cell(self.last.round.next(), self.last.me, peer))
+    }
+
+    fn own(&mut self, place: Range<usize>) -> &mut [u8] {
+        // SAFETY: the plan keeps `place` within the region, which outlives the borrow, and gives
+        // it to this rank alone for the next round. All peers have published the last round, so
+        // they have done reading this slot (see `lockstep`), and they read it again only after
+        // `publish`, which ends the borrow.
+        unsafe {
+            slice::from_raw_parts_mut(self.last.memory.region.base().add(place.start), place.len())
+        }
+    }
+}
+
 impl<'a> Inboxes<'a> {
     pub(super) fn label(&self, rank: Rank) -> Label {
-        let header = self.memory.header(rank, self.slot);
+        let header = self.memory.header(self.round.slot(), rank);
         let (fingerprint, balance) =
             (header.fingerprint.load(Relaxed), header.balance.load(Relaxed));
         Label {
@@ -204,14 +214,26 @@ impl<'a> Inboxes<'a> {
         }
     }
 
-    /// What `rank` published.
-    pub(super) fn payload(&self, rank: Rank) -> &'a [u8] {
+    /// What `peer` posted for all.
+    pub(super) fn posting(&self, peer: Rank) -> &'a [u8] {
         // Written by a peer: load once, then bound. Callers check for the length that they need.
-        let len = self.memory.header(rank, self.slot).len.load(Relaxed) & !MORE;
-        let len = (len as usize).min(self.memory.plan.slot);
-        // SAFETY: `len` fits the slot, and the region outlives 'a. `wait` saw the slot's flag
-        // with Acquire, so the payload is complete. Its owner leaves it alone until this rank
+        let len = self.memory.header(self.round.slot(), peer).len.load(Relaxed) & !MORE;
+        self.published(self.memory.posting(
+            self.round,
+            peer,
+            (len as usize).min(self.memory.plan.board),
+        ))
+    }
+
+    /// The cell that `peer` filled for this rank.
+    pub(super) fn cell(&self, peer: Rank) -> &'a [u8] {
+        self.published(self.memory.cell(self.round, peer, self.me))
+    }
+
+    fn published(&self, place: Range<usize>) -> &'a [u8] {
+        // SAFETY: the plan keeps `place` within the region, which outlives 'a. `wait` saw its
+        // writer's flag with Acquire, so it is complete. Nobody writes this slot until this rank
         // publishes again, which ends the borrow.
-        unsafe { slice::from_raw_parts(self.memory.payload(rank, self.slot, len), len) }
+        unsafe { slice::from_raw_parts(self.memory.region.base().add(place.start), place.len()) }
     }
 }

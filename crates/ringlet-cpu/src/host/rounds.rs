@@ -1,12 +1,11 @@
 //! The rounds of one collective. The first also compares the ranks' stamps.
 
-use std::ops::Range;
-
 use ringlet_call::{Exchange, Op, Stamp};
 use ringlet_work::{Error, Rank, Watch};
 use smallvec::SmallVec;
 
-use super::outboxes::{Inboxes, Label, Outboxes};
+use super::outboxes::{Inboxes, Label, Outbox, Outboxes};
+use super::plan::Plan;
 
 /// A value for each rank.
 pub(super) type PerRank<T> = SmallVec<[T; 16]>;
@@ -62,18 +61,16 @@ impl<'a> Rounds<'a> {
         (0..self.rank()).chain(self.rank() + 1..self.size())
     }
 
-    /// The most that a rank can publish in a round.
-    pub(super) fn capacity(&self) -> usize {
-        self.outboxes.capacity()
+    pub(super) fn plan(&self) -> Plan {
+        self.outboxes.plan()
     }
 
     pub(super) fn merged_stamp(&self) -> Stamp {
         self.merged
     }
 
-    /// See [`Outboxes::open`].
-    pub(super) fn open(&mut self, len: usize) -> (Inboxes<'_>, &mut [u8]) {
-        self.outboxes.open(len)
+    pub(super) fn open(&mut self) -> (Inboxes<'_>, Outbox<'_>) {
+        self.outboxes.open()
     }
 
     pub(super) fn inboxes(&self) -> Inboxes<'_> {
@@ -118,18 +115,15 @@ impl<'a> Rounds<'a> {
     }
 }
 
-/// `bytes` of a peer's payload, which must hold them since the stamps agree.
+/// A peer's posting, which must have `len` bytes since the stamps agree.
 #[inline]
-pub(super) fn cut(payload: &[u8], bytes: Range<usize>) -> Result<&[u8], Stop> {
-    if bytes.is_empty() {
-        return Ok(&[]);
-    }
-    payload.get(bytes).ok_or_else(short_payload)
+pub(super) fn exactly(posting: &[u8], len: usize) -> Result<&[u8], Stop> {
+    if posting.len() == len { Ok(posting) } else { Err(wrong_length()) }
 }
 
 #[cold]
-pub(super) fn short_payload() -> Stop {
-    let complaint = "a rank on this host published less than its call promised; \
+pub(super) fn wrong_length() -> Stop {
+    let complaint = "a rank on this host did not post what its call promised; \
                      check that all run the same version of ringlet";
     Stop::Failed(Error::System(complaint.into()))
 }

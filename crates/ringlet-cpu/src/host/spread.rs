@@ -1,15 +1,15 @@
-//! broadcast, gather and all_gather on a host: whoever has an input publishes it once for all.
+//! broadcast, gather and all_gather on a host: whoever has an input posts it once for all.
 //!
-//! Steps: in each round a rank publishes the next piece of its input, and copies out the pieces
+//! Steps: in each round a rank posts the next piece of its input, and copies out the pieces
 //!   of the ranks that it has an output for. A sender fills one slot while the other is read.
 //! Cost: a rank writes its input once, whatever P is, and reads what it receives.
 //! Safe: rounds go on while any rank has more, so the sizes need not be known to all.
 
-use ringlet_call::{Exchange, Kind, Span};
+use ringlet_call::{Cache, Exchange, Kind, Span};
 use ringlet_work::Rank;
 
 use super::LINE;
-use super::rounds::{PerRank, Rounds, Stop, short_payload};
+use super::rounds::{PerRank, Rounds, Stop, wrong_length};
 
 pub(super) fn run(rounds: &mut Rounds<'_>, exchange: &Exchange<'_>) -> Result<(), Stop> {
     let (me, root) = (rounds.rank(), exchange.root);
@@ -29,35 +29,36 @@ pub(super) fn run(rounds: &mut Rounds<'_>, exchange: &Exchange<'_>) -> Result<()
         }
     }
     let has_readers = exchange.kind != Kind::Gather || me != root;
+    let cache = Cache::for_output(exchange.outputs.iter().map(Span::len).sum());
     let step = piece_size(rounds, exchange.kind, unsent.len());
 
     loop {
         let piece = unsent.take(step);
         if has_readers {
-            piece.read(rounds.open(piece.len()).1);
+            piece.read(rounds.open().1.post(piece.len()));
         }
         rounds.publish(!unsent.is_empty());
         if !own_output.is_empty() {
-            own_output.take(piece.len()).copy_from(piece);
+            own_output.take(piece.len()).copy_through(cache, piece);
         }
         let more = rounds.wait()?;
         for (peer, output) in &mut unfilled {
-            let payload = rounds.inboxes().payload(*peer);
-            let part = output.take(payload.len());
-            part.write(&payload[..part.len()]);
+            let posting = rounds.inboxes().posting(*peer);
+            let part = output.take(posting.len());
+            part.write_through(cache, &posting[..part.len()]);
         }
         if !more {
             let filled = unfilled.iter().all(|(_, output)| output.is_empty());
-            return if filled { Ok(()) } else { Err(short_payload()) };
+            return if filled { Ok(()) } else { Err(wrong_length()) };
         }
     }
 }
 
 /// Where data flows one way, the receivers idle during the first piece and the senders during
-/// the last, so a message of a few slots is cut finer.
+/// the last, so a message of a few boards is cut finer.
 fn piece_size(rounds: &Rounds<'_>, kind: Kind, len: usize) -> usize {
     if kind == Kind::AllGather || rounds.is_crowded() {
-        return rounds.capacity();
+        return rounds.plan().board;
     }
-    (len / 8).max(8 << 10).next_multiple_of(LINE).min(rounds.capacity())
+    (len / 8).max(8 << 10).next_multiple_of(LINE).min(rounds.plan().board)
 }

@@ -27,7 +27,7 @@ impl Model {
     }
 }
 
-impl Board for Model {
+impl Words for Model {
     fn load(&self, word: Word, order: Ordering) -> u32 {
         self.find(word).1.load(order)
     }
@@ -69,16 +69,16 @@ impl Watch for Patient {
     fn resumed(&mut self) {}
 }
 
-fn play(board: &Model, rank: Rank, rounds: u32) {
-    let mut lockstep = Lockstep::new(rank, board.0.len(), Spin::Never);
+fn play(words: &Model, rank: Rank, rounds: u32) {
+    let mut lockstep = Lockstep::new(rank, words.0.len(), Spin::Never);
     for round in 1..=rounds {
         // SAFETY: loom checks every access to the cell, which is the point of the model.
-        board.0[rank].slots[1 - lockstep.slot()].with_mut(|slot| unsafe { *slot = round });
-        lockstep.publish(board);
-        lockstep.wait(board, &mut Patient).unwrap();
-        for outbox in &board.0 {
+        words.0[rank].slots[lockstep.round.next().slot()].with_mut(|slot| unsafe { *slot = round });
+        lockstep.publish(words);
+        lockstep.wait(words, &mut Patient).unwrap();
+        for outbox in &words.0 {
             // SAFETY: as above.
-            assert_eq!(outbox.slots[lockstep.slot()].with(|slot| unsafe { *slot }), round);
+            assert_eq!(outbox.slots[lockstep.round.slot()].with(|slot| unsafe { *slot }), round);
         }
     }
 }
@@ -87,13 +87,13 @@ fn check(ranks: usize, rounds: u32, preemptions: usize) {
     let mut model = loom::model::Builder::new();
     model.preemption_bound = Some(preemptions);
     model.check(move || {
-        let board = Arc::new(Model((0..ranks).map(|_| Outbox::default()).collect()));
+        let words = Arc::new(Model((0..ranks).map(|_| Outbox::default()).collect()));
         let spawn = |rank| {
-            let board = board.clone();
-            loom::thread::spawn(move || play(&board, rank, rounds))
+            let words = words.clone();
+            loom::thread::spawn(move || play(&words, rank, rounds))
         };
         let peers: Vec<_> = (1..ranks).map(spawn).collect();
-        play(&board, 0, rounds);
+        play(&words, 0, rounds);
         peers.into_iter().for_each(|peer| peer.join().unwrap());
     });
 }

@@ -1,0 +1,71 @@
+//! Copies that either leave their result in the cache or write it straight to memory.
+#![allow(unsafe_code)]
+
+/// What a copy does with the destination's cache lines.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cache {
+    /// An ordinary copy.
+    Keep,
+    /// Skips reading each line from memory only to overwrite it.
+    Bypass,
+}
+
+impl Cache {
+    /// For the pieces of an output of `len` bytes in all. `memcpy` makes this choice too, but it
+    /// sees only one piece. Past a core's share of the cache, the output would not stay there.
+    pub fn for_output(len: usize) -> Self {
+        if len > 4 << 20 { Self::Bypass } else { Self::Keep }
+    }
+
+    /// Copies `src` to `dst`, which has its length.
+    #[inline]
+    pub fn copy(self, dst: &mut [u8], src: &[u8]) {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Bypass => stream(dst, src),
+            // Arm cores notice a run of whole-line writes by themselves.
+            _ => dst.copy_from_slice(src),
+        }
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+fn stream(dst: &mut [u8], src: &[u8]) {
+    use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+
+    #[repr(C, align(64))]
+    struct Line([__m128i; 4]);
+
+    // SAFETY: any bytes are a valid `Line`.
+    let (head, lines, tail) = unsafe { dst.align_to_mut::<Line>() };
+    let (src_head, rest) = src.split_at(head.len());
+    let (src_lines, src_tail) = rest.split_at(size_of_val(lines));
+    head.copy_from_slice(src_head);
+    tail.copy_from_slice(src_tail);
+    // SAFETY: every x86-64 has SSE2. Each load is of a 16-byte chunk, each store is to an aligned
+    // vector, and the fence orders the stores before anything that follows.
+    unsafe {
+        for (line, bytes) in lines.iter_mut().zip(src_lines.chunks_exact(size_of::<Line>())) {
+            for (vector, bytes) in line.0.iter_mut().zip(bytes.chunks_exact(16)) {
+                _mm_stream_si128(vector, _mm_loadu_si128(bytes.as_ptr().cast()));
+            }
+        }
+        _mm_sfence();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bypassing_copies_exactly_at_any_alignment() {
+        let src: Vec<u8> = (1..=255).collect();
+        for (start, len) in (0..70).flat_map(|start| [0, 1, 63, 64, 200].map(|len| (start, len))) {
+            let (mut dst, mut expected) = ([0; 300], [0; 300]);
+            Cache::Bypass.copy(&mut dst[start..][..len], &src[3..][..len]);
+            expected[start..][..len].copy_from_slice(&src[3..][..len]);
+            assert_eq!(dst, expected);
+        }
+    }
+}
