@@ -13,7 +13,7 @@ def on_torch_import() -> None:
     if not dist.is_available():
         return
     with contextlib.suppress(RuntimeError):  # it is registered already
-        dist.register_rendezvous_handler("ringlet", _meet_through_store)
+        dist.register_rendezvous_handler("ringlet", _meet_through_store)  # type: ignore[no-untyped-call]
     # Since 2.14 torch finds a backend by its entry point.
     if torch.__version__ < "2.14":
         register()

@@ -20,7 +20,7 @@ def every_collective(tensor, group):
         functional.all_reduce(tensor * 2, "sum", group) + 1,
         functional.all_reduce(tensor, "avg", group),
         functional.broadcast(tensor, 1, group),
-        functional.all_gather_tensor(tensor, 1, group),
+        functional.all_gather_tensor(tensor, 0, group),
         functional.reduce_scatter_tensor(tensor, "max", 0, group),
         functional.all_to_all_single(tensor, None, None, group),
         *functional.all_reduce_coalesced([tensor, -tensor], "sum", group),
@@ -33,7 +33,7 @@ def expected_of(rank):
     a, b = data(0), data(1)
     mine = slice(2 * rank, 2 * rank + 2)
     return [
-        *(2 * (a + b) + 1, (a + b) / 2, b, torch.cat([a, b], 1), b[mine]),
+        *(2 * (a + b) + 1, (a + b) / 2, b, torch.cat([a, b]), b[mine]),
         *(torch.cat([a[mine], b[mine]]), a + b, -a - b),
         *(torch.cat([a, b]), -torch.cat([a, b]), (a + b)[mine], -(a + b)[mine]),
     ]

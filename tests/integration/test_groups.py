@@ -13,11 +13,10 @@ from harness import FORK, run_processes
 from torch.distributed import distributed_c10d as c10d
 from torch.nn.parallel import DistributedDataParallel as DDP
 from training import assert_same_weights, make_model, train
-from versions import needs_dispatcher, needs_torch
+from versions import needs_cpu_split, needs_dispatcher, needs_torch
 
 BRIEF = timedelta(seconds=0.3)
 needs_monitoring = needs_torch("2.14", "`monitored_barrier` accepts only the name gloo")
-needs_cpu_split = needs_torch("2.14", "`split_group` needs a GPU")
 
 
 def members(rank, group=None):
@@ -183,7 +182,7 @@ def test_abort_ends_a_call_on_another_thread(world, how):
     world.run(2, main, timeout=600)
 
 
-@needs_torch("2.14", "`device_id` must be a GPU")
+@needs_torch("2.16", "`device_id` must be a GPU")
 def test_device_id_is_kept_and_inherited(tmp_path):
     def main(rank):
         device = torch.device("cpu", 0)

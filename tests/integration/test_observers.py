@@ -78,7 +78,7 @@ def test_the_profiler_shows_each_collective(world):
             *("scatter", "reduce_scatter", "reduce_scatter_base", "alltoall", "alltoall_base"),
             *("send" if rank else "recv", "barrier"),
         ]
-        assert len(names) == 20, names
+        assert len(names) == (20 if torch.__version__ >= "2.16" else 19), names
 
     world.run(2, main)
 
@@ -104,7 +104,8 @@ def test_a_work_is_whole_under_the_profiler(world):
 def test_the_flight_recorder_records_when_asked(world):
     def main(rank):
         one_of_each(rank)
-        trace = json.loads(torch._C._distributed_c10d._dump_fr_trace_json(backend="ringlet"))
+        which = {"backend": "ringlet"} if torch.__version__ >= "2.16" else {}
+        trace = json.loads(torch._C._distributed_c10d._dump_fr_trace_json(**which))
         names = collections.Counter(entry["profiling_name"] for entry in trace["entries"])
         assert names.total() == 13, names
         assert names["ringlet:all_reduce"] == names["ringlet:broadcast"] == 1

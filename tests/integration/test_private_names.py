@@ -11,7 +11,7 @@ import torch.distributed._functional_collectives as functional
 from harness import run_processes
 from reference import premul_sum
 from ringlet import _autoload
-from ringlet._torch import compat, operations
+from ringlet._torch import compat, operations, overloads
 from ringlet._torch.backend import Backend
 from ringlet._torch.group import Group
 from ringlet._torch.work import Work
@@ -45,10 +45,8 @@ def test_every_operation_that_torch_calls_on_a_group_is_overridden():
     source = inspect.getsource(c10d)
     called = {name for name in dir(dist.ProcessGroup) if f"work = group.{name}(" in source}
     assert len(called) > 12
-    reached_by_another_name = compat._OLDER_SPELLINGS.keys() if HAS_DISPATCHER else set()
-    assert called - vars(Group).keys() <= reached_by_another_name
-    assert compat._OLDER_SPELLINGS.keys() <= set(dir(dist.ProcessGroup))
-    assert set(compat._OLDER_SPELLINGS.values()) <= operations.OPERATIONS.keys()
+    assert called <= vars(Group).keys()
+    assert set(compat.OLDER_SPELLINGS.values()) <= operations.OPERATIONS.keys()
 
 
 @pytest.mark.parametrize(
@@ -178,6 +176,11 @@ def test_intercept_shrunk_groups(world):
             assert c10d._resolve_process_group(shrunk.group_name) is shrunk
 
     world.run(2, main)
+
+
+def test_options_class():
+    for kind, *_ in overloads._FORMS.values():
+        assert not kind or compat.options_class(kind)().asyncOp
 
 
 def test_backend_options():

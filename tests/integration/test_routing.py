@@ -11,7 +11,7 @@ import torch.distributed as dist
 from harness import World, run_processes
 from torch.nn.parallel import DistributedDataParallel as DDP
 from training import assert_same_weights, make_model, train
-from versions import needs_torch
+from versions import needs_cpu_split
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 OURS_ON_CPU = [
@@ -68,7 +68,7 @@ def test_cpu_tensors_go_to_the_other_backend(backend):
     world_of(backend).run(2, main)
 
 
-@needs_torch("2.14", "`split_group` needs a GPU")
+@needs_cpu_split
 @pytest.mark.parametrize("backend", ["cpu:ringlet,cuda:gloo", "cpu:gloo,cuda:ringlet"])
 def test_a_split_keeps_the_routes_that_it_asks_for(backend):
     def main(rank):

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from ringlet._options import Options, inherit, make_charter
-from ringlet._torch import compat, operations
+from ringlet._torch import compat, dispatch, operations
 from ringlet._torch.monitored import monitored_barrier
 from ringlet._torch.router import Router
 
@@ -78,7 +78,8 @@ class Backend(compat.BackendBase):  # type: ignore[misc]
         return "ringlet"
 
     def barrier(self, opts: Any) -> Any:
-        return operations.barrier(self.router, self.router.barrier_device(opts), opts)
+        device = self.router.barrier_device(opts)
+        return dispatch.hand_up(operations.barrier(self.router, device, opts))
 
     def monitored_barrier(self, opts: Any = None, wait_all_ranks: bool = False) -> None:
         monitored_barrier(self.router.engine, getattr(opts, "timeout", opts), wait_all_ranks)
@@ -123,7 +124,7 @@ class Backend(compat.BackendBase):  # type: ignore[misc]
 
 def _offer(name: str, operation: Callable[..., Any]) -> None:
     def method(self: Backend, *args: Any) -> Any:
-        return operation(self.router, *args)
+        return dispatch.hand_up(operation(self.router, *args))
 
     compat.hide_from_compiler(method)  # type: ignore[arg-type]
     setattr(Backend, name, method)

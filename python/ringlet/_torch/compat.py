@@ -56,24 +56,19 @@ else:
 
 BackendOptions = _native.Backend.Options
 
-_OLDER_SPELLINGS = {
+OLDER_SPELLINGS = {
     "_allgather_base": "all_gather_single",
     "_reduce_scatter_base": "reduce_scatter_single",
     "allgather_into_tensor_coalesced": "all_gather_single_coalesced",
     "alltoall_base": "all_to_all_single",
+    "gather_into_tensor": "gather_single",
     "reduce_scatter_tensor_coalesced": "reduce_scatter_single_coalesced",
 }
 
 
-def spellings_of(operation: str) -> list[str]:
-    """The methods of ProcessGroup to override for `operation`.
-
-    Since 2.14 an older spelling leads to the newer. Were it overridden too, torch would take
-    that for a fallback, and no call could reach the dispatcher.
-    """
-    older = [old for old, new in _OLDER_SPELLINGS.items() if new == operation]
-    names = [operation] if HAS_PYTHON_BACKEND else [operation, *older]
-    return [name for name in names if hasattr(dist.ProcessGroup, name)]
+def reaches_backend(operation: str) -> bool:
+    """Whether the dispatcher can pass `operation` to a Backend that is written in Python."""
+    return HAS_PYTHON_BACKEND and (operation != "gather_single" or torch.__version__ >= "2.16")
 
 
 profiler_enabled = torch.autograd._profiler_enabled
@@ -85,6 +80,10 @@ def wants_every_call_dispatched() -> bool:
     variable = os.environ.get
     size = variable("TORCH_FR_BUFFER_SIZE") or variable("TORCH_NCCL_TRACE_BUFFER_SIZE", "")
     return size.strip().lstrip("0").isdigit() or variable("TORCH_DIST_NAN_CHECK") == "1"
+
+
+def options_class(kind: str) -> Any:
+    return getattr(_native, f"{kind}Options")
 
 
 def premul_factor(op: Any) -> float | torch.Tensor | None:
@@ -229,7 +228,7 @@ def make_backend(backend: str, request: Any, store: dist.Store, options: object)
 
 
 def default_timeout() -> timedelta:
-    return c10d.default_pg_timeout  # type: ignore[attr-defined]
+    return c10d.default_pg_timeout
 
 
 def intercept_shrunk_groups(backend_class: type, regroup: Callable[[Any, Any], Any]) -> None:

@@ -12,10 +12,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ringlet._torch import compat, operations
+from ringlet._torch import compat, dispatch, operations
 from ringlet._torch.backend import Backend, derive
 from ringlet._torch.compat import dispatch_modes, profiler_enabled
 from ringlet._torch.monitored import monitored_barrier
+from ringlet._torch.overloads import full_arguments
 from ringlet._torch.router import Router
 
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
@@ -69,7 +70,8 @@ class Group(compat.GroupBase):  # type: ignore[misc]
         if device.type in self._other_types:
             return self._others.barrier(_barrier_on(device, opts))
         if compat.HAS_PYTHON_BACKEND and (self._observed or profiler_enabled()):
-            return _Base.barrier(self, opts)
+            with dispatch.catching_works() as caught:
+                return dispatch.own_work(_Base.barrier(self, opts), caught)
         return operations.barrier(self._router, device, opts)
 
     def monitored_barrier(
@@ -182,11 +184,6 @@ def _unwrapped(argument: Any) -> Any:
     return compat.unwrap(argument) if isinstance(argument, torch.Tensor) else argument
 
 
-def _canonicalise(base: Callable[..., Any], group: Group, args: Any, kwargs: Any) -> Any:
-    """From a frame with another name, torch's overloads call back with the full arguments."""
-    return base(group, *args, **kwargs)
-
-
 def _offer(name: str, operation: Callable[..., Any]) -> None:
     base = getattr(_Base, name)
     parameters = list(operation.__annotations__.values())[1:-1]
@@ -198,12 +195,13 @@ def _offer(name: str, operation: Callable[..., Any]) -> None:
         if self._other_types and self._belongs_to_others((args, list(kwargs.values()))):
             return base(self._others, *args, **kwargs)
         if len(args) != arity or kwargs or (type(args[-1]) in overloads and not last_is_tag):
-            return _canonicalise(base, self, args, kwargs)
+            args = tuple(full_arguments(operation.__name__, args, kwargs))
         plain = _are_plain(args[0]) and (not second or _are_plain(args[1]))
         if plain and not (self._observed or profiler_enabled() or dispatch_modes()):
             return operation(self._router, *args)
-        if compat.HAS_PYTHON_BACKEND:
-            return base(self, *args)
+        if compat.reaches_backend(name):
+            with dispatch.catching_works() as caught:
+                return dispatch.own_work(base(self, *args), caught)
         return operation(self._router, *_unwrapped(list(args)))
 
     # pybind11 lets a call through to the dispatcher only from a frame with the method's name.
@@ -212,9 +210,25 @@ def _offer(name: str, operation: Callable[..., Any]) -> None:
     setattr(Group, name, method)
 
 
+def _offer_as_alias(older: str, newer: str) -> None:
+    # torch falls back on an override of the older name, which would keep a call from ever
+    # reaching the dispatcher. So there is none while a call is on its way there.
+    def find(self: Group) -> Any:
+        if dispatch.is_under_way():
+            return getattr(super(Group, self), older)
+        return getattr(self, newer)
+
+    setattr(Group, older, property(find))
+
+
 for _name, _operation in operations.OPERATIONS.items():
-    for _spelling in compat.spellings_of(_name):
-        _offer(_spelling, _operation)
+    if hasattr(_Base, _name):
+        _offer(_name, _operation)
+for _older, _newer in compat.OLDER_SPELLINGS.items():
+    if compat.HAS_PYTHON_BACKEND and hasattr(_Base, _older):
+        _offer_as_alias(_older, _newer)
+    elif hasattr(_Base, _older):
+        _offer(_older, operations.OPERATIONS[_newer])
 compat.hide_from_compiler(Group.barrier)  # type: ignore[arg-type]
 compat.intercept_shrunk_groups(
     Backend, lambda backend, theirs: Group(theirs.get_group_store(), backend.router)

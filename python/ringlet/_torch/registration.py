@@ -65,7 +65,7 @@ def _make_router(request: Any, options: object, devices: list[str]) -> Router:
     is_default = not request.global_ranks_in_group
     ranks = list(request.global_ranks_in_group or range(request.group_size))
     world = None if is_default else router_of(dist.group.WORLD)
-    settings = inherit(world and world.options, own_options(options))
+    settings = inherit(world.options if world else None, own_options(options))
     charter = make_charter(request.group_id, ranks, request.timeout, settings)
     if world is not None and world.engine.can_adopt(charter):
         return Router(world.engine.child(ranks, charter), devices, settings)

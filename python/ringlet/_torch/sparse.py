@@ -34,14 +34,14 @@ class SparseSum(Work):
         return work
 
     def __init__(self, engine: _core.Group, tensor: torch.Tensor, op: ReduceOp) -> None:
-        if op != ReduceOp.SUM and op != ReduceOp.AVG:
+        name = op.op.name
+        if name not in ("SUM", "AVG"):
             raise TypeError("all_reduce: `op` must be SUM or AVG for a sparse tensor")
-        if tensor.dtype not in _DTYPES or (tensor.dtype == torch.bool and op == ReduceOp.AVG):
-            name = "AVG" if op == ReduceOp.AVG else "SUM"
+        if tensor.dtype not in _DTYPES or (tensor.dtype == torch.bool and name == "AVG"):
             raise TypeError(f"all_reduce: a sparse {tensor.dtype} has no {name}; convert `tensor`")
         if not tensor.is_cpu:
             raise ValueError("all_reduce: a sparse `tensor` must be on the CPU; NCCL has none")
-        self._divisor = engine.size if op == ReduceOp.AVG else 1
+        self._divisor = engine.size if name == "AVG" else 1
         self._lock = threading.Lock()
         self._applied = False
         entries = tensor.detach().coalesce()
