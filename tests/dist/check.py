@@ -55,6 +55,14 @@ def check_sdist(path):
     require(not stowaways, f"the sdist should not have {stowaways}")
 
 
+def check_refusal():
+    """The refusal comes from a build script, so the target's standard library need not be here."""
+    command = ["cargo", "check", "--keep-going", "-p", "ringlet-work", "--target-dir=target/dist"]
+    for target in ("aarch64-apple-darwin", "i686-unknown-linux-gnu", "s390x-unknown-linux-gnu"):
+        build = subprocess.run([*command, "--target", target], cwd=ROOT, capture_output=True)
+        require(b"only on 64-bit little-endian" in build.stderr, f"{target} is not refused")
+
+
 def install_and_run(source, folder, variables):
     """`folder` is an empty one."""
     print(f"dist: pip install {source}", flush=True)
@@ -77,6 +85,7 @@ def install_and_run(source, folder, variables):
 def main(wheel, sdist):
     check_wheel(wheel)
     check_sdist(sdist)
+    check_refusal()
     clean = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "RINGLET_"))}
     folders = clean["PATH"].split(os.pathsep)
     no_rust = os.pathsep.join(f for f in folders if not shutil.which("cargo", path=f))
