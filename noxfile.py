@@ -63,7 +63,7 @@ def torch_suite(session: nox.Session) -> None:
 
 @nox.session
 def gpu(session: nox.Session) -> None:
-    """The tests that need a real GPU, beside torch's NCCL backend and CuPy; then the host's cost."""
+    """The tests that need a real GPU, beside torch's NCCL and CuPy; then the host's cost."""
     python = environment(session)
     report = "import torch; print(torch.cuda.device_count(), torch.version.cuda)"
     gpus, cuda = str(session.run(python, "-c", report, silent=True)).split()[-2:]

@@ -12,9 +12,8 @@ import torch
 import torch.distributed as dist
 from cuda_cases.collectives import all_gather_single, data, total
 from cuda_cases.faults import next_call_raises, stay_until_rank_0_is_done
-from cuda_cases.rigs import FakeRig
 from cuda_cases.streams import warm_up
-from harness import World, run_processes
+from harness import run_processes
 from ringlet import _cuda
 from ringlet._torch.front import FRONT
 
@@ -114,6 +113,23 @@ def test_destroy_does_not_wait_for_ever_for_a_receive(on_gpus):
             assert isinstance(work.exception(), ringlet.AbortedError)
             assert rig.fake.count("communicators") == 0
         stay_until_rank_0_is_done(rig)
+
+
+def test_status_shows_the_gpus_calls_and_who_is_late(on_gpus):
+    @on_gpus(2)
+    def _(rig):
+        warm_up(rig)
+        tensor = rig.put(torch.ones(4))
+        dist.all_reduce(torch.ones(1))
+        if rig.rank == 0:
+            dist.all_reduce(tensor)
+            eventually(lambda: 1 in ringlet.status().waiting_for)
+            assert list(map(str, ringlet.status().pending)) == ["all_reduce #2, 16 B of float32"]
+        dist.barrier()
+        if rig.rank == 1:
+            dist.all_reduce(tensor)
+        dist.barrier(device_ids=[0])
+        assert ringlet.status().totals["all_reduce"].nbytes == 36
 
 
 def test_a_second_gpu_is_refused(on_gpus):

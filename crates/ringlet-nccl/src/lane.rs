@@ -157,11 +157,13 @@ impl Lane {
             Err(error) => return loans.repay().and(Err(error)),
         };
         let kind = batch.calls[0].kind();
-        turn.collectives += u64::from(!kind.is_message());
+        let seq = (!kind.is_message()).then_some(turn.collectives + 1);
+        turn.collectives +=
+            batch.shadows.iter().filter(|call| !call.kind().is_message()).count() as u64;
         let flight = Arc::new(Flight {
             work: Work::default(),
             kind,
-            seq: (!kind.is_message()).then_some(turn.collectives),
+            seq,
             origin,
             side,
             captured,

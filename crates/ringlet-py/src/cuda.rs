@@ -8,6 +8,7 @@ use std::time::Duration;
 use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
 use ringlet_call::{Device, Seat};
+use ringlet_cpu::Status;
 use ringlet_nccl::{Answer, Engine, Gpu, Launch, Libraries, Peers, Pending, Search, Stream};
 use ringlet_work::{Error, Rank, Result};
 
@@ -23,11 +24,28 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<CudaWork>()
 }
 
-/// The user's group, whose faults the engine shares, and a sibling for the engine's own traffic.
+/// The user's group, whose faults the engine shares, and two siblings for its traffic.
+#[derive(Clone)]
 struct CpuSide {
     group: Arc<ringlet_cpu::Group>,
-    sibling: Arc<ringlet_cpu::Group>,
+    /// Compares the GPU's collectives and does nothing else, so its numbers and status are theirs.
+    shadows: Arc<ringlet_cpu::Group>,
+    notes: Arc<ringlet_cpu::Group>,
     charter: ringlet_cpu::Charter,
+}
+
+/// Adds to a group's status that of the sibling that compares its collectives on the GPU.
+pub(crate) fn add_gpu_calls(status: &mut Status, gpu: Status) {
+    status.pending.extend(gpu.pending);
+    status.recent.extend(gpu.recent);
+    status.waits.extend(gpu.waits);
+    status.peers.iter_mut().zip(gpu.peers).for_each(|((_, waited), (_, more))| *waited += more);
+    for (kind, calls, bytes) in gpu.totals {
+        match status.totals.iter_mut().find(|total| total.0 == kind) {
+            Some(total) => *total = (kind, total.1 + calls, total.2 + bytes),
+            None => status.totals.push((kind, calls, bytes)),
+        }
+    }
 }
 
 impl Peers for CpuSide {
@@ -48,20 +66,23 @@ impl Peers for CpuSide {
     }
 
     fn start(&self, call: ringlet_call::Call, timeout: Duration) -> Result<Answer> {
-        let pending = self.sibling.start(vec![Arc::new(call)], Some(timeout))?;
+        let sibling = if call.is_shadow() { &self.shadows } else { &self.notes };
+        let pending = sibling.start(vec![Arc::new(call)], Some(timeout))?;
         Ok(Box::new(move || pending.work().outcome()))
     }
 
     fn lost_among(&self, ranks: &[Rank]) -> Option<Error> {
-        self.sibling.lost_among(ranks)
+        self.shadows.lost_among(ranks)
     }
 
     fn fault(&self) -> Option<Error> {
-        self.group.fault().or_else(|| self.sibling.fault())
+        [&self.group, &self.shadows, &self.notes].into_iter().find_map(|group| group.fault())
     }
 
     fn fail(&self, error: Error) {
-        self.sibling.fail(self.group.fail(error));
+        [&self.group, &self.shadows, &self.notes]
+            .into_iter()
+            .fold(error, |cause, group| group.fail(cause));
     }
 }
 
@@ -103,7 +124,7 @@ fn stream(handle: usize) -> Stream {
 #[pyclass(frozen, module = "ringlet._core")]
 struct CudaEngine {
     engine: Engine,
-    sibling: Arc<ringlet_cpu::Group>,
+    peers: CpuSide,
     front: Py<Front>,
     stream_ordered_memory: bool,
 }
@@ -119,15 +140,16 @@ impl CudaEngine {
         gpu: i32,
         stream_ordered_memory: bool,
     ) -> PyResult<Self> {
-        let (front, group) = (group.front.clone_ref(py), group.engine.clone());
-        let (engine, sibling) = front.get().wait(py, |_| {
-            // A sibling that is made and dropped would tell the peers that this rank has left.
+        let (front, cpu) = (group.front.clone_ref(py), &group.engine);
+        let (engine, peers) = front.get().wait(py, |_| {
+            // First, as a sibling that is made and dropped tells the peers that this rank has left.
             let gpu = Gpu::get(libraries.0, gpu)?;
-            let sibling = Arc::new(group.sibling("cuda")?);
-            let peers = CpuSide { charter: group.charter(), group, sibling: sibling.clone() };
-            Ok((Engine::new(gpu, Box::new(peers))?, sibling))
+            let (shadows, notes) = (cpu.sibling("shadows")?.into(), cpu.sibling("notes")?.into());
+            let peers = CpuSide { group: cpu.clone(), shadows, notes, charter: cpu.charter() };
+            Ok((Engine::new(gpu, Box::new(peers.clone()))?, peers))
         })?;
-        Ok(Self { engine, sibling, front, stream_ordered_memory })
+        group.gpu_calls.get_or_init(|| peers.shadows.clone());
+        Ok(Self { engine, peers, front, stream_ordered_memory })
     }
 
     #[getter]
@@ -173,7 +195,8 @@ impl CudaEngine {
     fn close(&self, py: Python<'_>, results_matter: bool) -> PyResult<()> {
         self.front.get().wait(py, |interrupt| {
             self.engine.close(results_matter, interrupt);
-            self.sibling.close(interrupt);
+            self.peers.shadows.close(interrupt);
+            self.peers.notes.close(interrupt);
             Ok(())
         })
     }

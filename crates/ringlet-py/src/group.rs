@@ -1,6 +1,6 @@
 //! A group of the CPU engine.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use pyo3::exceptions::{PyException, PyValueError};
 use pyo3::prelude::*;
@@ -41,11 +41,13 @@ impl Charter {
 pub(crate) struct Group {
     pub(crate) engine: Arc<ringlet_cpu::Group>,
     pub(crate) front: Py<Front>,
+    /// The sibling that compares its collectives on the GPU, once it has a CUDA engine.
+    pub(crate) gpu_calls: OnceLock<Arc<ringlet_cpu::Group>>,
 }
 
 impl Group {
     fn new(py: Python<'_>, front: &Py<Front>, engine: ringlet_cpu::Group) -> Self {
-        Self { engine: Arc::new(engine), front: front.clone_ref(py) }
+        Self { engine: Arc::new(engine), front: front.clone_ref(py), gpu_calls: OnceLock::new() }
     }
 }
 
@@ -84,7 +86,7 @@ impl Group {
 
     /// The same group, for another front end.
     fn with_front(&self, front: Py<Front>) -> Self {
-        Self { engine: self.engine.clone(), front }
+        Self { engine: self.engine.clone(), front, gpu_calls: self.gpu_calls.clone() }
     }
 
     /// Whether a group with `charter` can be a child of this one, as it reaches its peers alike.
@@ -209,7 +211,10 @@ impl Group {
     /// The fields of `ringlet_cpu::Status`, as tuples.
     fn status<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let front = self.front.get();
-        let status = front.wait(py, |_| self.engine.status())?;
+        let mut status = front.wait(py, |_| self.engine.status())?;
+        if let Some(gpu_calls) = self.gpu_calls.get() {
+            crate::cuda::add_gpu_calls(&mut status, front.wait(py, |_| gpu_calls.status())?);
+        }
         let records = |records: Vec<ringlet_cpu::Record>| -> Vec<_> {
             let tuple = |r: ringlet_cpu::Record| {
                 (r.kind.name(), r.seq, r.dtype.to_string(), r.bytes, r.peer)
