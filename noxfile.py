@@ -11,7 +11,7 @@ from pathlib import Path
 import nox
 
 nox.options.default_venv_backend = "none"
-nox.options.sessions = ["tests", "torch_suite", "rust", "examples"]
+nox.options.sessions = ["tests", "torch_suite", "rust", "examples", "chaos"]
 
 ROOT = Path(__file__).parent
 PROJECT = nox.project.load_toml("pyproject.toml")
@@ -63,7 +63,7 @@ def torch_suite(session: nox.Session) -> None:
 
 @nox.session
 def gpu(session: nox.Session) -> None:
-    """The tests that need a real GPU, beside torch's NCCL and CuPy; then the host's cost."""
+    """The tests that need a real GPU, and then the host cost of a call."""
     python = environment(session)
     report = "import torch; print(torch.cuda.device_count(), torch.version.cuda)"
     gpus, cuda = str(session.run(python, "-c", report, silent=True)).split()[-2:]
@@ -105,6 +105,7 @@ def examples(session: nox.Session) -> None:
     """Every example that needs no download."""
     python = environment(session)
     torchrun(session, python, "examples/train_ddp.py")
+    session.run(python, "examples/survive.py")
     torchrun(session, python, "examples/numpy_all_reduce.py")
     session.run(python, "-m", "pytest", "--quiet", "examples/test_with_threads.py")
 
@@ -165,3 +166,10 @@ def dist(session: nox.Session) -> None:
     portable = ("--zig", "--compatibility", "manylinux_2_28", "--target-dir", "target/dist")
     session.run("maturin", "build", "--release", "--locked", "--out", "dist", *portable)
     session.run("python", "tests/dist/check.py", *ROOT.glob("dist/*.whl"), *ROOT.glob("dist/*.gz"))
+
+
+@nox.session
+def chaos(session: nox.Session) -> None:
+    """Real processes under random faults: a few dozen, or `-- --faults 1000`."""
+    run = ("-m", "chaos.run", *session.posargs)
+    session.run(environment(session), *run, env={"PYTHONPATH": "tests"})

@@ -133,6 +133,16 @@ class Group:
         peer: int | None = None,
         tag: int = 0,
     ) -> Call: ...
+    def perform(
+        self,
+        form: Form,
+        output: object,
+        input: object,
+        op: int,
+        peer: int | None,
+        deferred: bool,
+        /,
+    ) -> Call | None: ...
     def run(self, call: Call, timeout: float | None = None) -> None: ...
     def start(self, calls: Sequence[Call], timeout: float | None = None) -> Work: ...
     def abort(self, why: str) -> None: ...

@@ -3,9 +3,8 @@
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed import ReduceOp
-
 from reference import all_gather_single, premul_sum, reduce_scatter_single
+from torch.distributed import ReduceOp
 
 
 def ones(*shape, dtype=torch.float32):

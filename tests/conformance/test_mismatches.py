@@ -3,12 +3,10 @@
 import pickle
 
 import pytest
-import torch
+import ringlet
 import torch.distributed as dist
 from torch import ones
 from torch.distributed import ReduceOp
-
-import ringlet
 
 
 def gather(odd):

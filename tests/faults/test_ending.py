@@ -7,10 +7,9 @@ import sys
 import threading
 
 import pytest
+import ringlet
 import torch
 import torch.distributed as dist
-
-import ringlet
 from harness import eventually
 
 WAITS = {

@@ -8,10 +8,9 @@ import time
 from datetime import timedelta
 
 import pytest
+import ringlet
 import torch
 import torch.distributed as dist
-
-import ringlet
 from harness import FORK, eventually
 
 

@@ -10,12 +10,11 @@ import time
 from datetime import timedelta
 
 import pytest
+import ringlet
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
-
-import ringlet
 from harness import FORK, die, eventually, run_processes
+from torch.nn.parallel import DistributedDataParallel
 
 NEVER = 3600
 

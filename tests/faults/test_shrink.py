@@ -4,13 +4,12 @@ import threading
 import time
 
 import pytest
+import ringlet
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
-
-import ringlet
 from harness import FORK, die
 from reference import all_gather_single
+from torch.nn.parallel import DistributedDataParallel
 
 
 def members(group):

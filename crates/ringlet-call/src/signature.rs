@@ -82,19 +82,35 @@ pub fn fingerprint_of(value: impl Hash) -> u64 {
 struct Mixer(u64);
 
 impl Hasher for Mixer {
-    #[inline]
     fn write(&mut self, bytes: &[u8]) {
         for chunk in bytes.chunks(8) {
             let mut word = [0; 8];
             word[..chunk.len()].copy_from_slice(chunk);
-            // A bijection of the state, so inputs that differ in one word never collide.
-            let mixed = (self.0 ^ u64::from_le_bytes(word)).wrapping_mul(0x9E37_79B9_7F4A_7C15);
-            let mixed = (mixed ^ (mixed >> 32)).wrapping_mul(0xD6E8_FEB8_6659_FD93);
-            self.0 = mixed ^ (mixed >> 29);
+            self.write_u64(u64::from_le_bytes(word));
         }
     }
 
+    /// A bijection of the state, so inputs that differ in one word never collide.
+    #[inline]
+    fn write_u64(&mut self, word: u64) {
+        let mixed = (self.0 ^ word).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+        self.0 = mixed ^ (mixed >> 32);
+    }
+
+    #[inline]
+    fn write_u8(&mut self, word: u8) {
+        self.write_u64(word.into());
+    }
+
+    #[inline]
+    fn write_usize(&mut self, word: usize) {
+        self.write_u64(word as u64);
+    }
+
+    /// Mixes once more, since checksums are added up and must not cancel.
+    #[inline]
     fn finish(&self) -> u64 {
-        self.0
+        let mixed = self.0.wrapping_mul(0xD6E8_FEB8_6659_FD93);
+        mixed ^ (mixed >> 29)
     }
 }

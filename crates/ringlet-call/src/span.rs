@@ -58,13 +58,16 @@ impl<'a> Span<'a> {
     }
 
     /// `bytes` of the sequence of `pieces`, none of which is empty.
-    pub(crate) fn over(pieces: &'a [Piece], bytes: Range<usize>) -> Self {
+    #[inline]
+    pub(crate) fn over(mut pieces: &'a [Piece], bytes: Range<usize>) -> Self {
         if bytes.is_empty() {
             return Self::default();
         }
-        let first = pieces.partition_point(|piece| piece.at + piece.len <= bytes.start);
-        let end = pieces.partition_point(|piece| piece.at < bytes.end);
-        match &pieces[first..end] {
+        if pieces.len() > 1 {
+            let first = pieces.partition_point(|piece| piece.at + piece.len <= bytes.start);
+            pieces = &pieces[first..pieces.partition_point(|piece| piece.at < bytes.end)];
+        }
+        match pieces {
             [only] if only.layout.is_none() => {
                 Self::flat(only.address + only.skip + (bytes.start - only.at), bytes.len())
             }

@@ -76,13 +76,14 @@ pub(crate) struct Arguments<'a, 'py> {
 }
 
 impl Form {
+    #[inline]
     pub(crate) fn describe(
         &self,
         py: Python<'_>,
         front: &Front,
         seat: Seat,
         arguments: Arguments<'_, '_>,
-    ) -> PyResult<Call> {
+    ) -> PyResult<ringlet_call::Call> {
         let Arguments { output, input, op, factor, peer, tag } = arguments;
         let request = Request {
             output: self.operand(front, output, &self.0.output)?,
@@ -96,10 +97,7 @@ impl Form {
             peer,
             tag,
         };
-        match request.check(&self.0, seat) {
-            Ok(call) => Ok(Call(Arc::new(call))),
-            Err(error) => Err(front.exception(py, &error)),
-        }
+        request.check(&self.0, seat).map_err(|error| front.exception(py, &error))
     }
 
     fn operand(&self, front: &Front, argument: Argument<'_, '_>, name: &str) -> PyResult<Operand> {

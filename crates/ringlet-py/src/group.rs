@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 use pyo3::exceptions::{PyException, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
+use ringlet_call::Device;
 use ringlet_cpu::{Patience, Settings};
 
 use crate::call::{Arguments, Call, Form};
@@ -165,7 +166,31 @@ impl Group {
         tag: i64,
     ) -> PyResult<Call> {
         let arguments = Arguments { output, input, op, factor, peer, tag };
-        form.describe(py, self.front.get(), self.engine.seat(), arguments)
+        Ok(Call(Arc::new(form.describe(py, self.front.get(), self.engine.seat(), arguments)?)))
+    }
+
+    /// `describe` and `run` in one step, which saves a quarter of a small collective's time. A call
+    /// that is `deferred`, or is not on the CPU, is returned in place of being run.
+    #[pyo3(signature = (form, output, input, op, peer, deferred, /))]
+    fn perform(
+        &self,
+        form: &Bound<'_, Form>,
+        output: Option<&Bound<'_, PyAny>>,
+        input: Option<&Bound<'_, PyAny>>,
+        op: usize,
+        peer: Option<i64>,
+        deferred: &Bound<'_, PyAny>,
+    ) -> PyResult<Option<Call>> {
+        let (py, front) = (form.py(), self.front.get());
+        let arguments = Arguments { output, input, op, factor: None, peer, tag: 0 };
+        let call = form.get().describe(py, front, self.engine.seat(), arguments)?;
+        if deferred.is_truthy()? || call.device() != Device::Cpu {
+            return Ok(Some(Call(Arc::new(call))));
+        }
+        let ran = front.wait(py, |interrupt| {
+            self.engine.run_now(&call, Patience { timeout: None, interrupt }).transpose()
+        })?;
+        ran.map_or_else(|| self.run(py, &Call(Arc::new(call)), None), Ok).map(|()| None)
     }
 
     /// Runs a call to its end. `timeout` replaces the group's.

@@ -111,11 +111,8 @@ class Communicator:
         self, array: Array, op: Op = "sum", *, async_op: bool = False, stream: Stream = None
     ) -> Work | None:
         """Replace `array` on every rank by the reduction of all ranks'."""
-        call = self._engine.describe(_ALL_REDUCE, array, None, _OPS[op])
-        if async_op or call.gpu is not None:
-            return self._submit(call, async_op, stream, array)
-        self._engine.run(call)
-        return None
+        call = self._engine.perform(_ALL_REDUCE, array, None, _OPS[op], None, async_op)
+        return None if call is None else self._submit(call, async_op, stream, array)
 
     @overload
     def reduce(
@@ -147,11 +144,8 @@ class Communicator:
         stream: Stream = None,
     ) -> Work | None:
         """Replace `array` on `root` by the reduction of all ranks'. The others' are only read."""
-        call = self._engine.describe(_REDUCE, array, None, _OPS[op], None, root)
-        if async_op or call.gpu is not None:
-            return self._submit(call, async_op, stream, array)
-        self._engine.run(call)
-        return None
+        call = self._engine.perform(_REDUCE, array, None, _OPS[op], root, async_op)
+        return None if call is None else self._submit(call, async_op, stream, array)
 
     @overload
     def broadcast(
@@ -165,11 +159,8 @@ class Communicator:
         self, array: Array, root: int, *, async_op: bool = False, stream: Stream = None
     ) -> Work | None:
         """Copy `array` from `root` to every rank."""
-        call = self._engine.describe(_BROADCAST, array, None, 0, None, root)
-        if async_op or call.gpu is not None:
-            return self._submit(call, async_op, stream, array)
-        self._engine.run(call)
-        return None
+        call = self._engine.perform(_BROADCAST, array, None, 0, root, async_op)
+        return None if call is None else self._submit(call, async_op, stream, array)
 
     @overload
     def all_gather(
@@ -183,11 +174,8 @@ class Communicator:
         self, out: Parts, part: Array, *, async_op: bool = False, stream: Stream = None
     ) -> Work | None:
         """Fill `out` on every rank with each rank's `part`, in rank order."""
-        call = self._engine.describe(_ALL_GATHER, out, part)
-        if async_op or call.gpu is not None:
-            return self._submit(call, async_op, stream, out, part)
-        self._engine.run(call)
-        return None
+        call = self._engine.perform(_ALL_GATHER, out, part, 0, None, async_op)
+        return None if call is None else self._submit(call, async_op, stream, out, part)
 
     @overload
     def reduce_scatter(
@@ -219,11 +207,8 @@ class Communicator:
         stream: Stream = None,
     ) -> Work | None:
         """Reduce `whole` over the ranks, and leave this rank's share of the result in `part`."""
-        call = self._engine.describe(_REDUCE_SCATTER, part, whole, _OPS[op])
-        if async_op or call.gpu is not None:
-            return self._submit(call, async_op, stream, part, whole)
-        self._engine.run(call)
-        return None
+        call = self._engine.perform(_REDUCE_SCATTER, part, whole, _OPS[op], None, async_op)
+        return None if call is None else self._submit(call, async_op, stream, part, whole)
 
     @overload
     def all_to_all(
@@ -237,11 +222,8 @@ class Communicator:
         self, out: Parts, whole: Parts, *, async_op: bool = False, stream: Stream = None
     ) -> Work | None:
         """Send share `r` of `whole` to rank `r`, and fill share `r` of `out` from rank `r`."""
-        call = self._engine.describe(_ALL_TO_ALL, out, whole)
-        if async_op or call.gpu is not None:
-            return self._submit(call, async_op, stream, out, whole)
-        self._engine.run(call)
-        return None
+        call = self._engine.perform(_ALL_TO_ALL, out, whole, 0, None, async_op)
+        return None if call is None else self._submit(call, async_op, stream, out, whole)
 
     @overload
     def gather(
@@ -273,11 +255,8 @@ class Communicator:
         stream: Stream = None,
     ) -> Work | None:
         """Fill `out` on `root` with each rank's `part`. The others may pass None for `out`."""
-        call = self._engine.describe(_GATHER, out, part, 0, None, root)
-        if async_op or call.gpu is not None:
-            return self._submit(call, async_op, stream, out, part)
-        self._engine.run(call)
-        return None
+        call = self._engine.perform(_GATHER, out, part, 0, root, async_op)
+        return None if call is None else self._submit(call, async_op, stream, out, part)
 
     @overload
     def scatter(
@@ -309,11 +288,8 @@ class Communicator:
         stream: Stream = None,
     ) -> Work | None:
         """Fill each rank's `part` with its share of `root`'s `whole`. The others may pass None."""
-        call = self._engine.describe(_SCATTER, part, whole, 0, None, root)
-        if async_op or call.gpu is not None:
-            return self._submit(call, async_op, stream, part, whole)
-        self._engine.run(call)
-        return None
+        call = self._engine.perform(_SCATTER, part, whole, 0, root, async_op)
+        return None if call is None else self._submit(call, async_op, stream, part, whole)
 
     @overload
     def send(
@@ -390,11 +366,8 @@ class Communicator:
     def barrier(self, *, async_op: Literal[True]) -> Work: ...
     def barrier(self, *, async_op: bool = False) -> Work | None:
         """Wait until every rank has called this."""
-        call = self._engine.describe(_BARRIER)
-        if async_op or call.gpu is not None:
-            return self._submit(call, async_op)
-        self._engine.run(call)
-        return None
+        call = self._engine.perform(_BARRIER, None, None, 0, None, async_op)
+        return None if call is None else self._submit(call, async_op)
 
     @overload
     def split(self, color: int, key: int = 0) -> Self: ...

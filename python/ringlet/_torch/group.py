@@ -11,11 +11,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed import AllreduceOptions
 
 from ringlet._torch import compat, dispatch, operations
 from ringlet._torch.backend import Backend, derive
 from ringlet._torch.compat import dispatch_modes, profiler_enabled
 from ringlet._torch.monitored import monitored_barrier
+from ringlet._torch.operations import sum_at_once
 from ringlet._torch.overloads import full_arguments
 from ringlet._torch.router import Router
 
@@ -229,6 +231,28 @@ for _older, _newer in compat.OLDER_SPELLINGS.items():
         _offer_as_alias(_older, _newer)
     elif hasattr(_Base, _older):
         _offer(_older, operations.OPERATIONS[_newer])
+_any_allreduce = Group.allreduce
+
+
+def allreduce(self: Group, *args: Any, **kwargs: Any) -> Any:
+    """A small all_reduce is mostly Python, so the commonest kind skips the general checks."""
+    if len(args) == 2 and not (self._observed or self._other_types or kwargs):
+        tensors, opts = args
+        if (
+            type(opts) is AllreduceOptions
+            and type(tensors) is list
+            and len(tensors) == 1
+            and type(tensors[0]) in _PLAIN
+            and not (profiler_enabled() or dispatch_modes())
+            and self._router.serves_cpu
+            and sum_at_once(self._router.engine, tensors[0], opts)
+        ):
+            return None
+    return _any_allreduce(self, *args, **kwargs)
+
+
+Group.allreduce = allreduce
+compat.hide_from_compiler(allreduce)  # type: ignore[arg-type]
 compat.hide_from_compiler(Group.barrier)  # type: ignore[arg-type]
 compat.intercept_shrunk_groups(
     Backend, lambda backend, theirs: Group(theirs.get_group_store(), backend.router)

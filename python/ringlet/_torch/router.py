@@ -24,7 +24,7 @@ class Router:
         self.devices = devices
         self.options = options
         self.bound_device: torch.device | None = None
-        self._serves_cpu = "cpu" in devices
+        self.serves_cpu = "cpu" in devices
         self._batch: list[Work] | None = None
         self.cuda = CudaSide(engine) if "cuda" in devices else None
         _lifetime.close_at_exit(self)
@@ -36,7 +36,7 @@ class Router:
         if (gpu := call.gpu) is not None:
             if self.cuda is not None:
                 return self.cuda.submit(call, gpu, outputs, not opts.asyncOp, limit)
-        elif not opts.asyncOp and self._serves_cpu:
+        elif not opts.asyncOp and self.serves_cpu:
             return self.engine.run(call, limit)
         return self.start([call], outputs, limit, blocking=not opts.asyncOp)
 
@@ -60,7 +60,7 @@ class Router:
             raise ValueError("the tensors of one call are on several devices; move them to one")
         if gpu is not None and self.cuda is not None:
             return self.cuda.submit_together(calls, gpu, outputs, blocking, timeout)
-        if gpu is not None or not self._serves_cpu:
+        if gpu is not None or not self.serves_cpu:
             device = "cpu" if gpu is None else "cuda"
             raise ValueError(f"this group has no backend for {device}; move the tensor")
         joined = _core.Call.coalesce(calls) if len(calls) > 1 else calls

@@ -157,14 +157,20 @@ impl Group {
 
     /// Runs `call` to its end: on this thread, if nothing is ahead of it.
     pub fn run(&self, call: &Arc<Call>, patience: Patience<'_>) -> Result<()> {
-        self.check_call(call)?;
-        if !call.kind().is_message()
-            && let Some(outcome) = self.queue.run_now(call, patience)
-        {
-            return outcome;
+        self.run_now(call, patience).unwrap_or_else(|| {
+            let pending = self.start(vec![call.clone()], patience.timeout)?;
+            pending.wait(Patience { timeout: None, ..patience })
+        })
+    }
+
+    /// Runs a collective on this thread. Does nothing if another is ahead of it, or for a message.
+    #[inline]
+    pub fn run_now(&self, call: &Call, patience: Patience<'_>) -> Option<Result<()>> {
+        match self.check_call(call) {
+            Ok(()) if call.kind().is_message() => None,
+            Ok(()) => self.queue.run_now(call, patience),
+            refused => Some(refused),
         }
-        let pending = self.start(vec![call.clone()], patience.timeout)?;
-        pending.wait(Patience { timeout: None, ..patience })
     }
 
     /// Starts one message, or collectives that end together. `timeout` replaces the group's.
