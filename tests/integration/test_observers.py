@@ -106,9 +106,13 @@ def test_the_flight_recorder_records_when_asked(world):
         one_of_each(rank)
         which = {"backend": "ringlet"} if torch.__version__ >= "2.16" else {}
         trace = json.loads(torch._C._distributed_c10d._dump_fr_trace_json(**which))
-        names = collections.Counter(entry["profiling_name"] for entry in trace["entries"])
+        names = collections.Counter(
+            # torch 2.14 writes c10d:allreduce for ringlet:all_reduce.
+            entry["profiling_name"].split(":")[1].replace("_", "")
+            for entry in trace["entries"]
+        )
         assert names.total() == 13, names
-        assert names["ringlet:all_reduce"] == names["ringlet:broadcast"] == 1
+        assert names["allreduce"] == names["broadcast"] == 1, names
         assert trace["entries"][0]["input_sizes"] == [[1]]
 
     world.run(2, main, env={"TORCH_FR_BUFFER_SIZE": "100"})

@@ -75,11 +75,22 @@ profiler_enabled = torch.autograd._profiler_enabled
 dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
-def wants_every_call_dispatched() -> bool:
-    """The flight recorder and the NaN check see only what passes through the dispatcher."""
+def _wants_flight_recorder() -> bool:
     variable = os.environ.get
     size = variable("TORCH_FR_BUFFER_SIZE") or variable("TORCH_NCCL_TRACE_BUFFER_SIZE", "")
-    return size.strip().lstrip("0").isdigit() or variable("TORCH_DIST_NAN_CHECK") == "1"
+    return size.strip().lstrip("0").isdigit()
+
+
+def wants_every_call_dispatched() -> bool:
+    """The flight recorder and the NaN check see only what passes through the dispatcher."""
+    return _wants_flight_recorder() or os.environ.get("TORCH_DIST_NAN_CHECK") == "1"
+
+
+def attach_flight_recorder(group: Any) -> Any:
+    """torch 2.14 has the hook, but leaves it to a backend to attach. Returns it, to `remove()`."""
+    hook: Any = getattr(_native, "FlightRecorderHook", None)
+    torch_does = hasattr(c10d, "_maybe_attach_flight_recorder")
+    return hook.attach(group) if hook and not torch_does and _wants_flight_recorder() else None
 
 
 def options_class(kind: str) -> Any:

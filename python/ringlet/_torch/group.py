@@ -40,6 +40,7 @@ class Group(compat.GroupBase):  # type: ignore[misc]
         super().__init__(*((store, *seat) if compat.HAS_PYTHON_BACKEND else seat))
         self._router = router
         self._store = store
+        self._recorder: Any = None
         self._others = others
         self._other_types = other_types or {}
         self._backends = {device: Backend(router, device) for device in router.devices}
@@ -53,6 +54,11 @@ class Group(compat.GroupBase):  # type: ignore[misc]
                 compat.add_backend(self, device, _Base.BackendType.CUSTOM, backend)
         if router.bound_device is not None:
             self.bound_device_id = router.bound_device
+
+    def _named(self, name: str, description: str) -> "Group":
+        compat.name_group(self, name, description)
+        self._recorder = compat.attach_flight_recorder(self)
+        return self
 
     def getBackendName(self) -> str:
         return "ringlet"
@@ -121,8 +127,7 @@ class Group(compat.GroupBase):  # type: ignore[misc]
             return others
         router = derive(self._router, ranks, name, timeout, opts, devices=ours)
         group = Group(dist.PrefixStore(f"{name}/", self._store), router, others, other_types)
-        compat.name_group(group, name, description)
-        return group
+        return group._named(name, description)
 
     def register_pre_hook(self, *args: Any, **kwargs: Any) -> Any:
         self._observed = True
@@ -143,6 +148,9 @@ class Group(compat.GroupBase):  # type: ignore[misc]
             self._others.abort()
 
     def shutdown(self) -> None:
+        recorder, self._recorder = self._recorder, None
+        if recorder is not None:
+            recorder.remove()
         self._router.close()
         if self._other_types:
             self._others.shutdown()

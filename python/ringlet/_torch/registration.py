@@ -38,7 +38,8 @@ def create_group(request: Any, options: object) -> Group | Backend:
         router.close()
         raise
     other_types = {device: compat.backend_type(name) for device, name in others.items()}
-    return Group(construction.store, router, construction.group, other_types)
+    group = Group(construction.store, router, construction.group, other_types)
+    return group._named(request.group_id, getattr(request, "group_desc", ""))
 
 
 def _check_devices(ours: list[str], others: dict[str, str]) -> None:
