@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _python_dispatch
+from versions import needs_torch
 
 
 def random(*shape, seed):
@@ -115,6 +116,7 @@ def test_callbacks_that_start_collectives_keep_the_ranks_equal():
     assert all(same_bits(a, b) for other in others for a, b in zip(first, other, strict=True))
 
 
+@needs_torch("2.14", "with no GPU, FakeTensorMode crashes once its first thread has ended")
 def test_a_later_world_meets_nothing_of_an_earlier_one():
     def main(_):
         for _ in range(2):
