@@ -193,6 +193,16 @@ impl<'a> Span<'a> {
         unsafe { self.transfer(packed.as_ptr().cast_mut(), Direction::Unpack) }
     }
 
+    /// Like [`Span::read`], with a say in whether `packed` stays in the cache.
+    #[inline]
+    pub fn read_through(&self, cache: Cache, packed: &mut [u8]) {
+        // SAFETY: `packed` is exclusive, so it is not part of the span, and the slice ends here.
+        match unsafe { self.as_slice() } {
+            Some(memory) => cache.copy(packed, memory),
+            None => self.read(packed),
+        }
+    }
+
     /// Like [`Span::write`], for a piece of an output that may be too large to stay in `cache`.
     #[inline]
     pub fn write_through(&self, cache: Cache, packed: &[u8]) {

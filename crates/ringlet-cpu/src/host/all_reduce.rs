@@ -113,7 +113,7 @@ fn add_slices(
             let result = output.map(|output| slices.of(output, segment, me));
             fold.run(reducer, terms, result, Some(outbox.post(own.len())));
         }
-        for peer in peers.clone() {
+        for peer in peers.clone().filter(|_| round < slices.segments) {
             let slice = slices.of(input, round, peer);
             slice.read(&mut outbox.cell(peer)[..slice.len()]);
         }

@@ -21,8 +21,12 @@ use crate::spin::Spin;
 /// A posting of up to this many bytes follows the header in its cache line, so that a tiny call
 /// moves one line for each peer.
 const INLINE: usize = 32;
-/// Set in a header's length while its rank has more to send in this call.
+/// Flags in a header's length: its rank has more to send in this call; it used its board; it used
+/// its cells.
 const MORE: u32 = 1 << 31;
+const BOARD: u32 = 1 << 30;
+const CELLS: u32 = 1 << 29;
+const LENGTH: u32 = CELLS - 1;
 
 #[repr(C)]
 struct Header {
@@ -42,6 +46,14 @@ pub(super) struct Label {
     pub(super) more: bool,
 }
 
+/// Which headers, boards and cells a round has.
+#[derive(Clone, Copy, Default)]
+struct Turn {
+    headers: Round,
+    boards: Round,
+    cells: Round,
+}
+
 struct Memory {
     region: Arc<Region>,
     plan: Plan,
@@ -56,18 +68,18 @@ impl Memory {
     }
 
     /// Where a posting of `len` bytes lies.
-    fn posting(&self, round: Round, writer: Rank, len: usize) -> Range<usize> {
+    fn posting(&self, turn: Turn, writer: Rank, len: usize) -> Range<usize> {
         assert!(writer < self.plan.ranks && len <= self.plan.board);
         let start = match len {
-            ..=INLINE => self.plan.header(round.slot(), writer) + size_of::<Header>(),
-            _ => self.plan.board(round, writer).start,
+            ..=INLINE => self.plan.header(turn.headers.slot(), writer) + size_of::<Header>(),
+            _ => self.plan.board(turn.boards, writer).start,
         };
         start..start + len
     }
 
-    fn cell(&self, round: Round, writer: Rank, reader: Rank) -> Range<usize> {
+    fn cell(&self, turn: Turn, writer: Rank, reader: Rank) -> Range<usize> {
         assert!(writer != reader && writer.max(reader) < self.plan.ranks);
-        self.plan.cell(round, writer, reader)
+        self.plan.cell(turn.cells, writer, reader)
     }
 
     fn word(&self, word: Word) -> &AtomicU32 {
@@ -112,22 +124,26 @@ pub(super) struct Outboxes {
     lockstep: Lockstep,
     /// Whether every peer has published this rank's last round.
     in_step: bool,
-    /// The length of what has been posted for the next round.
-    posted: usize,
+    last: Turn,
+    next: Turn,
+    /// The next header's length, with its flags.
+    filled: u32,
 }
 
 /// What the peers published in the round that was just completed.
 #[derive(Clone, Copy)]
 pub(super) struct Inboxes<'a> {
     memory: &'a Memory,
-    round: Round,
+    turn: Turn,
     me: Rank,
 }
 
 /// What this rank will publish in the next round.
 pub(super) struct Outbox<'a> {
-    last: Inboxes<'a>,
-    posted: &'a mut usize,
+    memory: &'a Memory,
+    turn: Turn,
+    me: Rank,
+    filled: &'a mut u32,
 }
 
 impl Outboxes {
@@ -138,7 +154,9 @@ impl Outboxes {
             ));
         }
         let lockstep = Lockstep::new(rank, plan.ranks, spin);
-        Ok(Self { memory: Memory { region, plan }, lockstep, in_step: true, posted: 0 })
+        let last = Turn::default();
+        let next = Turn { headers: last.headers.next(), ..last };
+        Ok(Self { memory: Memory { region, plan }, lockstep, in_step: true, last, next, filled: 0 })
     }
 
     pub(super) fn lockstep(&self) -> &Lockstep {
@@ -151,20 +169,20 @@ impl Outboxes {
 
     pub(super) fn inboxes(&self) -> Inboxes<'_> {
         assert!(self.in_step);
-        Inboxes { memory: &self.memory, round: self.lockstep.round, me: self.lockstep.rank }
+        Inboxes { memory: &self.memory, turn: self.last, me: self.lockstep.rank }
     }
 
     pub(super) fn open(&mut self) -> (Inboxes<'_>, Outbox<'_>) {
         assert!(self.in_step);
-        let last =
-            Inboxes { memory: &self.memory, round: self.lockstep.round, me: self.lockstep.rank };
-        (last, Outbox { last, posted: &mut self.posted })
+        let (memory, me) = (&self.memory, self.lockstep.rank);
+        let outbox = Outbox { memory, turn: self.next, me, filled: &mut self.filled };
+        (Inboxes { memory, turn: self.last, me }, outbox)
     }
 
     pub(super) fn publish(&mut self, label: Label) {
         assert!(std::mem::take(&mut self.in_step));
-        let header = self.memory.header(self.lockstep.round.next().slot(), self.lockstep.rank);
-        let len = std::mem::take(&mut self.posted) as u32;
+        let header = self.memory.header(self.next.headers.slot(), self.lockstep.rank);
+        let len = self.filled;
         header.len.store(if label.more { len | MORE } else { len }, Relaxed);
         header.fingerprint.store(label.stamp.fingerprint, Relaxed);
         header.balance.store(label.stamp.balance, Relaxed);
@@ -174,7 +192,18 @@ impl Outboxes {
 
     pub(super) fn wait(&mut self, watch: &mut dyn Watch) -> Result<()> {
         self.lockstep.wait(&self.memory, watch)?;
-        self.in_step = true;
+        // Every rank sees the same flags, and so keeps the same counts.
+        let flags = |rank| self.memory.header(self.next.headers.slot(), rank).len.load(Relaxed);
+        let peers = (0..self.lockstep.size).filter(|&rank| rank != self.lockstep.rank);
+        let used = peers.fold(self.filled, |used, peer| used | flags(peer));
+        let count = |round: Round, flag| if used & flag != 0 { round.next() } else { round };
+        let Turn { headers, boards, cells } = self.next;
+        let next = Turn {
+            headers: headers.next(),
+            boards: count(boards, BOARD),
+            cells: count(cells, CELLS),
+        };
+        (self.last, self.next, self.filled, self.in_step) = (self.next, next, 0, true);
         Ok(())
     }
 }
@@ -182,29 +211,30 @@ impl Outboxes {
 impl Outbox<'_> {
     /// `len` bytes for all peers to read.
     pub(super) fn post(&mut self, len: usize) -> &mut [u8] {
-        *self.posted = len;
-        self.own(self.last.memory.posting(self.last.round.next(), self.last.me, len))
+        *self.filled = *self.filled & !LENGTH | len as u32 | if len > INLINE { BOARD } else { 0 };
+        self.own(self.memory.posting(self.turn, self.me, len))
     }
 
     /// The cell that `peer` will read.
     pub(super) fn cell(&mut self, peer: Rank) -> &mut [u8] {
-        self.own(self.last.memory.cell(self.last.round.next(), self.last.me, peer))
+        *self.filled |= CELLS;
+        self.own(self.memory.cell(self.turn, self.me, peer))
     }
 
     fn own(&mut self, place: Range<usize>) -> &mut [u8] {
         // SAFETY: the plan keeps `place` within the region, which outlives the borrow, and gives
-        // it to this rank alone for the next round. All peers have published the last round, so
-        // they have done reading this slot (see `lockstep`), and they read it again only after
-        // `publish`, which ends the borrow.
+        // it to this rank alone for the next round. This slot was last used before the last round,
+        // which all peers have published, so they have done reading it (see `lockstep`), and they
+        // read it again only after `publish`, which ends the borrow.
         unsafe {
-            slice::from_raw_parts_mut(self.last.memory.region.base().add(place.start), place.len())
+            slice::from_raw_parts_mut(self.memory.region.base().add(place.start), place.len())
         }
     }
 }
 
 impl<'a> Inboxes<'a> {
     pub(super) fn label(&self, rank: Rank) -> Label {
-        let header = self.memory.header(self.round.slot(), rank);
+        let header = self.memory.header(self.turn.headers.slot(), rank);
         let (fingerprint, balance) =
             (header.fingerprint.load(Relaxed), header.balance.load(Relaxed));
         Label {
@@ -217,9 +247,9 @@ impl<'a> Inboxes<'a> {
     /// What `peer` posted for all.
     pub(super) fn posting(&self, peer: Rank) -> &'a [u8] {
         // Written by a peer: load once, then bound. Callers check for the length that they need.
-        let len = self.memory.header(self.round.slot(), peer).len.load(Relaxed) & !MORE;
+        let len = self.memory.header(self.turn.headers.slot(), peer).len.load(Relaxed) & LENGTH;
         self.published(self.memory.posting(
-            self.round,
+            self.turn,
             peer,
             (len as usize).min(self.memory.plan.board),
         ))
@@ -227,7 +257,7 @@ impl<'a> Inboxes<'a> {
 
     /// The cell that `peer` filled for this rank.
     pub(super) fn cell(&self, peer: Rank) -> &'a [u8] {
-        self.published(self.memory.cell(self.round, peer, self.me))
+        self.published(self.memory.cell(self.turn, peer, self.me))
     }
 
     fn published(&self, place: Range<usize>) -> &'a [u8] {

@@ -1,9 +1,12 @@
 //! Where things lie in a host's shared memory, and which of them is whose in each round.
 //!
-//! Each of the two slots has, for every rank:
+//! Every rank has, in each of two slots:
 //! - a header, with the round's flag and stamp and room for a tiny payload in the same line;
 //! - a board, for what all its peers read;
 //! - a cell for each peer, for what only that peer reads.
+//!
+//! Headers take their turns by the round. Boards count only the rounds in which some rank used
+//! one, and so do cells.
 //!
 //! Writing a line that another core has read costs as much as fetching it. So boards and cells
 //! change hands each time their slot comes round, and a rank writes where it last read: the cells
@@ -31,8 +34,8 @@ pub(crate) struct Plan {
     pub(super) cell: usize,
 }
 
-/// A round's number, which may wrap.
-#[derive(Clone, Copy)]
+/// A count of rounds, which may wrap.
+#[derive(Clone, Copy, Default)]
 pub(super) struct Round(pub(super) u32);
 
 impl Round {

@@ -30,12 +30,16 @@ pub(super) fn run(rounds: &mut Rounds<'_>, exchange: &Exchange<'_>) -> Result<()
     }
     let has_readers = exchange.kind != Kind::Gather || me != root;
     let cache = Cache::for_output(exchange.outputs.iter().map(Span::len).sum());
+    // Where data flows one way, a sender cannot write where it last read. Taking each line back
+    // from the readers is slower than memory, which a large message has to come from anyway.
+    let is_one_way = exchange.kind != Kind::AllGather;
+    let posting_cache = if is_one_way { Cache::for_output(unsent.len()) } else { Cache::Keep };
     let step = piece_size(rounds, exchange.kind, unsent.len());
 
     loop {
         let piece = unsent.take(step);
         if has_readers {
-            piece.read(rounds.open().1.post(piece.len()));
+            piece.read_through(posting_cache, rounds.open().1.post(piece.len()));
         }
         rounds.publish(!unsent.is_empty());
         if !own_output.is_empty() {
