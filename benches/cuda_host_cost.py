@@ -17,9 +17,10 @@ import tempfile
 import time
 from collections.abc import Callable
 
-import ringlet  # noqa: F401  (torch 2.11 has no entry point to find it by)
 import torch
 import torch.distributed as dist
+
+import ringlet  # noqa: F401  (torch 2.11 has no entry point to find it by)
 
 BURST = 40
 COUNT = 256

@@ -18,6 +18,7 @@ import time
 from pathlib import Path
 
 import torch.distributed as dist
+
 from ringlet import Store
 
 HOST = "127.0.0.1"

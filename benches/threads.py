@@ -10,10 +10,11 @@ import tempfile
 import threading
 import time
 
-import ringlet
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
+
+import ringlet
 
 
 def reduce_once(rank):

@@ -4,6 +4,7 @@ torchrun --nproc-per-node 2 examples/numpy_all_reduce.py
 """
 
 import numpy as np
+
 import ringlet
 
 POINTS = 1_000_000

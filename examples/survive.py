@@ -10,10 +10,11 @@ import os
 import signal
 import tempfile
 
-import ringlet
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+
+import ringlet
 
 RANKS, STEPS = 4, 60
 VICTIM, FATAL_STEP = 2, 20

@@ -4,9 +4,10 @@ pytest examples/test_with_threads.py
 """
 
 import pytest
-import ringlet
 import torch
 import torch.distributed as dist
+
+import ringlet
 
 
 def global_mean(values):

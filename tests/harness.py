@@ -15,6 +15,7 @@ import pytest
 import torch
 import torch._dynamo  # DDP and the optimizers load it, which would take seconds on every rank
 import torch.distributed as dist
+
 from ringlet._threads.world import World as ThreadWorld
 
 FORK = multiprocessing.get_context("fork")

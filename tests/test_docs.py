@@ -7,6 +7,7 @@ import socket
 from pathlib import Path
 
 import pytest
+
 import ringlet
 from harness import run_processes
 from ringlet._options import known_variables

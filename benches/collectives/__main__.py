@@ -21,6 +21,7 @@ from pathlib import Path
 import teams
 from plan import WORK, make_plan
 from record import Record, describe_machine
+
 from ringlet import _core
 from ringlet._bench import report, timing
 

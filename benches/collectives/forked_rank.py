@@ -4,12 +4,13 @@ import os
 from functools import partial
 
 import numpy as np
-import ringlet
 import torch.distributed as dist
 import workloads
+from worker import serve
+
+import ringlet
 from ringlet._bench import timing
 from ringlet._bench.torch_library import TorchLibrary
-from worker import serve
 
 
 class ArrayLibrary:

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from ringlet._bench import timing
 from teams import ALL, MPIS, is_crowded
+
+from ringlet._bench import timing
 
 KIB, MIB = 1 << 10, 1 << 20
 WORKLOADS = ("ddp_step", "token", "long_wait", "new_group")

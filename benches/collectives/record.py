@@ -12,6 +12,7 @@ import targets
 import teams
 import torch
 from plan import WORK, WORKLOADS, Job
+
 from ringlet import _core
 from ringlet._bench import report
 

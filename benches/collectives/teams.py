@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
 import forked_rank
+
 from ringlet import _core
 from ringlet._bench import timing
 from ringlet._launch import forked_ranks

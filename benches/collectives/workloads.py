@@ -6,9 +6,10 @@ import time
 
 import torch
 import torch.distributed as dist
-from ringlet._bench import timing
 from torch import nn
 from torch.nn import functional
+
+from ringlet._bench import timing
 
 DDP_WIDTH, DDP_LAYERS, DDP_BATCH = 2048, 4, 16
 TOKEN_WIDTH, TOKEN_BLOCKS, TOKEN_CONTEXT = 768, 12, 32

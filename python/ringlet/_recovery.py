@@ -38,7 +38,7 @@ def shrink(
     """
     old = engine_of(group)
     limit = None if timeout is None else seconds(timeout)
-    engine = old.shrink(f"{old.name}-shrunk", require_majority, limit)
+    engine = old.shrink(require_majority, limit)
     if isinstance(group, Member):
         return group._with_engine(engine)
     from ringlet._torch.registration import adopt_survivors

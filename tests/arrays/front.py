@@ -5,8 +5,9 @@ import functools
 import os
 import socket
 
-import ringlet
 import torch.distributed as dist
+
+import ringlet
 from harness import World, run_processes
 from ringlet._torch import compat
 from ringlet._torch.front import make_error

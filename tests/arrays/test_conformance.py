@@ -1,6 +1,7 @@
 """The conformance suite, with each call made on a Communicator."""
 
 import pytest
+
 from arrays.front import ArrayWorld
 from conformance import test_messages, test_mismatches, test_properties, test_values
 

@@ -8,9 +8,10 @@ import textwrap
 
 import numpy as np
 import pytest
-import ringlet
 import torch
 import torch.distributed as dist
+
+import ringlet
 from arrays.front import free_address
 from harness import die, run_processes
 from ringlet._arrays import launchers

@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass
 
 import numpy as np
+
 import ringlet
 
 COUNTS = [1, 100, 5_000, 300_000]

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+
 from harness import run_processes
 from ringlet._cli import main
 

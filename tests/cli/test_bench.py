@@ -4,6 +4,7 @@ import signal
 
 import numpy as np
 import pytest
+
 from ringlet._bench import timing
 from ringlet._bench.torch_library import TorchLibrary
 

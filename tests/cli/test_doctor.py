@@ -4,9 +4,10 @@ import re
 import socket
 
 import pytest
-import ringlet
 import torch
 import torch.distributed as dist
+
+import ringlet
 from harness import run_processes
 from ringlet._cli import main
 from ringlet._doctor import job, reach

@@ -1,6 +1,7 @@
 """One suite, run over every way in which ranks can be placed."""
 
 import pytest
+
 from harness import World
 
 

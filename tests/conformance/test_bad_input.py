@@ -3,8 +3,9 @@
 import pytest
 import torch
 import torch.distributed as dist
-from reference import all_gather_single, premul_sum, reduce_scatter_single
 from torch.distributed import ReduceOp
+
+from reference import all_gather_single, premul_sum, reduce_scatter_single
 
 
 def ones(*shape, dtype=torch.float32):

@@ -1,11 +1,12 @@
 """The coalesced forms: the results of a loop, from one exchange for each element type."""
 
 import pytest
-import ringlet
 import torch
 import torch.distributed as dist
-from reference import all_gather_single, premul_sum, reduce_scatter_single
 from torch.distributed import ReduceOp
+
+import ringlet
+from reference import all_gather_single, premul_sum, reduce_scatter_single
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 

@@ -1,9 +1,10 @@
 """The shapes that one collective can be called in: stacked, concatenated and uneven."""
 
 import pytest
-import ringlet
 import torch
 import torch.distributed as dist
+
+import ringlet
 from reference import all_gather_single, reduce_scatter_single
 
 SIZE = 3

@@ -5,9 +5,10 @@ import time
 from datetime import timedelta
 
 import pytest
-import ringlet
 import torch
 import torch.distributed as dist
+
+import ringlet
 from harness import FORK, eventually
 
 LARGE = 1_000_000

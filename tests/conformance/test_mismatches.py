@@ -3,10 +3,11 @@
 import pickle
 
 import pytest
-import ringlet
 import torch.distributed as dist
 from torch import ones
 from torch.distributed import ReduceOp
+
+import ringlet
 
 
 def gather(odd):

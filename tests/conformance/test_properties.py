@@ -3,9 +3,10 @@
 import random
 
 import pytest
-import reference
 import torch
 import torch.distributed as dist
+
+import reference
 from reference import all_gather_single, reduce_scatter_single
 
 # Around a cache line, the slot that the tests set, and the default one.

@@ -1,11 +1,12 @@
 """all_reduce of sparse COO tensors gives what the dense tensors would."""
 
 import pytest
-import ringlet
 import torch
 import torch.distributed as dist
-from reference import reduce, same_bits
 from torch.distributed import ReduceOp
+
+import ringlet
+from reference import reduce, same_bits
 
 SIZE = 3
 

@@ -6,8 +6,9 @@ import pickle
 import pytest
 import torch
 import torch.distributed as dist
-from reference import all_gather_single, premul_sum, reduce_scatter_single, same_bits
 from torch.distributed import ReduceOp
+
+from reference import all_gather_single, premul_sum, reduce_scatter_single, same_bits
 
 
 def reduced(tensor, op=ReduceOp.SUM):

@@ -7,9 +7,10 @@ import weakref
 from datetime import timedelta
 
 import pytest
-import ringlet
 import torch
 import torch.distributed as dist
+
+import ringlet
 from harness import FORK, eventually
 from reference import all_gather_single, reduce_scatter_single
 

@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+
 from cuda_cases.rigs import FakeRig, launcher
 
 

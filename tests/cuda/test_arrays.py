@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+
 from cuda_cases.collectives import data, total
 from cuda_cases.rigs import like
 

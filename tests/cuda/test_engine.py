@@ -7,9 +7,10 @@ import time
 from pathlib import Path
 
 import pytest
-import ringlet
 import torch
 import torch.distributed as dist
+
+import ringlet
 from cuda_cases.collectives import all_gather_single, data, total
 from cuda_cases.faults import next_call_raises, stay_until_rank_0_is_done
 from cuda_cases.streams import warm_up

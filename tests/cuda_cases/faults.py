@@ -6,10 +6,11 @@ import threading
 import time
 
 import pytest
-import ringlet
 import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
+
+import ringlet
 
 from .streams import warm_up
 

@@ -12,9 +12,10 @@ from ctypes import byref, c_size_t, c_uint64, c_void_p
 from datetime import timedelta
 from types import SimpleNamespace
 
-import ringlet
 import torch
 import torch.distributed as dist
+
+import ringlet
 from harness import run_processes
 
 

@@ -5,11 +5,13 @@ import signal
 import subprocess
 import sys
 import threading
+from datetime import timedelta
 
 import pytest
-import ringlet
 import torch
 import torch.distributed as dist
+
+import ringlet
 from harness import eventually
 
 WAITS = {
@@ -110,3 +112,38 @@ def test_exit_with_work_pending_neither_hangs_nor_aborts(tmp_path):
     command = [sys.executable, "-c", EXIT_WITH_WORK_PENDING, f"file://{tmp_path}/store"]
     ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert (ended.returncode, ended.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("action", ["barrier", "destroy"])
+def test_a_signal_handler_that_uses_the_group_does_not_hang(world, action):
+    def main(rank):
+        group = dist.new_group()
+        if rank == 0:
+            act = {"barrier": dist.barrier, "destroy": dist.destroy_process_group}[action]
+            signal.signal(signal.SIGUSR1, lambda *_: act(group))
+
+            def queue_a_call_and_signal():
+                eventually(lambda: ringlet.status(group).waiting_for)
+                group.set_timeout(timedelta(seconds=3))
+                dist.barrier(group, async_op=True)
+                os.kill(os.getpid(), signal.SIGUSR1)
+
+            threading.Thread(target=queue_a_call_and_signal).start()
+            with pytest.raises(ringlet.Error):
+                dist.barrier(group)
+        dist.barrier()
+
+    world.run(2, main)
+
+
+def test_a_rank_that_destroys_with_a_call_pending_is_no_fault_to_the_others(world):
+    def main(rank):
+        group = dist.new_group()
+        if rank == 0:
+            dist.barrier(group, async_op=True)
+            dist.destroy_process_group(group)
+        dist.barrier()
+        if rank > 0:
+            dist.send(torch.ones(1), 2, group) if rank == 1 else dist.recv(torch.ones(1), 1, group)
+
+    world.run(3, main)

@@ -10,11 +10,12 @@ import time
 from datetime import timedelta
 
 import pytest
-import ringlet
 import torch
 import torch.distributed as dist
-from harness import FORK, die, eventually, run_processes
 from torch.nn.parallel import DistributedDataParallel
+
+import ringlet
+from harness import FORK, die, eventually, run_processes
 
 NEVER = 3600
 
@@ -177,3 +178,40 @@ def test_a_stopped_rank_is_late_and_not_lost(world):
         assert tensor.unique().item() == 2
 
     world.run(2, main, env={"RINGLET_HOST_TIMEOUT": "3s"})
+
+
+def test_traffic_with_a_live_rank_does_not_hide_a_dead_one(world):
+    def main(rank):
+        dist.barrier()
+        if rank == 2:
+            die()
+        tensor = torch.zeros(100_000)
+        doomed = rank == 0 and dist.irecv(torch.ones(1), 2)
+
+        def chatter():
+            while True:
+                work = dist.isend(tensor, 0) if rank else dist.irecv(tensor, 1)
+                work.get_future().wait()
+
+        with pytest.raises(RuntimeError, match="lost rank 2"):
+            chatter()
+        assert rank or expect_lost([2], doomed.wait)
+
+    world.run(3, main, may_die=[2], timeout=NEVER)
+
+
+def test_a_small_send_to_a_stopped_rank_outlives_its_sender(world):
+    pid = FORK.Value("i")
+
+    def main(rank):
+        dist.barrier()
+        if rank == 2:
+            pid.value = os.getpid()
+            os.kill(pid.value, signal.SIGSTOP)
+            dist.recv(tensor := torch.zeros(1), 1)
+            return tensor.item()
+        eventually(lambda: pid.value)
+        time.sleep(0.1 if rank else 2)
+        dist.send(torch.ones(1), 2) if rank else os.kill(pid.value, signal.SIGCONT)
+
+    assert world.run(3, main)[2] == 1

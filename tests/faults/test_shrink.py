@@ -4,12 +4,13 @@ import threading
 import time
 
 import pytest
-import ringlet
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import ringlet
 from harness import FORK, die
 from reference import all_gather_single
-from torch.nn.parallel import DistributedDataParallel
 
 
 def members(group):
@@ -75,3 +76,17 @@ def test_a_live_rank_that_does_not_join_is_named(world):
         over.wait()
 
     world.run(4, main, may_die=[3])
+
+
+def test_a_chair_that_comes_late_is_not_taken_for_the_absent_rank(world):
+    over = FORK.Barrier(3)
+
+    def main(rank):
+        time.sleep(2.5 * (rank == 0))
+        if rank != 2:
+            with pytest.raises(ringlet.PeerTimeoutError) as caught:
+                ringlet.shrink(timeout=2)
+            assert caught.value.ranks == [2]
+        over.wait()
+
+    world.run(3, main)

@@ -7,9 +7,10 @@ import time
 from datetime import timedelta
 
 import pytest
-import ringlet
 import torch
 import torch.distributed as dist
+
+import ringlet
 from harness import FORK, die, eventually, run_processes
 
 

@@ -1,8 +1,9 @@
 """Lightning asks for Gloo, gets ringlet, and ends with the weights of one process."""
 
 import lightning
-import ringlet
 import torch
+
+import ringlet
 from training import STEPS, assert_same_weights, batch, make_model, train
 
 

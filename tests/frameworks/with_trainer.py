@@ -4,10 +4,11 @@ does."""
 import copy
 import tempfile
 
-import ringlet
 import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+
+import ringlet
 
 MODEL = "distilbert/distilgpt2"
 STEPS = 3

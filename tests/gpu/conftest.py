@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+
 from cuda_cases.rigs import RealRig, launcher
 
 

@@ -5,13 +5,14 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from cuda_cases.collectives import all_gather_single, premul_sum, reduce_scatter_single
 from torch import nn
 from torch.distributed import ReduceOp
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+
+from cuda_cases.collectives import all_gather_single, premul_sum, reduce_scatter_single
 
 
 def on_both(run):

@@ -1,6 +1,7 @@
 from contextlib import ExitStack
 
 import pytest
+
 from hosts import namespaces
 
 

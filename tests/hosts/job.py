@@ -7,6 +7,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+
 from harness import FORK
 
 PATIENCE = 90

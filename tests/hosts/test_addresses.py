@@ -3,6 +3,7 @@
 import os
 
 import pytest
+
 from hosts.job import STORE_PORT, Job, check_sums
 from hosts.sockets import LISTENING, tcp_sockets
 

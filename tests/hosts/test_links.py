@@ -5,6 +5,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+
 from hosts.job import FORK, PATIENCE, Job, check_sums
 
 QUICK = {"RINGLET_HOST_TIMEOUT": "5s"}

@@ -5,6 +5,7 @@ import socket
 import struct
 
 import torch.distributed as dist
+
 from hosts.job import FORK, PATIENCE, STORE_PORT, Job, Task, check_sums
 
 PORT = 31000

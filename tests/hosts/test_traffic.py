@@ -2,6 +2,7 @@
 
 import torch
 import torch.distributed as dist
+
 from hosts.job import Job, check_sums
 from hosts.sockets import ESTABLISHED, bytes_received, tcp_sockets
 from reference import all_gather_single, reduce_scatter_single

@@ -3,6 +3,7 @@
 import importlib
 
 import pytest
+
 from harness import World
 
 # Every optimizer imports the first of these, which takes seconds: do it before the ranks fork.

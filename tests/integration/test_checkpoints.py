@@ -5,6 +5,7 @@ import torch
 import torch.distributed.checkpoint as checkpoint
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+
 from training import assert_same_weights, make_model, train
 
 

@@ -1,7 +1,6 @@
 """DDP, ZeRO and FSDP2 on several ranks end with the weights of one process on the whole batch."""
 
 import pytest
-import ringlet
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -11,6 +10,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel as DDP
+
+import ringlet
 from training import assert_same_weights, backward, batch, make_model, train
 
 

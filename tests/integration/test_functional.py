@@ -6,6 +6,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 import torch.distributed.nn.functional as differentiable
 from torch.nn.parallel import DistributedDataParallel as DDP
+
 from training import assert_same_weights, make_model, train
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")

@@ -6,12 +6,13 @@ import time
 from datetime import timedelta
 
 import pytest
-import ringlet
 import torch
 import torch.distributed as dist
-from harness import FORK, run_processes
 from torch.distributed import distributed_c10d as c10d
 from torch.nn.parallel import DistributedDataParallel as DDP
+
+import ringlet
+from harness import FORK, run_processes
 from training import assert_same_weights, make_model, train
 from versions import needs_cpu_split, needs_dispatcher, needs_torch
 

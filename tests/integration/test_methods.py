@@ -4,12 +4,13 @@ import importlib
 from datetime import timedelta
 
 import pytest
-import ringlet
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch._subclasses import FakeTensorMode
 from torch.distributed import ReduceOp
+
+import ringlet
 from versions import needs_dispatcher
 
 MINUTE = timedelta(minutes=1)

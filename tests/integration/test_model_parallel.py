@@ -3,7 +3,6 @@
 import itertools
 
 import pytest
-import ringlet
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -12,6 +11,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import ringlet
 from training import ROWS, assert_same_weights, batch, make_model, train
 
 

@@ -4,12 +4,13 @@ import collections
 import json
 
 import pytest
-import ringlet
 import torch
 import torch.distributed as dist
-from reference import all_gather_single, reduce_scatter_single
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.nn.parallel import DistributedDataParallel as DDP
+
+import ringlet
+from reference import all_gather_single, reduce_scatter_single
 from training import assert_same_weights, make_model, train
 from versions import needs_dispatcher, needs_torch
 

@@ -8,6 +8,9 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+from torch.distributed import distributed_c10d as c10d
+from torch.utils._python_dispatch import TorchDispatchMode
+
 from harness import run_processes
 from reference import premul_sum
 from ringlet import _autoload
@@ -15,8 +18,6 @@ from ringlet._torch import compat, operations, overloads
 from ringlet._torch.backend import Backend
 from ringlet._torch.group import Group
 from ringlet._torch.work import Work
-from torch.distributed import distributed_c10d as c10d
-from torch.utils._python_dispatch import TorchDispatchMode
 from versions import HAS_DISPATCHER, needs_dispatcher, needs_replacement
 
 

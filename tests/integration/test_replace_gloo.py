@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch.distributed as dist
+
 from harness import run_processes
 from ringlet import _autoload
 from versions import HAS_DISPATCHER, needs_replacement

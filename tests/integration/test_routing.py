@@ -5,11 +5,12 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
-import ringlet
 import torch
 import torch.distributed as dist
-from harness import World, run_processes
 from torch.nn.parallel import DistributedDataParallel as DDP
+
+import ringlet
+from harness import World, run_processes
 from training import assert_same_weights, make_model, train
 from versions import needs_cpu_split
 

@@ -6,9 +6,10 @@ import time
 from datetime import timedelta
 
 import pytest
-import ringlet
 import torch
 import torch.distributed as dist
+
+import ringlet
 from harness import run_processes
 
 

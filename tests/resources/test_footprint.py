@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+
 from harness import FORK, World, die, eventually, run_processes
 from reference import all_gather_single, reduce_scatter_single
 

@@ -12,6 +12,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import torch.distributed as dist
+
 from ringlet import Store
 
 HOST = "127.0.0.1"

@@ -9,6 +9,7 @@ from datetime import timedelta
 
 import pytest
 import torch.distributed as dist
+
 from store.support import (
     HOST,
     MIB,

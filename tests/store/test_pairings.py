@@ -7,6 +7,7 @@ from datetime import timedelta
 
 import pytest
 import torch.distributed as dist
+
 from ringlet import Store
 from store.support import LONG, MIB, TORCH_HAS_BARRIER, client, master
 

@@ -8,6 +8,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+
 from store.support import HOST, LONG, SHORT, client, eventually, in_forks, server_process
 
 BACKENDS = ["gloo", "ringlet"]

@@ -12,6 +12,7 @@ import sys
 
 import pytest
 import torch.distributed as dist
+
 from ringlet import Store
 from store.support import (
     HOST,

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch.distributed as dist
+
 from ringlet import Store
 from ringlet._store import lifetime
 from store.support import HOST, LONG, SHORT, client, ends_after, listening_on, master

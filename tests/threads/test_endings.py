@@ -9,13 +9,14 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import ringlet
 import torch
 import torch.distributed as dist
-from harness import World, eventually
-from ringlet._threads import torch_state
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import DeviceMesh
+
+import ringlet
+from harness import World, eventually
+from ringlet._threads import torch_state
 
 
 def total(rank):

@@ -3,13 +3,10 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import ringlet
 import torch
 import torch._dynamo  # DDP and optimizers load it, which should not happen again in each fork.
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from harness import World, run_processes
-from reference import same_bits
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.distributed.device_mesh import init_device_mesh
@@ -18,6 +15,10 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _python_dispatch
+
+import ringlet
+from harness import World, run_processes
+from reference import same_bits
 from versions import needs_torch
 
 

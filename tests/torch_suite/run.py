@@ -18,8 +18,9 @@ import warnings
 from datetime import timedelta
 from pathlib import Path
 
-import ringlet
 import torch.distributed as dist
+
+import ringlet
 from ringlet import _autoload
 
 sys.path.insert(0, str(Path(__file__).parents[1]))

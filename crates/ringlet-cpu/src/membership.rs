@@ -38,6 +38,8 @@ pub(crate) struct Membership {
     timeout_micros: AtomicU64,
     /// Time spent waiting for each rank, in microseconds.
     pub(crate) waited_micros: Box<[AtomicU64]>,
+    /// How often a call has moved again after a wait.
+    pub(crate) resumptions: AtomicU64,
     generation: u64,
 }
 
@@ -66,6 +68,7 @@ impl Membership {
             global_ranks,
             settings,
             timeout_micros: AtomicU64::new(micros(timeout)),
+            resumptions: AtomicU64::new(0),
             generation: fork::generation(),
         })
     }
@@ -148,9 +151,12 @@ impl Membership {
         let interrupted = error == Error::Interrupted;
         let error = if interrupted { self.aborted("a call was interrupted") } else { error };
         let fault = Fault { error: error.clone(), finished: self.desk.finished() };
-        self.node.break_group(self.id, &self.desk, fault, false);
-        // The caller may well exit now, and its peers should hear why before they see that.
-        self.node.flush(2 * TICK);
+        // To its peers, a rank that destroys the group has simply left.
+        if !self.desk.is_shut() {
+            self.node.break_group(self.id, &self.desk, fault, false);
+            // The caller may well exit now, and its peers should hear why before they see that.
+            self.node.flush(2 * TICK);
+        }
         if interrupted { Error::Interrupted } else { self.check().err().unwrap_or(error) }
     }
 

@@ -108,13 +108,12 @@ impl Group {
     fn shrink(
         &self,
         py: Python<'_>,
-        name: &str,
         require_majority: bool,
         timeout: Option<f64>,
     ) -> PyResult<Self> {
         let timeout = timeout.map(duration).transpose()?;
         let engine = self.front.get().wait(py, |interrupt| {
-            self.engine.shrink(name, require_majority, Patience { timeout, interrupt })
+            self.engine.shrink(require_majority, Patience { timeout, interrupt })
         })?;
         Ok(Self::new(py, &self.front, engine))
     }

@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -32,12 +33,36 @@ struct Job {
 struct Line {
     /// Absent while a collective runs.
     engine: Option<Engine>,
+    /// The thread that took the engine last.
+    holder: usize,
     jobs: VecDeque<Job>,
     /// The number of the last collective issued.
     issued: u64,
     worker: Option<JoinHandle<()>>,
     stopping: bool,
     ledger: Ledger,
+}
+
+impl Line {
+    fn take_engine(&mut self) -> Option<Engine> {
+        self.engine.take().inspect(|_| self.holder = this_thread())
+    }
+
+    /// A signal handler runs inside the wait of a call, which cannot end before the handler does.
+    fn check_not_nested(&self) -> Result<()> {
+        if self.engine.is_some() || self.holder != this_thread() {
+            return Ok(());
+        }
+        let complaint = "a signal handler cannot wait for a collective while it interrupts another \
+                         of the same group; set a flag there, and make the call afterwards";
+        Err(Error::System(complaint.into()))
+    }
+}
+
+/// Cheaper than `ThreadId`, and unique among live threads.
+fn this_thread() -> usize {
+    thread_local!(static ANCHOR: u8 = const { 0 });
+    ANCHOR.with(|anchor| std::ptr::from_ref(anchor).addr())
 }
 
 pub(crate) struct Queue {
@@ -49,8 +74,16 @@ pub(crate) struct Queue {
 
 impl Queue {
     pub(super) fn new(group: Arc<Membership>) -> Arc<Self> {
-        let (jobs, issued, worker, stopping, ledger) = Default::default();
-        let line = Line { engine: Some(Engine::default()), jobs, issued, worker, stopping, ledger };
+        let (holder, jobs, issued, worker, stopping, ledger) = Default::default();
+        let line = Line {
+            engine: Some(Engine::default()),
+            holder,
+            jobs,
+            issued,
+            worker,
+            stopping,
+            ledger,
+        };
         Arc::new(Self { group, line: Mutex::new(line), engine_free: Condvar::new() })
     }
 
@@ -67,7 +100,10 @@ impl Queue {
     pub(super) fn run_now(&self, call: &Call, patience: Patience<'_>) -> Option<Result<()>> {
         let (mut engine, seq) = {
             let mut line = self.line.lock();
-            let engine = if line.jobs.is_empty() { line.engine.take()? } else { return None };
+            if let nested @ Err(_) = line.check_not_nested() {
+                return Some(nested);
+            }
+            let engine = if line.jobs.is_empty() { line.take_engine()? } else { return None };
             line.issued += 1;
             let seq = line.issued;
             line.ledger.begin(Record::of(call, Some(seq)));
@@ -122,6 +158,7 @@ impl Queue {
     /// That spares two thread switches where a call is awaited as soon as it is made.
     pub(super) fn help_until(&self, ticket: &Ticket, interrupt: Interrupt<'_>) -> Result<()> {
         let mut line = self.line.lock();
+        line.check_not_nested()?;
         while ticket.work.state() == State::Queued {
             match self.run_next(&mut line, interrupt) {
                 Some(Err(Error::Interrupted)) => return Err(Error::Interrupted),
@@ -138,7 +175,7 @@ impl Queue {
         line: &mut MutexGuard<'_, Line>,
         interrupt: Interrupt<'_>,
     ) -> Option<Result<()>> {
-        let mut engine = if line.jobs.is_empty() { return None } else { line.engine.take()? };
+        let mut engine = if line.jobs.is_empty() { return None } else { line.take_engine()? };
         let Job { calls, seq, timeout, ticket } = line.jobs.pop_front()?;
         ticket.work.start();
         Some(MutexGuard::unlocked(line, || {
@@ -195,10 +232,13 @@ impl Queue {
         }
     }
 
-    /// The collectives that have not ended.
+    /// 0 once no collective is pending; until then, a number that changes as they make progress.
     pub(super) fn backlog(&self) -> usize {
         let line = self.line.lock();
-        line.jobs.len() + usize::from(line.engine.is_none())
+        let is_idle =
+            line.jobs.is_empty() && (line.engine.is_some() || line.check_not_nested().is_err());
+        let steps = self.group.desk.finished() + self.group.resumptions.load(Relaxed);
+        if is_idle { 0 } else { 1 + steps as usize }
     }
 
     /// A copy of the ledger, and the calls that wait for their turn.
@@ -212,16 +252,17 @@ impl Queue {
     pub(super) fn stop(&self) {
         let mut line = self.line.lock();
         line.stopping = true;
+        for job in std::mem::take(&mut line.jobs) {
+            job.ticket.work.finish(self.group.check());
+        }
         self.engine_free.notify_all();
         if let Some(worker) = line.worker.take() {
             let _ = MutexGuard::unlocked(&mut line, || worker.join());
         }
-        // Bounded, because a signal handler may close the group from inside a call.
-        self.engine_free.wait_while_for(
-            &mut line,
-            |line| line.engine.is_none(),
-            Duration::from_secs(1),
-        );
+        if line.check_not_nested().is_ok() {
+            let is_taken = |line: &mut Line| line.engine.is_none();
+            self.engine_free.wait_while_for(&mut line, is_taken, Duration::from_secs(1));
+        }
         line.engine = line.engine.take().map(|_| Engine::default());
     }
 }

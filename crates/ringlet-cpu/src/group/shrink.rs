@@ -5,7 +5,7 @@ use std::time::Duration;
 use ringlet_work::{Deadline, Error, Interrupt, Rank, RankList, Result, TICK};
 
 use super::{Charter, Group, Patience};
-use crate::ballot::{Ballot, Verdict};
+use crate::ballot::{Ballot, Note, Verdict};
 use crate::membership::Membership;
 use crate::node::Message;
 
@@ -13,23 +13,23 @@ use crate::node::Message;
 const COURTESY: Duration = Duration::from_secs(2);
 
 impl Group {
-    /// Agrees with the other survivors on who they are, and returns a group of them called `name`,
+    /// Agrees with the other survivors on who they are, and returns a group of them,
     /// in the old order. With `need_majority`, they must outnumber the ranks that are out of reach
     /// but may be alive.
-    pub fn shrink(&self, name: &str, need_majority: bool, patience: Patience<'_>) -> Result<Self> {
+    pub fn shrink(&self, need_majority: bool, patience: Patience<'_>) -> Result<Self> {
         self.check_open()?;
         let group = &*self.membership;
         let timeout = patience.timeout.unwrap_or_else(|| self.timeout());
         let verdict = vote(group, timeout, patience.interrupt)?;
         let ranks = survivors(group, verdict, need_majority, timeout)?;
 
-        let charter =
-            Charter { name: name.into(), global_ranks: group.labels(&ranks), ..self.charter() };
+        let name = format!("{}-shrunk", group.name);
+        let charter = Charter { name, global_ranks: group.labels(&ranks), ..self.charter() };
         let shrunk = self.offspring(&ranks, charter, group.id)?;
         match shrunk.queue.convene(patience.interrupt) {
             Ok(()) => Ok(shrunk),
             // Another died meanwhile. Ranks that got through first meet us when they next fail.
-            Err(Error::PeerLost { .. }) => shrunk.shrink(name, need_majority, patience),
+            Err(Error::PeerLost { .. }) => shrunk.shrink(need_majority, patience),
             Err(error) => Err(error),
         }
     }
@@ -40,7 +40,7 @@ fn vote(group: &Membership, timeout: Duration, interrupt: Interrupt<'_>) -> Resu
         return Ok(verdict);
     }
     let mut ballot = Ballot::new(group.seat.rank, group.seat.size);
-    let deadline = Deadline::after(timeout);
+    let mut deadline = Deadline::after(timeout);
     let hear = |ballot: &mut Ballot, notes: Vec<_>| {
         for (peer, note) in notes {
             group.rank_of(peer).inspect(|&rank| ballot.heard(rank, note));
@@ -50,7 +50,12 @@ fn vote(group: &Membership, timeout: Duration, interrupt: Interrupt<'_>) -> Resu
         // A rank's notes come before the news of its end, so look in the opposite order.
         let fates: Vec<_> =
             group.others().filter_map(|r| Some((r, group.fate(r, None)?))).collect();
-        hear(&mut ballot, std::mem::take(&mut group.desk.papers().notes));
+        let heard = std::mem::take(&mut group.desk.papers().notes);
+        // A chair asks when it begins, and its time runs from then.
+        if !ballot.is_chair() && heard.iter().any(|(_, note)| matches!(note, Note::Ask)) {
+            deadline = Deadline::after(timeout);
+        }
+        hear(&mut ballot, heard);
         fates.into_iter().for_each(|(rank, fate)| ballot.saw_lost(rank, fate.certain));
         let mut notes = ballot.step();
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::MutexGuard;
-use ringlet_work::{Error, Result, TICK};
+use ringlet_work::{Error, Rank, Result, TICK};
 use rustix::event::{PollFd, PollFlags, poll};
 
 use super::{Mail, State};
@@ -17,6 +17,8 @@ use crate::membership::Suspicion;
 const GLANCE: Duration = Duration::from_millis(1);
 /// Glances at an idle office before the courier sleeps for good.
 const GLANCES: u32 = 50;
+/// A stream that ends has a cause that the node finds within this time, unless both ends live.
+const UNEXPLAINED: Duration = Duration::from_secs(3);
 
 /// What the courier is doing.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -62,7 +64,6 @@ impl Mail {
                 idle = if visited { 0 } else { idle + 1 };
                 self.rest(&mut state, idle < GLANCES);
             } else if self.progress(&mut state) {
-                suspicion = Suspicion::default();
                 MutexGuard::bump(&mut state);
             } else {
                 self.await_pipes(&mut state);
@@ -108,12 +109,30 @@ impl Mail {
     /// A receive from any rank needs only one that is alive.
     fn check_peers(&self, state: &mut State, suspicion: &mut Suspicion) -> Result<()> {
         self.progress(state);
-        let group = &*self.group;
-        for (posting, peer) in state.office.iter().flat_map(|office| office.postings()) {
-            let alive = || group.others().find(|&rank| group.fate(rank, None).is_none());
-            let ranks =
-                peer.or_else(alive).map_or_else(|| group.others().collect(), |rank| vec![rank]);
-            suspicion.check(group, &ranks, posting.call.kind().name(), None)?;
+        let (group, Some(office)) = (&*self.group, &state.office) else { return Ok(()) };
+        // What a peer sent before it ended may still be on its way, with the stream's end behind.
+        let is_draining = |rank| {
+            office.is_draining(rank) && group.node.fate(group.peers[rank]).is_none_or(|f| f.certain)
+        };
+        for (posting, peer) in office.postings() {
+            let call = posting.call.kind().name();
+            let alive =
+                || group.others().find(|&r| group.fate(r, None).is_none() || is_draining(r));
+            match peer.or_else(alive) {
+                Some(rank) if is_draining(rank) => group.watch(&[rank]),
+                Some(rank) => suspicion.check(group, &[rank], call, None)?,
+                None => suspicion.check(group, &group.others().collect::<Vec<_>>(), call, None)?,
+            }
+            let is_cut_off = |&rank: &Rank| {
+                let severed =
+                    office.severed(rank).is_some_and(|when| when.elapsed() >= UNEXPLAINED);
+                severed && group.fate(rank, None).is_none()
+            };
+            if let Some(rank) = peer.filter(is_cut_off) {
+                let how = "the connection to it was reset, perhaps by a firewall".into();
+                let (site, ranks) = (group.site(call, None).into(), group.labels(&[rank]));
+                return Err(Error::PeerLost { site, ranks, how });
+            }
         }
         Ok(())
     }

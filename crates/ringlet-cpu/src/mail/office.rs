@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::net::TcpStream;
 use std::sync::Arc;
+use std::time::Instant;
 
 use ringlet_call::Kind;
 use ringlet_work::fork::Guarded;
-use ringlet_work::{Error, Rank, Result, TICK};
+use ringlet_work::{Error, Rank, Result};
 use rustix::event::PollFlags;
 
 use super::Posting;
@@ -103,14 +104,19 @@ impl Office {
         };
         if !group.shares_host_with(rank) {
             group.node.dial(group.peers[rank], Purpose::Mail(group.id));
-            return Ok(entry.insert(Outbound::new(Pipe::Closed)));
+            return Ok(entry.insert(Outbound::new(Pipe::Connecting)));
         }
         let parcel = group.node.allocate(ring::BYTES)?;
         let ring = Ring::new(parcel.region.clone(), End::Writer).map_err(no_ring)?;
         group.send(rank, Message::Lane, Some(parcel));
-        // A small send ends once it is in the ring, and the process may end right after.
-        group.node.flush(5 * TICK);
-        Ok(entry.insert(Outbound::new(Pipe::Ring(ring))))
+        // A small send ends once it is in the ring, and the process may end right after. So
+        // nothing goes in before the ring itself is on its way.
+        let (handed_over, bell) =
+            (group.node.start_flush(Some(group.peers[rank])), self.bell.clone());
+        handed_over.on_finish(move || bell.ring_own());
+        let outbound = entry.insert(Outbound::new(Pipe::Ring(ring)));
+        outbound.held_for = Some(handed_over);
+        Ok(outbound)
     }
 
     fn sort(&mut self, letter: Letter) -> Result<()> {
@@ -278,9 +284,24 @@ impl Office {
         all.map(|posting| (posting, posting.call.peer().or(posting.ticket.source.get().copied())))
     }
 
+    /// Whether a stream from `rank` is open, so that more may come though that rank has ended.
+    pub(super) fn is_draining(&self, rank: Rank) -> bool {
+        self.inbound.get(&rank).is_some_and(|from| matches!(from.pipe, Pipe::Socket(_)))
+    }
+
+    /// When a stream to or from `rank` ended, if one has.
+    pub(super) fn severed(&self, rank: Rank) -> Option<Instant> {
+        let pipes =
+            [self.inbound.get(&rank).map(|i| &i.pipe), self.outbound.get(&rank).map(|o| &o.pipe)];
+        pipes.into_iter().flatten().find_map(|pipe| match pipe {
+            Pipe::Severed(when) => Some(*when),
+            _ => None,
+        })
+    }
+
     /// Whether anything is waiting to move.
     pub(super) fn is_busy(&self) -> bool {
-        let is_due = |to: &Outbound| to.has_frames() && !matches!(to.pipe, Pipe::Closed);
+        let is_due = |to: &Outbound| to.has_frames() && !matches!(to.pipe, Pipe::Severed(_));
         self.postings().next().is_some() || self.outbound.values().any(is_due)
     }
 

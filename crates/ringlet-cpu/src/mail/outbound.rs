@@ -2,6 +2,9 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::io::Write;
+use std::sync::Arc;
+
+use ringlet_work::Work;
 
 use super::Posting;
 use super::frame::{Envelope, FRAME, Frame, LARGEST_EAGER, WINDOW};
@@ -19,6 +22,8 @@ struct Item {
 
 pub(super) struct Outbound {
     pub(super) pipe: Pipe,
+    /// Nothing is written before this has ended.
+    pub(super) held_for: Option<Arc<Work>>,
     /// In order, and ahead of `accepted`.
     queue: VecDeque<Item>,
     offered: HashMap<u32, Posting>,
@@ -37,6 +42,7 @@ impl Outbound {
         let (queue, offered, accepted, head, head_written, current, next_id) = Default::default();
         Self {
             pipe,
+            held_for: None,
             queue,
             offered,
             accepted,
@@ -93,6 +99,10 @@ impl Outbound {
 
     /// Writes until the pipe is full or a piece has gone, and returns how many bytes that was.
     pub(super) fn write(&mut self, mut sent: impl FnMut(Posting)) -> usize {
+        self.held_for.take_if(|work| work.outcome().is_some());
+        if self.held_for.is_some() {
+            return 0;
+        }
         let mut moved = 0;
         while moved < PIECE && (self.current.is_some() || self.begin_next()) {
             let Some(item) = &mut self.current else { break };

@@ -4,6 +4,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::time::Instant;
 
 use ringlet_work::Rank;
 use ringlet_work::fork::Guarded;
@@ -12,10 +13,11 @@ use socket2::{Domain, SockAddr, SockRef, Socket, Type};
 use super::ring::Ring;
 use crate::membership::Membership;
 
-/// Never blocks. A stream that has ended just stays silent: the node knows why, and says so.
+/// Never blocks. A stream that has ended just stays silent: the courier finds out why.
 pub(super) enum Pipe {
-    /// Not connected yet, or no longer.
-    Closed,
+    Connecting,
+    /// Since when.
+    Severed(Instant),
     Ring(Ring),
     /// Shared with the courier, who polls it without the lock.
     Socket(Arc<Guarded<TcpStream>>),
@@ -31,7 +33,9 @@ impl Pipe {
                 Err(error)
             }
             _ => {
-                *self = Self::Closed;
+                if let Self::Socket(_) = self {
+                    *self = Self::Severed(Instant::now());
+                }
                 Err(ErrorKind::WouldBlock.into())
             }
         }
@@ -40,7 +44,7 @@ impl Pipe {
     /// Prepares to sleep until the pipe can move. A socket is to be polled; a ring rings the bell.
     pub(super) fn arm(&self) -> Option<Arc<Guarded<TcpStream>>> {
         match self {
-            Self::Closed => None,
+            Self::Connecting | Self::Severed(_) => None,
             Self::Ring(ring) => {
                 ring.arm();
                 None
@@ -57,7 +61,7 @@ impl Pipe {
 impl Read for Pipe {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
         let outcome = match self {
-            Self::Closed => Ok(0),
+            Self::Connecting | Self::Severed(_) => Ok(0),
             Self::Ring(ring) => ring.read(bytes),
             Self::Socket(socket) => (&***socket).read(bytes),
         };
@@ -68,7 +72,7 @@ impl Read for Pipe {
 impl Write for Pipe {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let outcome = match self {
-            Self::Closed => Ok(0),
+            Self::Connecting | Self::Severed(_) => Ok(0),
             Self::Ring(ring) => ring.write(bytes),
             Self::Socket(socket) => SockRef::from(&***socket)
                 .send_with_flags(bytes, rustix::net::SendFlags::NOSIGNAL.bits() as i32),

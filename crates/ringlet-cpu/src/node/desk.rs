@@ -133,6 +133,10 @@ impl Desk {
         self.changed.notify_all();
     }
 
+    pub(crate) fn is_shut(&self) -> bool {
+        self.farewell.get().is_some()
+    }
+
     /// What ends this rank's calls, if anything does.
     #[inline]
     pub(crate) fn fault(&self) -> Option<Fault> {

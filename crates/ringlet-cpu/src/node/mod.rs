@@ -100,11 +100,17 @@ impl Node {
 
     /// Waits, for at most `limit`, until what was sent so far would survive this process.
     pub(crate) fn flush(&self, limit: Duration) {
-        if let Carrier::Sockets(commands) = &self.carrier {
-            let flushed = Arc::new(Work::default());
-            commands.push(Command::Flush(flushed.clone()));
-            flushed.wait(Deadline::after(limit), UNINTERRUPTED);
+        self.start_flush(None).wait(Deadline::after(limit), UNINTERRUPTED);
+    }
+
+    /// Ends once what was sent so far, to one peer or to all, would survive this process.
+    pub(crate) fn start_flush(&self, peer: Option<Peer>) -> Arc<Work> {
+        let flushed = Arc::new(Work::default());
+        match &self.carrier {
+            Carrier::Sockets(commands) => commands.push(Command::Flush(peer, flushed.clone())),
+            Carrier::Threads(_) => _ = flushed.finish(Ok(())),
         }
+        flushed
     }
 
     pub(crate) fn group_opened(&self) {

@@ -40,8 +40,9 @@ pub(super) enum Command {
         peer: Peer,
         purpose: Purpose,
     },
-    /// Finishes the work once all that was sent before has been handed to the kernel.
-    Flush(Arc<Work>),
+    /// Finishes the work once all that was sent before, to one peer or to all, has been handed to
+    /// the kernel.
+    Flush(Option<Peer>, Arc<Work>),
     Stop,
 }
 
@@ -107,7 +108,7 @@ pub(super) struct Service {
     next_token: usize,
     routes: HashMap<Peer, Route>,
     retries: Vec<(Instant, Dial)>,
-    flushes: Vec<Arc<Work>>,
+    flushes: Vec<(Option<Peer>, Arc<Work>)>,
     /// How long a host may be silent.
     patience: Duration,
 }
@@ -144,11 +145,7 @@ impl Service {
         let mut events = Events::with_capacity(128);
         while self.obey() {
             let timeout = self.keep_time();
-            if self.routes.values().all(|route| route.frames.is_empty()) {
-                for flush in self.flushes.drain(..) {
-                    flush.finish(Ok(()));
-                }
-            }
+            self.finish_flushes();
             if self.poll.poll(&mut events, timeout).is_err() {
                 continue;
             }
@@ -162,6 +159,17 @@ impl Service {
         }
         *self.commands.waker.lock() = None;
         self.commands.queue.lock().clear();
+    }
+
+    fn finish_flushes(&mut self) {
+        let is_empty = |route: &Route| route.frames.is_empty();
+        let done = self.flushes.extract_if(.., |(peer, _)| match peer {
+            Some(peer) => self.routes.get(peer).is_none_or(is_empty),
+            None => self.routes.values().all(is_empty),
+        });
+        for (_, flush) in done {
+            flush.finish(Ok(()));
+        }
     }
 
     /// Returns `false` when told to stop.
@@ -178,7 +186,7 @@ impl Service {
                     }
                 }
                 Command::Dial { peer, purpose } => self.dial(Dial::new(peer, purpose)),
-                Command::Flush(work) => self.flushes.push(work),
+                Command::Flush(peer, work) => self.flushes.push((peer, work)),
                 Command::Stop => return false,
             }
         }

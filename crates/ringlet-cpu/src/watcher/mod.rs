@@ -161,6 +161,9 @@ impl Watch for Watcher<'_> {
     fn resumed(&mut self) {
         if let Some(mut wait) = self.wait.take() {
             self.account(&mut wait, Instant::now());
+            if self.seq.is_some() {
+                self.group.resumptions.fetch_add(1, Relaxed);
+            }
             if wait.on_record {
                 self.group.desk.papers().stalls.remove(&self.key());
             }
