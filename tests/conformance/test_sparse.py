@@ -103,3 +103,11 @@ def test_ranks_that_disagree_are_told(world, odd_one):
         assert caught.value.ranks == [2]
 
     world.run(SIZE, main)
+
+
+def test_a_complex_tensor_that_torch_hides_is_refused_and_not_left_as_it_was(world):
+    def main(rank):
+        with torch.inference_mode(), pytest.raises(ValueError, match="inference mode"):
+            dist.all_reduce((torch.ones(2) * 1j).to_sparse())
+
+    world.run(2, main)

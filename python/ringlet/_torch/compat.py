@@ -142,6 +142,12 @@ def complex_behind(sparse: torch.Tensor) -> torch.Tensor:
     """The caller's own tensor, where `all_reduce` has passed on `view_as_real` of it. New entries
     in a sparse view would not show in its base."""
     base = sparse._base
+    could_be_view = sparse.is_floating_point() and sparse.dense_dim() and sparse.shape[-1] == 2
+    if could_be_view and sparse.is_inference():
+        raise ValueError(
+            "all_reduce: under inference mode a sparse `tensor` that is complex, or ends in a "
+            "dense dimension of 2, would not get its result; use `torch.no_grad()`"
+        )
     return base if base is not None and base.is_sparse and base.is_complex() else sparse
 
 
