@@ -1,6 +1,6 @@
 """A rank that is gone is named on every survivor, long before the timeout.
 
-`benches/` measures how soon; a test on a loaded machine cannot.
+The chaos run reports how soon; a test on a loaded machine cannot.
 """
 
 import os
