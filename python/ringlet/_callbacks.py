@@ -11,11 +11,13 @@ import time
 from collections.abc import Callable
 
 from ringlet import _core, _lifetime
+from ringlet._interrupts import Lookout
 from ringlet._options import logger
 from ringlet._threads import identity
 
 _STOP = 0
 _EXIT_PATIENCE = 5.0
+_QUIET_POLLS = 5
 
 
 class _Pool:
@@ -23,14 +25,15 @@ class _Pool:
         self._completions = _core.Completions()
         self._tokens = itertools.count(_STOP + 1)
         self._lock = threading.Lock()
-        self._callbacks: dict[int, Callable[[], None]] = {}
+        self._callbacks: dict[int, tuple[_core.Work, Callable[[], None]]] = {}
         self._threads: set[threading.Thread] = set()
         self._listening = 0
+        self._lookout = Lookout()
 
     def add(self, work: _core.Work, callback: Callable[[], None]) -> None:
         with self._lock:
             token = next(self._tokens)
-            self._callbacks[token] = callback
+            self._callbacks[token] = work, callback
             self._ensure_listener()
         work.notify(self._completions, token)
 
@@ -41,11 +44,24 @@ class _Pool:
             self._threads.add(thread)
             self._listening += 1
 
+    def _next_token(self) -> int | None:
+        """None after a while with no news. Until then, Ctrl-C fails the futures that hide it."""
+        for _ in range(_QUIET_POLLS):
+            if (token := self._completions.take()) is not None:
+                return token
+            with self._lock:
+                pending = [work for work, _ in self._callbacks.values()]
+                is_deaf = bool(pending) and self._lookout.is_main_thread_deaf()
+            while is_deaf and pending:
+                pending.pop().interrupt()
+            del pending
+        return None
+
     def _listen(self) -> None:
         # It serves all ranks, whichever of them started it.
         identity.become(None)
         while True:
-            token = self._completions.take()
+            token = self._next_token()
             with self._lock:
                 if token is None and self._callbacks and self._listening == 1:
                     continue
@@ -53,7 +69,7 @@ class _Pool:
                 if not token:
                     self._threads.discard(threading.current_thread())
                     return
-                callback = self._callbacks.pop(token)
+                callback = self._callbacks.pop(token)[1]
                 self._ensure_listener()
             try:
                 callback()

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from datetime import timedelta
 
 import pytest
@@ -48,6 +49,47 @@ def test_ctrl_c(world, wait):
         expect_abort_by_rank_0()
 
     world.run(2, main, timeout=3600)
+
+
+@pytest.mark.parametrize("wait", ["a future", "backward"])
+def test_ctrl_c_while_torch_waits(world, wait):
+    def press_ctrl_c():
+        eventually(lambda: max(ringlet.status().waiting_for.values(), default=0) > 1)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    def wait_inside_torch(model):
+        try:
+            if wait == "backward":
+                model(torch.ones(1)).backward()
+            dist.barrier(async_op=True).get_future().wait()
+        finally:
+            time.sleep(0.1)
+
+    def main(rank):
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        if rank == 0:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            threading.Thread(target=press_ctrl_c).start()
+            with pytest.raises(KeyboardInterrupt):
+                wait_inside_torch(model)
+        expect_abort_by_rank_0()
+
+    world.run(2, main, timeout=3600)
+
+
+def test_a_ctrl_c_that_is_caught_elsewhere_leaves_a_pending_future_alone(world):
+    def main(rank):
+        if rank == 1:
+            time.sleep(2)
+        future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+        if rank == 0:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+            with pytest.raises(KeyboardInterrupt):
+                time.sleep(60)
+        assert future.wait()[0].item() == 2
+
+    world.run(2, main)
 
 
 @pytest.mark.parametrize("wait", WAITS)

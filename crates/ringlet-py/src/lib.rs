@@ -1,5 +1,6 @@
 //! The Python module `ringlet._core`. It converts arguments and errors, and decides nothing.
 
+mod sigint;
 mod store;
 
 mod array;
@@ -20,6 +21,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     logging::install();
     cuda::register(module)?;
     facts::register(module)?;
+    module.add_function(wrap_pyfunction!(sigint::count_interrupts, module)?)?;
     module.add_class::<array::View>()?;
     module.add_class::<call::Call>()?;
     module.add_class::<call::Form>()?;

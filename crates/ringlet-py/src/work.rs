@@ -60,6 +60,11 @@ impl Work {
             .collect()
     }
 
+    /// Breaks the group as Ctrl-C in `wait` would, unless the operation has ended.
+    fn interrupt(&self, py: Python<'_>) {
+        py.detach(|| self.pending.interrupt());
+    }
+
     /// Puts `token` on `completions` when it ends.
     fn notify(&self, completions: &Completions, token: u64) {
         completions.expect(self.pending.work(), token);
@@ -106,7 +111,7 @@ impl Completions {
         logging::flush(py);
         py.detach(|| {
             let mut queue = self.0.queue.lock();
-            self.0.arrived.wait_while_for(&mut queue, |queue| queue.is_empty(), 10 * TICK);
+            self.0.arrived.wait_while_for(&mut queue, |queue| queue.is_empty(), 2 * TICK);
             queue.pop_front()
         })
     }

@@ -70,6 +70,13 @@ impl Pending {
         self.ticket.collected.get().map(Vec::as_slice)
     }
 
+    /// Breaks the group as an interrupted wait would, unless the operation has ended.
+    pub fn interrupt(&self) {
+        if !self.group().is_inherited() && self.work().outcome().is_none() {
+            self.group().fail(Error::Interrupted);
+        }
+    }
+
     /// Waits for the end. If `patience` has a timeout and it expires, only this wait fails: the
     /// operation goes on, and can be awaited again.
     pub fn wait(&self, patience: Patience<'_>) -> Result<()> {
