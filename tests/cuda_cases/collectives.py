@@ -81,6 +81,25 @@ def test_avg_and_premul_sum(on_gpus):
                 assert rig.get(part).tolist() + rig.get(tensor).tolist() == [7.5] * 6, dtype
 
 
+def test_one_rank_scales_every_element(on_gpus):
+    """NCCL 2.28 on its own leaves out the last few at some of these counts, for each type."""
+
+    @on_gpus(1)
+    def _(rig):
+        for dtype in REALS:
+            on_device = rig.put(torch.tensor([2.0], dtype=dtype))
+            ops = [(ReduceOp.AVG, 1), (premul_sum(2.0), 2), (premul_sum(on_device), 2)]
+            for count in [8192, 8193, 16_385, 200_003, 262_145]:
+                values = data(0, count, dtype=dtype) + 1
+                for op, factor in ops:
+                    whole, rooted, part = rig.put(values), rig.put(values), rig.put(values * 0)
+                    reduce_scatter_single(part, whole, op)
+                    dist.all_reduce(whole, op)
+                    dist.reduce(rooted, 0, op)
+                    for result in [part, whole, rooted]:
+                        assert rig.get(result).equal(values * factor), (dtype, count, factor)
+
+
 @pytest.mark.parametrize(("size", "async_op"), [(1, False), (3, False), (3, True)])
 def test_every_collective(on_gpus, size, async_op):
     @on_gpus(size)

@@ -104,8 +104,19 @@ impl Operation {
             Function::ReduceScatter => self.reduce(&inputs, link.rank * self.count)?,
             _ => self.reduce(&inputs, 0)?,
         };
-        memory::write(self.recv, &output[..self.extents(link).1]);
+        memory::write(self.recv, &output[..self.bytes_written(link)]);
         Some(())
+    }
+
+    /// NCCL 2.28's kernel for scaling on one rank rounds each block's share down, and then up to
+    /// 16 bytes, which may not cover the output.
+    fn bytes_written(&self, link: &Link) -> usize {
+        let (due, unit) = (self.extents(link).1, self.dtype.size());
+        if link.size > 1 || (self.op != Op::Avg && self.factor.is_none()) {
+            return due;
+        }
+        let blocks = due.div_ceil(16 << 10).clamp(1, 32);
+        due.min(blocks * (due / unit / blocks * unit).next_multiple_of(16))
     }
 
     fn reduce(&self, inputs: &[Vec<u8>], offset: usize) -> Option<Vec<u8>> {

@@ -16,6 +16,10 @@ use smallvec::SmallVec;
 use crate::arithmetic::Arithmetic;
 use crate::ffi::{Direction, Step, StridedCopy, Verb};
 
+/// On one rank, NCCL 2.28 scales with a block for each this many bytes, 32 at most, and can lose
+/// the remainder of dividing the count among them. A multiple has none, and less is one block.
+const LONE_BLOCK: usize = 16 << 10;
+
 /// A copy within the GPU's memory.
 #[derive(Debug)]
 pub(crate) enum Move {
@@ -154,16 +158,13 @@ impl Planner<'_> {
     /// Empty steps are left out, by every rank that would take part in them.
     fn step(&mut self, verb: Verb, (send, recv): (usize, usize), len: usize, peer: Rank) {
         let Arithmetic { dtype, unit, operator } = self.arithmetic;
-        if len > 0 {
-            self.plan.steps.push(Step {
-                verb,
-                send,
-                recv,
-                count: len / unit,
-                dtype,
-                operator,
-                peer,
-            });
+        let scales_alone = self.call.seat().size == 1 && operator.scales();
+        let rest = if scales_alone { len % LONE_BLOCK } else { 0 };
+        for (start, len) in [(0, len - rest), (len - rest, rest)] {
+            if len > 0 {
+                let (send, recv, count) = (send + start, recv + start, len / unit);
+                self.plan.steps.push(Step { verb, send, recv, count, dtype, operator, peer });
+            }
         }
     }
 

@@ -57,6 +57,13 @@ pub(crate) enum Operator {
     TimesElement(usize),
 }
 
+impl Operator {
+    /// Whether it multiplies each input by a factor.
+    pub(crate) fn scales(self) -> bool {
+        !matches!(self, Self::Builtin(op) if op != raw::ncclAvg)
+    }
+}
+
 /// The arguments of one NCCL call. Those that its function lacks are ignored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Step {
