@@ -215,6 +215,22 @@ def test_a_thread_stuck_in_nccl_is_got_out_before_the_abort(on_gpus):
         stay_until_rank_0_is_done(rig)
 
 
+def test_a_thread_at_work_inside_nccl_is_left_to_finish(on_gpus):
+    """To revoke the communicator under it can crash the real NCCL."""
+
+    @on_gpus(1, bound=True)
+    def _(rig):
+        def abort_once_inside():
+            eventually(lambda: rig.fake.count("ncclAllReduce"))
+            dist.group.WORLD.abort()
+
+        rig.fake.inject("launch_millis", 500)
+        threading.Thread(target=abort_once_inside).start()
+        next_call_raises(rig, ringlet.AbortedError)
+        eventually(lambda: rig.fake.count("communicators") == 0)
+        assert rig.fake.count("ncclCommRevoke") == 0
+
+
 @pytest.mark.parametrize("backend", ["cpu:gloo,cuda:ringlet", "cuda:ringlet,cpu:ringlet"])
 def test_device_maps(on_gpus, backend):
     @on_gpus(2, backend=backend)

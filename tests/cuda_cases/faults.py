@@ -122,7 +122,7 @@ def test_a_rank_that_never_calls_is_named(on_gpus, stage):
 
 
 def test_a_host_that_runs_far_ahead_is_stopped(on_gpus):
-    """On a real GPU the launch queue fills, and the caller is stuck inside NCCL."""
+    """It makes more calls than a real GPU's launch queue holds."""
 
     @on_gpus(2)
     def _(rig):
@@ -131,12 +131,38 @@ def test_a_host_that_runs_far_ahead_is_stopped(on_gpus):
             tensor = rig.put(torch.ones(4))
             rig.set_timeout(0.4)
             with pytest.raises(ringlet.PeerTimeoutError):  # noqa: PT012
-                for _ in range(rig.far_ahead):
+                for _ in range(20_000):
                     dist.all_reduce(tensor)
                 rig.synchronize()
                 dist.all_reduce(tensor)
             rig.synchronize()
         stay_until_rank_0_is_done(rig)
+
+
+@pytest.mark.parametrize("ending", ["the GPU goes on", "ctrl-c"])
+def test_a_host_waits_when_it_is_256_calls_ahead(on_gpus, ending):
+    @on_gpus(1)
+    def _(rig):
+        warm_up(rig)
+        tensor = rig.put(torch.ones(4))
+        one_more = threading.Thread(target=dist.all_reduce, args=[tensor])
+        with rig.held():
+            works = [dist.all_reduce(tensor, async_op=True) for _ in range(256)]
+            assert not works[0].is_completed()
+            if ending == "ctrl-c":
+                soon(lambda: os.kill(os.getpid(), signal.SIGINT))
+                with pytest.raises(KeyboardInterrupt):
+                    dist.all_reduce(tensor)
+            else:
+                one_more.start()
+                one_more.join(0.3)
+                assert one_more.is_alive()
+        if ending == "ctrl-c":
+            next_call_raises(rig, ringlet.AbortedError)
+        else:
+            one_more.join()
+            dist.barrier(device_ids=[rig.device.index])
+            assert all(work.is_completed() for work in works)
 
 
 def test_a_lost_peer_ends_the_replay_of_a_graph(on_gpus):

@@ -105,8 +105,6 @@ def like(tensor, storage):
 class RealRig(Rig):
     #: Elements in a message that NCCL cannot buffer.
     large = 1 << 22
-    #: More calls than a stream's queue holds.
-    far_ahead = 20_000
 
     def __init__(self, rank, size):
         super().__init__(rank, size)
@@ -203,7 +201,6 @@ class FakeRig(Rig):
     """
 
     large = 1000
-    far_ahead = 20
     has_float8 = True
     default_stream = 0
     device = torch.device("cuda", 0)

@@ -45,7 +45,8 @@ pub(crate) fn setting(name: &str) -> Option<c_int> {
 }
 
 /// Makes the next call of `function` return `status`, or stall if that is -1. The names
-/// `version`, `capability` and `async_error` set what the library reports as these.
+/// `version`, `capability` and `async_error` set what the library reports as these, and
+/// `launch_millis` how long NCCL works on the host for each operation.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fakeInject(function: *const c_char, status: c_int) {
     // SAFETY: the caller passes a C string.

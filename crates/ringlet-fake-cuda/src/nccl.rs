@@ -114,6 +114,12 @@ impl Comm {
             violation(0, "two threads used one communicator at once");
         }
         let connected = self.connect(&group);
+        if let Some(millis) = setting("launch_millis").filter(|_| connected.is_some()) {
+            thread::sleep(Duration::from_millis(millis as u64));
+            if self.link.is_stopped() {
+                violation(0, "a communicator was stopped under a thread that waited for no peer");
+            }
+        }
         self.threads_inside.fetch_sub(1, SeqCst);
         connected.filter(|()| !self.link.is_stopped()).ok_or(INTERNAL_ERROR)?;
 

@@ -23,6 +23,11 @@ use crate::peers::{Note, Topic, placed_at};
 use crate::plan::{Memory, Move, Plan, Planner};
 use crate::watchdog::{Airspace, Tracked, Watchdog};
 
+/// How many calls the host may be ahead of the GPU. After an abort each kernel that is queued
+/// still spins for milliseconds, so this bounds how long a stream takes to come free. It also
+/// keeps these calls from filling the driver's queue of about 1,000, and so waiting inside NCCL.
+const MOST_ALOFT: usize = 256;
+
 const NO_PARTNER: &str = "it has not made its side of this first message between the two. On CUDA \
                           a lone send matches only a lone receive, and a batched one a batched one";
 const STUCK_IN_INIT: &str = "every rank came, but NCCL could not connect them; NCCL_DEBUG=INFO \
@@ -137,7 +142,8 @@ impl Lane {
         launch: &Launch,
         interrupt: Interrupt<'_>,
     ) -> Result<Arc<Flight>> {
-        let (gpu, origin) = (dog.gpu, launch.stream);
+        let (gpu, origin, kind) = (dog.gpu, launch.stream, batch.calls[0].kind());
+        self.await_room(dog, kind, interrupt)?;
         let mut turn = self.turn.lock();
         let captured = gpu.is_capturing(origin)?;
         // NCCL may be called from another thread, to which a per-thread stream means nothing.
@@ -156,7 +162,6 @@ impl Lane {
             Ok(plan) => plan,
             Err(error) => return loans.repay().and(Err(error)),
         };
-        let kind = batch.calls[0].kind();
         let seq = (!kind.is_message()).then_some(turn.collectives + 1);
         turn.collectives +=
             batch.shadows.iter().filter(|call| !call.kind().is_message()).count() as u64;
@@ -187,6 +192,22 @@ impl Lane {
             flight.order_before(origin)?;
         }
         Ok(flight)
+    }
+
+    /// It needs no deadline of its own: the oldest flight has one.
+    fn await_room(&self, dog: &Watchdog, kind: Kind, interrupt: Interrupt<'_>) -> Result<()> {
+        let has_room = || self.airspace.aloft.load(Ordering::Relaxed) < MOST_ALOFT;
+        if has_room() {
+            return Ok(());
+        }
+        let ready = || {
+            dog.sweep();
+            dog.fault().map(Err).or_else(|| has_room().then_some(Ok(())))
+        };
+        poll(Deadline::after(Duration::MAX), interrupt, ready).unwrap_or(Ok(())).map_err(|error| {
+            let group = dog.peers.name().to_owned();
+            dog.give_up(error, Site { group, call: kind.to_string(), seq: None }, self.partner)
+        })
     }
 
     fn plan(&self, batch: &Batch, memory: &mut Loans) -> Result<Plan> {

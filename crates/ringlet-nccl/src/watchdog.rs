@@ -8,7 +8,7 @@
 //! and sent to the peers before the abort, and looked for after an event was seen to happen.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -94,6 +94,8 @@ impl Tracked {
 pub(crate) struct Airspace {
     new: Mutex<Vec<Tracked>>,
     followed: Mutex<VecDeque<Tracked>>,
+    /// How many of them the GPU has not been seen to finish.
+    pub(crate) aloft: AtomicUsize,
 }
 
 /// What a sweep met.
@@ -193,6 +195,7 @@ impl Watchdog {
         let mut new = lane.airspace.new.lock();
         // `end` takes the list after it has set `ended`, so no flight slips past it.
         self.ended.get().map_or(Ok(()), |error| Err(error.clone()))?;
+        lane.airspace.aloft.fetch_add(1, Ordering::Relaxed);
         new.push(tracked);
         self.launched.store(true, Ordering::Relaxed);
         Ok(())
@@ -240,7 +243,9 @@ impl Watchdog {
                 .map_err(|error| Trouble::Symptom(error, site(tracked).into()))?;
             if !tracked.landed {
                 break;
-            } else if !tracked.flight.captured {
+            }
+            lane.airspace.aloft.fetch_sub(1, Ordering::Relaxed);
+            if !tracked.flight.captured {
                 tracked.flight.let_go();
             }
         }

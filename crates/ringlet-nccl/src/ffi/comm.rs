@@ -2,8 +2,9 @@
 //!
 //! It is a blocking one, because a non-blocking one starts a thread for every call, which triples
 //! the host's cost. A thread may therefore be stuck inside NCCL, waiting for a peer, when the
-//! communicator must go. `ncclCommAbort` would free it under that thread, so `ncclCommRevoke`,
-//! which frees nothing, gets the thread out first.
+//! communicator must go. `ncclCommAbort` would free it under that thread, so `ncclCommRevoke`
+//! gets the thread out first. That is a last resort: it stops NCCL's proxy, which a thread that is
+//! still connecting or launching goes on to use.
 #![allow(unsafe_code)]
 
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -19,8 +20,10 @@ use super::checked::checked;
 use super::gpu::{created, pointer};
 use super::{Gpu, Libraries, Stream, raw};
 
-/// A thread that stays in NCCL for longer than this is taken to be stuck.
-const ENQUEUE_TAKES: Duration = Duration::from_millis(10);
+/// A thread that stays in NCCL for this long after a fault is taken to be stuck. It is far more
+/// than connecting takes once the peers are there.
+const ENQUEUE_TAKES: Duration = Duration::from_secs(2);
+const FINALIZE_TICK: Duration = Duration::from_millis(10);
 
 /// What the ranks of a new communicator find each other by.
 #[derive(Clone, Copy)]
@@ -246,7 +249,7 @@ impl Comm {
         unsafe {
             checked!(nccl, ncclCommFinalize(comm))?;
             while self.status()? == raw::ncclInProgress {
-                thread::sleep(ENQUEUE_TAKES);
+                thread::sleep(FINALIZE_TICK);
             }
             checked!(nccl, ncclCommDestroy(comm))
         }
