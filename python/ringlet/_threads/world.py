@@ -6,6 +6,8 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Generic, TypeVar
 
+import torch
+
 from ringlet import _autoload, _core
 from ringlet._errors import AbortedError, Error, PeerLostError
 from ringlet._options import Options, make_charter, seconds
@@ -120,6 +122,10 @@ class World(Generic[_T]):
         number = rank.engine.rank
         try:
             try:
+                with self._lock:
+                    # torch prepares a thread at its first parallel call. In a forked process that
+                    # rebuilds a shared pool, which fails if two threads do it at once.
+                    torch.get_num_threads()
                 rank.enter(self._store, self._options)
                 self._await_the_others()
                 self._in_fn.add(number)
