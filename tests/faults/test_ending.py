@@ -42,7 +42,6 @@ def expect_abort_by_rank_0():
 def test_ctrl_c(world, wait):
     def main(rank):
         if rank == 0:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
             once_waiting(lambda: os.kill(os.getpid(), signal.SIGINT))
             with pytest.raises(KeyboardInterrupt):
                 WAITS[wait]()
@@ -68,7 +67,6 @@ def test_ctrl_c_while_torch_waits(world, wait):
     def main(rank):
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
         if rank == 0:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
             threading.Thread(target=press_ctrl_c).start()
             with pytest.raises(KeyboardInterrupt):
                 wait_inside_torch(model)
@@ -83,7 +81,6 @@ def test_a_ctrl_c_that_is_caught_elsewhere_leaves_a_pending_future_alone(world):
             time.sleep(2)
         future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
         if rank == 0:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
             threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
             with pytest.raises(KeyboardInterrupt):
                 time.sleep(60)

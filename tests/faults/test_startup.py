@@ -111,7 +111,6 @@ def test_a_restart_ignores_what_a_half_made_group_left(join):
 
 def test_ctrl_c_while_waiting_for_the_others(join):
     def main(rank):
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
         refusal(KeyboardInterrupt, lambda: join(1, 2, 3600))
 
