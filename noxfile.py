@@ -15,6 +15,8 @@ nox.options.sessions = ["tests", "torch_suite", "rust", "examples", "chaos"]
 
 ROOT = Path(__file__).parent
 PROJECT = nox.project.load_toml("pyproject.toml")
+# Tests of faults mostly sleep, so three at a time fill two cores.
+PYTEST = ("-m", "pytest", "--numprocesses=3", "--dist=worksteal")
 _prepared: set[Path] = set()
 
 
@@ -45,14 +47,14 @@ def torchrun(session: nox.Session, python: str, *args: str) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """The Python tests, on the newest torch. Arguments go to pytest."""
-    session.run(environment(session), "-m", "pytest", *session.posargs)
+    session.run(environment(session), *PYTEST, *session.posargs)
 
 
 @nox.session
 @nox.parametrize("torch", ["2.11", "2.14"], ids=["2.11", "2.14"])
 def older_torch(session: nox.Session, torch: str) -> None:
     """The Python tests on an older torch, in an environment of its own."""
-    session.run(environment(session, torch=torch), "-m", "pytest", *session.posargs)
+    session.run(environment(session, torch=torch), *PYTEST, *session.posargs)
 
 
 @nox.session
