@@ -124,12 +124,13 @@ impl Lane {
             }
         };
         for answer in answers {
-            let placed = || Some(answer()?.map_err(|error| placed_at(site.clone(), error)));
+            // The group's fault may be seen just before the answer that caused it.
+            let ended = || answer().or_else(|| dog.fault().map(Err));
+            let placed = || Some(ended()?.map_err(|error| placed_at(site.clone(), error)));
             // The broadcast times out by itself, and knows whom to name.
             let late =
                 || Err(dog.timed_out(site.clone(), partner.as_slice(), deadline, NO_PARTNER));
-            poll(deadline, interrupt, || placed().or_else(|| dog.fault().map(Err)))
-                .unwrap_or_else(late)?;
+            poll(deadline, interrupt, placed).unwrap_or_else(late)?;
         }
         Ok(UniqueId(if leads { ours } else { theirs }.bytes()))
     }
