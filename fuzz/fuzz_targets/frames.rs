@@ -52,7 +52,7 @@ fuzz_target!(|data: &[u8]| {
     let outputs = side(matches!(kind, Kind::AllGather | Kind::Gather | Kind::AllToAll));
     let reducer = Reducer::new(dtype, Op::ALL[op % Op::ALL.len()]).ok();
     let exchange =
-        Exchange { reducer, root: root % size, ..Exchange::internal(kind, inputs, outputs) };
+        Exchange { reducer, root: root % size, ..Exchange::internal(kind, &inputs, &outputs) };
 
     let tuning = Tuning::with_segment(64);
     let (host, links) = (Host::new(tuning), Babble { rest: Cell::new(said), longest: longest + 1 });

@@ -2,15 +2,25 @@
 #![allow(unsafe_code)]
 
 use std::fmt;
-use std::sync::Arc;
 
 use ringlet_kernels::DType;
+use smallbox::{SmallBox, smallbox, space::S1};
 
 use crate::layout::Layout;
 use crate::span::Piece;
 
 /// Keeps a buffer's memory alive for as long as it is held.
-pub type Owner = Box<dyn Send + Sync>;
+pub struct Owner {
+    _held: SmallBox<dyn Send + Sync, S1>,
+}
+
+impl Owner {
+    /// Holding one pointer allocates nothing.
+    #[inline]
+    pub fn new(held: impl Send + Sync + 'static) -> Self {
+        Self { _held: smallbox!(held) }
+    }
+}
 
 /// Where a buffer's memory is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,8 +56,10 @@ pub struct Geometry<'a> {
     pub address: usize,
     /// The extent of each dimension.
     pub shape: &'a [usize],
-    /// The step in bytes along each dimension.
+    /// The step along each dimension, in units. With none, the array is contiguous.
     pub strides: &'a [isize],
+    /// The bytes in a unit.
+    pub unit: usize,
     /// How to read the stored bits.
     pub lazy: Lazy,
 }
@@ -70,6 +82,7 @@ impl Buffer {
     /// While `owner` lives, every element of `geometry` must be valid to read on `device`, and
     /// to write if `writable`. Nothing else may write them, or read those that a call writes,
     /// while that call runs.
+    #[inline]
     pub unsafe fn new(
         geometry: Geometry<'_>,
         dtype: DType,
@@ -78,7 +91,7 @@ impl Buffer {
         owner: Owner,
     ) -> Self {
         let len = geometry.shape.iter().product::<usize>() * dtype.size();
-        let layout = Layout::of(&geometry, dtype).map(Arc::new);
+        let layout = Layout::of(&geometry, dtype);
         let piece = Piece { at: 0, len, address: geometry.address, skip: 0, layout };
         let rows = geometry.shape.first().copied().unwrap_or(1);
         Self { piece, dtype, device, writable, rows, owner }

@@ -6,7 +6,7 @@ use ringlet_kernels::{DType, Op, Reducer};
 use ringlet_work::{Error, Rank, Result};
 use smallvec::SmallVec;
 
-use crate::span::Piece;
+use crate::side::Side;
 use crate::{Buffer, Device, Kind, Owner, Seat, Signature, Span, Stamp, fingerprint_of, overlap};
 
 /// A span for each rank, or none where this rank has no such side.
@@ -19,63 +19,6 @@ pub enum Factor {
     Scalar(f64),
     /// One real element on the call's device, read when the call runs.
     Tensor(Arc<Buffer>),
-}
-
-/// All that a call reads, or all that it writes, as one sequence of bytes.
-#[derive(Clone, Default)]
-pub(crate) struct Side {
-    pieces: SmallVec<[Piece; 1]>,
-    pub(crate) len: usize,
-    /// Where each rank's part ends. Empty unless the side has a part for each rank.
-    ends: SmallVec<[usize; 8]>,
-}
-
-impl Side {
-    pub(crate) fn push(&mut self, piece: Piece) {
-        if piece.len > 0 {
-            let at = self.len;
-            self.len += piece.len;
-            self.pieces.push(Piece { at, ..piece });
-        }
-    }
-
-    pub(crate) fn cut(&mut self, lens: impl Iterator<Item = usize>) {
-        self.ends.extend(lens.scan(0, |end, len| {
-            *end += len;
-            Some(*end)
-        }));
-    }
-
-    pub(crate) fn whole(&self) -> Span<'_> {
-        Span::over(&self.pieces, 0..self.len)
-    }
-
-    /// The rank's part, or the whole of a side that is not cut.
-    fn part(&self, rank: Rank) -> Span<'_> {
-        let Some(&end) = self.ends.get(rank) else { return self.whole() };
-        Span::over(&self.pieces, rank.checked_sub(1).map_or(0, |before| self.ends[before])..end)
-    }
-
-    fn parts(&self) -> Spans<'_> {
-        (0..self.ends.len()).map(|rank| self.part(rank)).collect()
-    }
-
-    fn is_even(&self) -> bool {
-        self.ends.iter().zip(1..).all(|(&end, parts)| end == self.ends[0] * parts)
-    }
-
-    /// Each rank's part becomes that rank's parts of all `sides`, one after the other.
-    fn join<'a>(sides: impl Iterator<Item = &'a Self> + Clone) -> Self {
-        let mut joined = Self::default();
-        let parts = sides.clone().next().map_or(0, |side| side.ends.len());
-        for rank in 0..parts.max(1) {
-            for piece in sides.clone().flat_map(|side| side.part(rank).to_pieces()) {
-                joined.push(piece);
-            }
-            joined.ends.extend((parts > 0).then_some(joined.len));
-        }
-        joined
-    }
 }
 
 /// A call whose arguments have been checked. It keeps its memory alive.
@@ -101,6 +44,26 @@ pub struct Call {
 }
 
 impl Call {
+    /// A call with no arguments yet.
+    pub(crate) fn blank(kind: Kind, seat: Seat) -> Self {
+        Self {
+            kind,
+            seat,
+            dtype: DType::U8,
+            device: Device::Cpu,
+            reducer: None,
+            factor: Factor::Scalar(1.0),
+            peer: None,
+            tag: 0,
+            input: Side::default(),
+            output: Side::default(),
+            grouping: 0,
+            input_overlaps_output: false,
+            is_shadow: false,
+            owners: SmallVec::new(),
+        }
+    }
+
     /// What the call does.
     pub fn kind(&self) -> Kind {
         self.kind
@@ -132,6 +95,7 @@ impl Call {
     }
 
     /// The value of a factor that is on the host, as it is now.
+    #[inline]
     pub fn read_factor(&self) -> f64 {
         match &self.factor {
             Factor::Scalar(value) => *value,
@@ -212,10 +176,9 @@ impl Call {
     pub fn signature(&self) -> Signature {
         let sizes_known = !self.kind.is_pairwise() && self.kind != Kind::Collect;
         let has_data = self.kind != Kind::Barrier;
-        let cut = if self.input.ends.is_empty() { &self.output } else { &self.input };
-        let uneven = sizes_known && !cut.is_even();
-        let divided = uneven || self.grouping != 0 || self.tag != 0;
-        let ends = if uneven { &cut.ends[..] } else { &[] };
+        let cut = if self.input.part_count() == 0 { &self.output } else { &self.input };
+        let ends = if sizes_known { cut.uneven_ends() } else { &[] };
+        let divided = !ends.is_empty() || self.grouping != 0 || self.tag != 0;
         let count = self.bytes().checked_div(self.dtype.size()).unwrap_or(0) as u64;
         Signature {
             kind: self.kind,
@@ -232,7 +195,8 @@ impl Call {
     pub fn stamp(&self) -> Stamp {
         let me = self.seat.rank;
         let mut balance = 0u64;
-        for peer in 0..if self.kind.is_pairwise() { self.seat.size } else { 0 } {
+        let ranks = if self.kind.is_pairwise() { self.seat.size } else { 0 };
+        for peer in (0..ranks).filter(|&peer| peer != me) {
             let sent = self.count_to(peer).map_or(0, |count| fingerprint_of((me, peer, count)));
             let due = self.count_from(peer).map_or(0, |count| fingerprint_of((peer, me, count)));
             balance = balance.wrapping_add(sent).wrapping_sub(due);
@@ -291,7 +255,7 @@ impl Call {
             ..first.without_owners()
         };
         joined.check_overlap().map_err(|complaint| refuse(format!("the output {complaint}")))?;
-        joined.owners.push(Box::new(calls));
+        joined.owners.push(Owner::new(calls));
         Ok(Arc::new(joined))
     }
 
@@ -316,7 +280,7 @@ impl Call {
         let in_place = self.own_parts().is_some_and(|(input, output)| input.is_same(&output));
         self.input_overlaps_output = if !in_place {
             overlap::may_meet(&self.input.pieces, &self.output.pieces)
-        } else if self.input.ends.is_empty() {
+        } else if self.input.part_count() == 0 {
             false
         } else {
             let for_peers = (0..self.seat.size).filter(|&rank| rank != me);

@@ -11,7 +11,7 @@ use crate::{Call, Kind, Seat, Span, Spans, Stamp};
 ///
 /// Each side has one span for each rank where [`Kind`] says so, else at most one. The input
 /// of this rank's own part may be the very span of its output; nothing else overlaps.
-#[derive(Clone, Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct Exchange<'a> {
     /// Any kind but a message or [`Kind::Collect`].
     pub kind: Kind,
@@ -24,44 +24,46 @@ pub struct Exchange<'a> {
     /// Meaningful if the kind has a root.
     pub root: Rank,
     /// What is read.
-    pub inputs: Spans<'a>,
+    pub inputs: &'a [Span<'a>],
     /// What is written.
-    pub outputs: Spans<'a>,
+    pub outputs: &'a [Span<'a>],
 }
 
 impl<'a> Exchange<'a> {
     /// A step that an engine takes on its own account, rooted at rank 0.
-    pub fn internal(kind: Kind, inputs: Spans<'a>, outputs: Spans<'a>) -> Self {
+    pub fn internal(kind: Kind, inputs: &'a [Span<'a>], outputs: &'a [Span<'a>]) -> Self {
         Self { kind, stamp: Stamp::INTERNAL, reducer: None, factor: 1.0, root: 0, inputs, outputs }
     }
 
     /// Only compares `stamp` between the ranks.
     pub fn barrier(stamp: Stamp) -> Self {
-        Self { stamp, ..Self::internal(Kind::Barrier, Spans::new(), Spans::new()) }
+        Self { stamp, ..Self::internal(Kind::Barrier, &[], &[]) }
     }
 
-    /// `call`, now that its turn has come.
-    pub fn of(call: &'a Call) -> Self {
+    /// `call`, now that its turn has come. Its spans are kept in `room`, which starts empty.
+    #[inline]
+    pub fn of<'c>(call: &'c Call, room: &'a mut [Spans<'c>; 2]) -> Self {
         if call.is_shadow() {
             return Self::barrier(call.stamp());
         }
-        let side =
-            |parts: Spans<'a>, whole| if parts.is_empty() { smallvec![whole] } else { parts };
+        for (spans, side) in room.iter_mut().zip([&call.input, &call.output]) {
+            (0..side.part_count().max(1)).for_each(|rank| spans.push(side.part(rank)));
+        }
         Self {
             kind: call.kind(),
             stamp: call.stamp(),
             reducer: call.reducer(),
             factor: call.read_factor(),
             root: call.peer().unwrap_or(0),
-            inputs: side(call.inputs(), call.input()),
-            outputs: side(call.outputs(), call.output()),
+            inputs: &room[0],
+            outputs: &room[1],
         }
     }
 
     /// In a gather, scatter or all_to_all: what this rank sends to each rank, and what it
     /// receives from each. Empty where nothing flows.
     pub fn by_peer(&self, seat: Seat) -> (Spans<'a>, Spans<'a>) {
-        let each = |parts: &Spans<'a>, only_with_root: bool, only_at_root: bool| {
+        let each = |parts: &[Span<'a>], only_with_root: bool, only_at_root: bool| {
             let mut all: Spans<'a> = smallvec![Span::default(); seat.size];
             if only_with_root {
                 all[self.root] = parts.first().copied().unwrap_or_default();
@@ -71,7 +73,7 @@ impl<'a> Exchange<'a> {
             all
         };
         let (gathers, scatters) = (self.kind == Kind::Gather, self.kind == Kind::Scatter);
-        (each(&self.inputs, gathers, scatters), each(&self.outputs, scatters, gathers))
+        (each(self.inputs, gathers, scatters), each(self.outputs, scatters, gathers))
     }
 
     /// The only input; empty where this rank has none.

@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 
 use crate::Span;
-use crate::call::Side;
+use crate::side::Side;
 
 /// Spans laid end to end, without copying their bytes.
 pub struct Joined<'a> {

@@ -1,6 +1,7 @@
 //! Strided memory as a sequence of equal contiguous runs, in index order.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use ringlet_kernels::DType;
 
@@ -47,15 +48,37 @@ pub(crate) struct Row {
     pub(crate) stride: isize,
 }
 
+impl Geometry<'_> {
+    /// Innermost first, with strides in bytes.
+    #[inline]
+    fn dims(&self) -> impl Iterator<Item = Dim> {
+        let dim = |(&extent, &stride): (_, &isize)| Dim {
+            extent,
+            stride: stride.wrapping_mul(self.unit as isize),
+        };
+        self.shape.iter().zip(self.strides).rev().map(dim)
+    }
+}
+
 impl Layout {
     /// `None` where the bytes in memory are the values in index order.
-    pub(crate) fn of(geometry: &Geometry<'_>, dtype: DType) -> Option<Self> {
-        if geometry.shape.contains(&0) || dtype.size() == 0 {
-            return None;
-        }
+    #[inline]
+    pub(crate) fn of(geometry: &Geometry<'_>, dtype: DType) -> Option<Arc<Self>> {
+        let mut run = dtype.size() as isize;
+        let is_dense = geometry.dims().all(|Dim { extent, stride }| {
+            let follows = extent == 1 || stride == run;
+            run = run.wrapping_mul(extent as isize);
+            follows
+        });
+        let is_plain = is_dense && geometry.lazy == Lazy::default();
+        (!is_plain && !geometry.shape.contains(&0) && dtype.size() > 0)
+            .then(|| Arc::new(Self::strided(geometry, dtype)))
+    }
+
+    fn strided(geometry: &Geometry<'_>, dtype: DType) -> Self {
         let mut run = dtype.size();
         let mut dims: Vec<Dim> = Vec::new();
-        for (&extent, &stride) in geometry.shape.iter().zip(geometry.strides).rev() {
+        for Dim { extent, stride } in geometry.dims() {
             match dims.last_mut() {
                 _ if extent == 1 => {}
                 None if stride == run as isize => run *= extent,
@@ -66,12 +89,10 @@ impl Layout {
             }
         }
         if dims.is_empty() {
-            if geometry.lazy == Lazy::default() {
-                return None;
-            }
+            run = geometry.shape.iter().product::<usize>() * dtype.size();
             dims.push(Dim { extent: 1, stride: run as isize });
         }
-        Some(Self { run, dims, dtype, lazy: geometry.lazy })
+        Self { run, dims, dtype, lazy: geometry.lazy }
     }
 
     pub(crate) fn describe(&self, address: usize, bytes: Range<usize>) -> Strides {

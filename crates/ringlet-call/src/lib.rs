@@ -14,6 +14,7 @@ mod layout;
 mod mismatch;
 mod overlap;
 mod request;
+mod side;
 mod signature;
 mod span;
 mod stream;

@@ -23,6 +23,9 @@ fn sorted_extents(pieces: &[Piece]) -> Vec<(Range<usize>, &Piece)> {
 
 /// Whether anything in `a` may share memory with anything in `b`. Interleaved buffers count.
 pub(crate) fn may_meet(a: &[Piece], b: &[Piece]) -> bool {
+    if a.is_empty() || b.is_empty() {
+        return false;
+    }
     if let ([one], many) | (many, [one]) = (a, b) {
         let one = extent(one);
         return many.iter().map(extent).any(|other| one.start < other.end && other.start < one.end);
@@ -42,11 +45,20 @@ pub(crate) fn may_meet(a: &[Piece], b: &[Piece]) -> bool {
 }
 
 /// Whether some byte appears twice in `pieces`. Exact: the columns of a matrix do not overlap.
+#[inline]
 pub(crate) fn repeats_memory(pieces: &[Piece]) -> bool {
-    let is_nested = |piece: &Piece| piece.layout.as_ref().is_none_or(|layout| layout.is_nested());
-    if matches!(pieces, [only] if is_nested(only)) {
-        return false;
+    match pieces {
+        [] => false,
+        [only] if is_nested(only) => false,
+        _ => any_cluster_repeats(pieces),
     }
+}
+
+fn is_nested(piece: &Piece) -> bool {
+    piece.layout.as_ref().is_none_or(|layout| layout.is_nested())
+}
+
+fn any_cluster_repeats(pieces: &[Piece]) -> bool {
     // Only pieces whose extents chain together can meet, and they lie in one allocation.
     let extents = sorted_extents(pieces);
     let mut rest = extents.as_slice();

@@ -1,12 +1,13 @@
 //! A call as the user made it, and the checks that it passes before anything is sent.
 
+use std::borrow::Cow;
+
 use ringlet_kernels::{DType, Op, Reducer};
 use ringlet_work::{Error, Rank, Result};
-use smallvec::SmallVec;
 
-use crate::call::{Call, Factor, Side};
 use crate::kind::Arity;
-use crate::{Buffer, Device, Kind, Owner};
+use crate::side::Side;
+use crate::{Buffer, Call, Device, Factor, Kind};
 
 /// A rank's place in its group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,11 +24,11 @@ pub struct Form {
     /// What the function does.
     pub kind: Kind,
     /// The argument that is written.
-    pub output: String,
+    pub output: Cow<'static, str>,
     /// The argument that is read.
-    pub input: String,
+    pub input: Cow<'static, str>,
     /// The argument that names the root or the peer.
-    pub peer: String,
+    pub peer: Cow<'static, str>,
 }
 
 /// The arrays on one side of a call.
@@ -65,58 +66,70 @@ pub struct Request {
 
 impl Request {
     /// Checks all that one rank can check alone.
+    #[inline]
     pub fn check(self, form: &Form, seat: Seat) -> Result<Call> {
-        let kind = form.kind;
-        let mut checker = Checker { form, seat, first: None, owners: SmallVec::new() };
-        let peer = checker.peer(self.peer)?;
-        let (reads, writes) = kind.arity(kind.is_rooted() && peer == Some(seat.rank));
-        let (input, output) = match self.input {
-            Operand::InPlace if writes == Arity::None => {
-                (checker.side(self.output, reads, &form.output, false)?, Side::default())
-            }
-            Operand::InPlace => {
-                let output = checker.side(self.output, writes, &form.output, true)?;
-                (if reads == Arity::None { Side::default() } else { output.clone() }, output)
-            }
-            input => (
-                checker.side(input, reads, &form.input, false)?,
-                checker.side(self.output, writes, &form.output, true)?,
-            ),
-        };
-        let (dtype, device) = checker.first.map_or((DType::U8, Device::Cpu), |(t, d, _)| (t, d));
-        let op = kind.reduces().then(|| self.op.unwrap_or(Op::Sum));
-        let mut call = Call {
-            kind,
-            seat,
-            dtype,
-            device,
-            reducer: op.map(|op| checker.reducer(dtype, op)).transpose()?,
-            factor: checker.factor(op, self.factor, device)?,
-            peer,
-            tag: self.tag,
-            input,
-            output,
-            grouping: 0,
-            input_overlaps_output: false,
-            is_shadow: false,
-            owners: SmallVec::new(),
-        };
-        checker.own_part(&call)?;
-        call.check_overlap().map_err(|complaint| checker.refuse(&form.output, complaint))?;
-        call.owners = checker.owners;
+        let mut call = Call::blank(form.kind, seat);
+        Checker { form, seat, call: &mut call, first: None }.fill(self)?;
         Ok(call)
     }
 }
 
+/// Fills in a call where it lies: moving one costs as much as checking it.
 struct Checker<'a> {
     form: &'a Form,
     seat: Seat,
-    /// The type, device and name of the first array, which all others must match.
-    first: Option<(DType, Device, &'a str)>,
-    owners: SmallVec<[Owner; 2]>,
+    call: &'a mut Call,
+    /// The name of the first array, whose type and device all others must have.
+    first: Option<&'a str>,
+}
+
+/// Which side of the call an operand is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Access {
+    Read,
+    Write,
 }
 
 impl<'a> Checker<'a> {
+    fn fill(&mut self, request: Request) -> Result<()> {
+        let Form { kind, output, input, .. } = self.form;
+        self.call.tag = request.tag;
+        self.call.peer = self.peer(request.peer)?;
+        let (reads, writes) =
+            kind.arity(kind.is_rooted() && self.call.peer == Some(self.seat.rank));
+        match request.input {
+            Operand::InPlace if writes == Arity::None => {
+                self.operand(request.output, reads, output, Access::Read)?;
+            }
+            Operand::InPlace => {
+                self.operand(request.output, writes, output, Access::Write)?;
+                if reads != Arity::None {
+                    self.call.input = self.call.output.clone();
+                }
+            }
+            operand => {
+                self.operand(operand, reads, input, Access::Read)?;
+                self.operand(request.output, writes, output, Access::Write)?;
+            }
+        }
+        if kind.reduces() {
+            let op = request.op.unwrap_or(Op::Sum);
+            self.call.reducer = Some(self.reducer(self.call.dtype, op)?);
+            if op == Op::PremulSum {
+                self.call.factor = self.factor(request.factor, self.call.device)?;
+            }
+        }
+        self.own_part()?;
+        self.call.check_overlap().map_err(|complaint| self.refuse(output, complaint))
+    }
+
+    fn side(&mut self, access: Access) -> &mut Side {
+        match access {
+            Access::Read => &mut self.call.input,
+            Access::Write => &mut self.call.output,
+        }
+    }
+
     #[cold]
     fn refuse(&self, argument: &str, complaint: impl std::fmt::Display) -> Error {
         Error::Value(format!("{}: `{argument}` {complaint}", self.form.kind))
@@ -138,12 +151,17 @@ impl<'a> Checker<'a> {
         }
     }
 
-    fn side(&mut self, from: Operand, arity: Arity, name: &'a str, written: bool) -> Result<Side> {
+    fn operand(
+        &mut self,
+        from: Operand,
+        arity: Arity,
+        name: &'a str,
+        access: Access,
+    ) -> Result<()> {
         let size = self.seat.size;
-        let mut side = Side::default();
         match (arity, from) {
             (Arity::None, _) => {}
-            (Arity::One, Operand::Whole(buffer)) => self.admit(buffer, name, written, &mut side)?,
+            (Arity::One, Operand::Whole(buffer)) => self.admit(buffer, name, access)?,
             (Arity::PerRank, Operand::Whole(buffer)) => {
                 let count = buffer.count();
                 if count % size != 0 {
@@ -153,14 +171,14 @@ impl<'a> Checker<'a> {
                     );
                     return Err(self.refuse(name, complaint));
                 }
-                self.admit(buffer, name, written, &mut side)?;
-                side.cut(std::iter::repeat_n(side.len / size, size));
+                self.admit(buffer, name, access)?;
+                self.side(access).cut_evenly(size);
             }
             (Arity::PerRank, Operand::Split(buffer, rows)) => {
                 self.check_split(&buffer, &rows, name)?;
                 let row_bytes = buffer.piece.len.checked_div(buffer.rows).unwrap_or(0);
-                self.admit(buffer, name, written, &mut side)?;
-                side.cut(rows.iter().map(|&rows| rows as usize * row_bytes));
+                self.admit(buffer, name, access)?;
+                self.side(access).cut(rows.iter().map(|&rows| rows as usize * row_bytes));
             }
             (Arity::PerRank, Operand::List(buffers)) => {
                 if buffers.len() != size {
@@ -170,9 +188,9 @@ impl<'a> Checker<'a> {
                     );
                     return Err(self.refuse(name, complaint));
                 }
-                side.cut(buffers.iter().map(|buffer| buffer.piece.len));
+                self.side(access).cut(buffers.iter().map(|buffer| buffer.piece.len));
                 for buffer in buffers {
-                    self.admit(buffer, name, written, &mut side)?;
+                    self.admit(buffer, name, access)?;
                 }
             }
             (_, Operand::Absent | Operand::InPlace) => {
@@ -180,7 +198,7 @@ impl<'a> Checker<'a> {
             }
             (Arity::One, _) => return Err(self.refuse(name, "must be one array, not a list")),
         }
-        Ok(side)
+        Ok(())
     }
 
     fn check_split(&self, buffer: &Buffer, rows: &[i64], name: &str) -> Result<()> {
@@ -196,8 +214,13 @@ impl<'a> Checker<'a> {
         Err(self.refuse(&format!("{name}_split_sizes"), complaint))
     }
 
-    fn admit(&mut self, buffer: Buffer, name: &'a str, written: bool, to: &mut Side) -> Result<()> {
-        let (dtype, device, first) = *self.first.get_or_insert((buffer.dtype, buffer.device, name));
+    #[inline]
+    fn admit(&mut self, buffer: Buffer, name: &'a str, access: Access) -> Result<()> {
+        let first = *self.first.get_or_insert_with(|| {
+            (self.call.dtype, self.call.device) = (buffer.dtype, buffer.device);
+            name
+        });
+        let Call { dtype, device, .. } = *self.call;
         if buffer.dtype != dtype {
             return Err(Error::Type(format!(
                 "{}: `{name}` holds {}, but `{first}` holds {dtype}; convert them to one type",
@@ -211,11 +234,11 @@ impl<'a> Checker<'a> {
             );
             return Err(self.refuse(name, complaint));
         }
-        if written && !buffer.writable {
+        if access == Access::Write && !buffer.writable {
             return Err(self.refuse(name, "is read-only; pass a writable array"));
         }
-        to.push(buffer.piece);
-        self.owners.push(buffer.owner);
+        self.side(access).push(buffer.piece);
+        self.call.owners.push(buffer.owner);
         Ok(())
     }
 
@@ -224,9 +247,8 @@ impl<'a> Checker<'a> {
             .map_err(|why| Error::Type(format!("{}: bad `op`: {why}", self.form.kind)))
     }
 
-    fn factor(&self, op: Option<Op>, factor: Option<Factor>, device: Device) -> Result<Factor> {
+    fn factor(&self, factor: Option<Factor>, device: Device) -> Result<Factor> {
         match factor {
-            _ if op != Some(Op::PremulSum) => Ok(Factor::Scalar(1.0)),
             None => Err(self.refuse("op", "is PREMUL_SUM with no factor; give it one")),
             Some(Factor::Tensor(buffer)) if buffer.count() != 1 => {
                 let count = buffer.count();
@@ -247,7 +269,8 @@ impl<'a> Checker<'a> {
     }
 
     /// What this rank passes to itself must have one size on both sides.
-    fn own_part(&self, call: &Call) -> Result<()> {
+    fn own_part(&self) -> Result<()> {
+        let call = &*self.call;
         let Some((input, output)) = call.own_parts() else { return Ok(()) };
         if input.len() == output.len() {
             return Ok(());

@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use ringlet_call::{
-    Buffer, Call, DType, Device, Form, Geometry, Kind, Lazy, Operand, Request, Seat,
+    Buffer, Call, DType, Device, Form, Geometry, Kind, Lazy, Operand, Owner, Request, Seat,
 };
 
 /// Room for any [`Shape`] around the middle.
@@ -34,11 +34,11 @@ impl Shape {
     fn call(&self, kind: Kind, memory: &mut [u8; MEMORY]) -> ringlet_work::Result<Call> {
         let address = memory.as_mut_ptr().expose_provenance() + MEMORY / 2;
         let (shape, strides) = (&self.extents, &self.strides);
-        let geometry = Geometry { address, shape, strides, lazy: Lazy::default() };
+        let geometry = Geometry { address, shape, strides, unit: 1, lazy: Lazy::default() };
         let dtype = DType::Opaque { size: self.size as u32, tag: 0 };
         // SAFETY: every offset lies within `memory`, which each test keeps, untouched, for as
         // long as it uses the call.
-        let buffer = unsafe { Buffer::new(geometry, dtype, Device::Cpu, true, Box::new(())) };
+        let buffer = unsafe { Buffer::new(geometry, dtype, Device::Cpu, true, Owner::new(())) };
         let form = Form { kind, output: "array".into(), input: "".into(), peer: "peer".into() };
         let (output, input) = (Operand::Whole(buffer), Operand::InPlace);
         Request { output, input, peer: Some(1), ..Request::default() }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
 
 use ringlet_call::{
-    Buffer, Call, DType, Device, Form, Geometry, Kind, Lazy, Operand, Request, Seat,
+    Buffer, Call, DType, Device, Form, Geometry, Kind, Lazy, Operand, Owner, Request, Seat,
 };
 use ringlet_work::{Error, Rank, Result, Site};
 
@@ -74,11 +74,12 @@ impl<const N: usize> Note<N> {
         topic: Topic,
     ) -> Result<Answer> {
         let address = self.0.as_ptr().expose_provenance();
-        let geometry = Geometry { address, shape: &[N], strides: &[1], lazy: Lazy::default() };
+        let geometry =
+            Geometry { address, shape: &[N], strides: &[], unit: 1, lazy: Lazy::default() };
         // SAFETY: the owner keeps the bytes alive, atomics may be written through a shared
         // pointer, and `bytes` is not asked while the call runs.
         let buffer = unsafe {
-            Buffer::new(geometry, DType::U8, Device::Cpu, true, Box::new(self.0.clone()))
+            Buffer::new(geometry, DType::U8, Device::Cpu, true, Owner::new(self.0.clone()))
         };
         let request = Request {
             output: Operand::Whole(buffer),
@@ -87,7 +88,7 @@ impl<const N: usize> Note<N> {
             tag: topic.tag(),
             ..Request::default()
         };
-        let form = Form { kind, output: String::new(), input: String::new(), peer: String::new() };
+        let form = Form { kind, output: "".into(), input: "".into(), peer: "".into() };
         peers.start(request.check(&form, peers.seat())?, peers.timeout())
     }
 }

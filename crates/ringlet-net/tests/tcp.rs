@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::thread;
 use std::time::Duration;
 
-use ringlet_call::{DType, Exchange, Kind, Op, Reducer, Seat, Span, Spans, Stamp, Transport};
+use ringlet_call::{DType, Exchange, Kind, Op, Reducer, Seat, Span, Stamp, Transport};
 use ringlet_net::{Dialer, Tcp, Tuning};
 use ringlet_work::fork::Guarded;
 use ringlet_work::{Error, Rank, Result, TICK, Watch};
@@ -73,10 +73,9 @@ impl Watch for Witness {
     fn resumed(&mut self) {}
 }
 
-fn sum(data: &mut [u8]) -> Exchange<'_> {
-    let spans = Spans::from_slice(&[Span::of(data)]);
+fn sum<'a>(data: &'a [Span<'a>]) -> Exchange<'a> {
     let reducer = Reducer::new(DType::U8, Op::Sum).ok();
-    Exchange { reducer, ..Exchange::internal(Kind::AllReduce, spans.clone(), spans) }
+    Exchange { reducer, ..Exchange::internal(Kind::AllReduce, data, data) }
 }
 
 #[test]
@@ -88,7 +87,7 @@ fn ranks_reduce_any_size_and_leave_as_soon_as_they_are_done() {
                     let mut tcp = tcp(rank, mesh);
                     for len in [0, 1, 5000, 700_001, 11 << 20] {
                         let mut data: Vec<_> = (0..len).map(|i| (i % 251 + rank) as u8).collect();
-                        let stamp = tcp.run(&sum(&mut data), &mut witness(100_000));
+                        let stamp = tcp.run(&sum(&[Span::of(&mut data)]), &mut witness(100_000));
                         assert_eq!(stamp, Ok(Stamp::INTERNAL));
                         let total = |i: usize| (i % 251 * size + size * (size - 1) / 2) as u8;
                         assert!(data.into_iter().eq((0..len).map(total)));
@@ -105,7 +104,9 @@ fn a_team_leaves_the_other_ranks_out() {
         for (rank, mesh) in meshes(4).into_iter().enumerate().filter(|(rank, _)| rank % 2 == 1) {
             scope.spawn(move || {
                 let mut data = [rank as u8];
-                tcp(rank, mesh).run_among(&[3, 1], &sum(&mut data), &mut witness(1000)).unwrap();
+                tcp(rank, mesh)
+                    .run_among(&[3, 1], &sum(&[Span::of(&mut data)]), &mut witness(1000))
+                    .unwrap();
                 assert_eq!(data, [4]);
             });
         }
@@ -118,14 +119,14 @@ fn late_closed_and_unconnected_peers_are_all_reported_and_the_watch_decides() {
     meshes[0].streams[3] = None;
     drop(meshes.remove(2));
     let mut watch = witness(3);
-    let result = tcp(0, meshes.remove(0)).run(&sum(&mut [1]), &mut watch);
+    let result = tcp(0, meshes.remove(0)).run(&sum(&[Span::of(&mut [1])]), &mut watch);
     assert_eq!((result, watch.missing), (Err(Error::Interrupted), vec![1, 2, 3]));
 }
 
 #[test]
 fn a_closed_stream_that_nobody_explains_ends_the_call() {
     let alone = meshes(2).swap_remove(0);
-    let error = tcp(0, alone).run(&sum(&mut [1]), &mut witness(1000));
+    let error = tcp(0, alone).run(&sum(&[Span::of(&mut [1])]), &mut witness(1000));
     assert!(error.unwrap_err().to_string().contains("connection"));
 }
 
@@ -133,6 +134,7 @@ fn a_closed_stream_that_nobody_explains_ends_the_call() {
 fn bytes_that_are_no_frame_are_an_error() {
     let mut meshes = meshes(2);
     meshes[1].streams[0].as_ref().unwrap().write_all(&[7; 100]).unwrap();
-    let error = tcp(0, meshes.remove(0)).run(&sum(&mut [1]), &mut witness(1000)).unwrap_err();
+    let error =
+        tcp(0, meshes.remove(0)).run(&sum(&[Span::of(&mut [1])]), &mut witness(1000)).unwrap_err();
     assert!(error.to_string().contains("where a frame should begin"), "{error}");
 }

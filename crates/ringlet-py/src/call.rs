@@ -5,15 +5,15 @@ use std::sync::Arc;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyFloat, PyInt, PyList, PyTuple};
-use ringlet_call::{Buffer, Device, Factor, Kind, Op, Operand, Request, Seat};
+use ringlet_call::{Buffer, Device, Factor, Kind, Op, Operand, Request};
 
-use crate::array::buffer_of;
+use crate::array::{buffer_of, buffer_of_known_type};
 use crate::front::Front;
 
 /// A function of a front end: its kind, and the names of its arguments for errors. One that names
 /// no input works in place on its output.
 #[pyclass(frozen, module = "ringlet._core")]
-pub(crate) struct Form(ringlet_call::Form);
+pub(crate) struct Form(pub(crate) ringlet_call::Form);
 
 #[pymethods]
 impl Form {
@@ -25,9 +25,9 @@ impl Form {
         };
         Ok(Self(ringlet_call::Form {
             kind,
-            output: output.into(),
-            input: input.into(),
-            peer: peer.into(),
+            output: output.to_owned().into(),
+            input: input.to_owned().into(),
+            peer: peer.to_owned().into(),
         }))
     }
 }
@@ -62,71 +62,78 @@ impl Call {
     }
 }
 
-type Argument<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
+pub(crate) type Argument<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
 
 /// See `Group.describe`.
+#[derive(Default)]
 pub(crate) struct Arguments<'a, 'py> {
     pub(crate) output: Argument<'a, 'py>,
     pub(crate) input: Argument<'a, 'py>,
-    /// An index into `OPS`.
-    pub(crate) op: usize,
+    pub(crate) op: Option<Op>,
     pub(crate) factor: Argument<'a, 'py>,
     pub(crate) peer: Option<i64>,
     pub(crate) tag: i64,
 }
 
-impl Form {
+/// Reads the arguments of one function of a front end.
+pub(crate) struct Reader<'a> {
+    pub(crate) form: &'a ringlet_call::Form,
+    pub(crate) front: &'a Front,
+}
+
+impl Reader<'_> {
     #[inline]
-    pub(crate) fn describe(
-        &self,
-        py: Python<'_>,
-        front: &Front,
-        seat: Seat,
-        arguments: Arguments<'_, '_>,
-    ) -> PyResult<ringlet_call::Call> {
-        let Arguments { output, input, op, factor, peer, tag } = arguments;
-        let request = Request {
-            output: self.operand(front, output, &self.0.output)?,
-            input: if self.0.input.is_empty() {
+    pub(crate) fn request(&self, arguments: &Arguments<'_, '_>) -> PyResult<Request> {
+        let Arguments { output, input, op, factor, peer, tag } = *arguments;
+        Ok(Request {
+            output: self.operand(output, &self.form.output)?,
+            input: if self.form.input.is_empty() {
                 Operand::InPlace
             } else {
-                self.operand(front, input, &self.0.input)?
+                self.operand(input, &self.form.input)?
             },
-            op: Op::ALL.get(op).copied(),
-            factor: factor.map(|factor| self.factor(front, factor)).transpose()?,
+            op,
+            factor: factor.map(|factor| self.factor(factor)).transpose()?,
             peer,
             tag,
-        };
-        request.check(&self.0, seat).map_err(|error| front.exception(py, &error))
+        })
     }
 
-    fn operand(&self, front: &Front, argument: Argument<'_, '_>, name: &str) -> PyResult<Operand> {
+    #[inline(always)]
+    fn operand(&self, argument: Argument<'_, '_>, name: &str) -> PyResult<Operand> {
         let Some(argument) = argument else { return Ok(Operand::Absent) };
+        match buffer_of_known_type(argument) {
+            Some(buffer) => Ok(Operand::Whole(buffer)),
+            None => self.other_operand(argument, name),
+        }
+    }
+
+    fn other_operand(&self, argument: &Bound<'_, PyAny>, name: &str) -> PyResult<Operand> {
         if let Ok(list) = argument.cast::<PyList>() {
-            let buffers = list.iter().map(|array| self.buffer(front, &array, name));
+            let buffers = list.iter().map(|array| self.buffer(&array, name));
             return Ok(Operand::List(buffers.collect::<PyResult<_>>()?));
         }
         if let Ok(pair) = argument.cast::<PyTuple>() {
             let (array, rows): (Bound<'_, PyAny>, Vec<i64>) = pair.extract().map_err(|_| {
                 let complaint =
                     "must be an array, a list of arrays, or an array and its row counts";
-                PyTypeError::new_err(format!("{}: `{name}` {complaint}", self.0.kind))
+                PyTypeError::new_err(format!("{}: `{name}` {complaint}", self.form.kind))
             })?;
-            return Ok(Operand::Split(self.buffer(front, &array, name)?, rows));
+            return Ok(Operand::Split(self.buffer(&array, name)?, rows));
         }
-        Ok(Operand::Whole(self.buffer(front, argument, name)?))
+        Ok(Operand::Whole(self.buffer(argument, name)?))
     }
 
-    fn factor(&self, front: &Front, factor: &Bound<'_, PyAny>) -> PyResult<Factor> {
+    fn factor(&self, factor: &Bound<'_, PyAny>) -> PyResult<Factor> {
         if factor.is_instance_of::<PyFloat>() || factor.is_instance_of::<PyInt>() {
             return Ok(Factor::Scalar(factor.extract()?));
         }
-        Ok(Factor::Tensor(Arc::new(self.buffer(front, factor, "op")?)))
+        Ok(Factor::Tensor(Arc::new(self.buffer(factor, "op")?)))
     }
 
-    fn buffer(&self, front: &Front, array: &Bound<'_, PyAny>, name: &str) -> PyResult<Buffer> {
+    fn buffer(&self, array: &Bound<'_, PyAny>, name: &str) -> PyResult<Buffer> {
         let py = array.py();
-        let second_opinion = |error| match &front.view_of {
+        let second_opinion = |error| match &self.front.view_of {
             Some(view_of) => match view_of.bind(py).call1((array,))? {
                 view if view.is_none() => Err(error),
                 view => buffer_of(&view),
@@ -134,7 +141,8 @@ impl Form {
             None => Err(error),
         };
         buffer_of(array).or_else(second_opinion).map_err(|error| {
-            let message = format!("{}: `{name}` cannot be used: {}", self.0.kind, error.value(py));
+            let kind = self.form.kind;
+            let message = format!("{kind}: `{name}` cannot be used: {}", error.value(py));
             if error.is_instance_of::<PyTypeError>(py) {
                 PyTypeError::new_err(message)
             } else {

@@ -5,10 +5,11 @@ use std::sync::{Arc, OnceLock};
 use pyo3::exceptions::{PyException, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use ringlet_call::Device;
+use ringlet_call::{Device, Op};
 use ringlet_cpu::{Patience, Settings};
+use ringlet_work::Interrupt;
 
-use crate::call::{Arguments, Call, Form};
+use crate::call::{Arguments, Call, Form, Reader};
 use crate::front::{Front, duration};
 use crate::rendezvous::PyStore;
 use crate::work::Work;
@@ -49,6 +50,34 @@ pub(crate) struct Group {
 impl Group {
     fn new(py: Python<'_>, front: &Py<Front>, engine: ringlet_cpu::Group) -> Self {
         Self { engine: Arc::new(engine), front: front.clone_ref(py), gpu_calls: OnceLock::new() }
+    }
+
+    /// Checks a call and runs it. One that is `deferred`, or is not on the CPU, is returned instead.
+    pub(crate) fn run_unless(
+        &self,
+        deferred: bool,
+        py: Python<'_>,
+        form: &ringlet_call::Form,
+        arguments: &Arguments<'_, '_>,
+    ) -> PyResult<Option<Call>> {
+        let front = self.front.get();
+        let checked = Reader { form, front }.request(arguments)?.check(form, self.engine.seat());
+        if let Ok(call) = &checked
+            && !deferred
+            && call.device() == Device::Cpu
+        {
+            let run = |interrupt: Interrupt<'_>| {
+                self.engine.run_now(call, Patience { timeout: None, interrupt }).transpose()
+            };
+            if front.wait(py, run)?.is_some() {
+                return Ok(None);
+            }
+        }
+        let call = Call(Arc::new(checked.map_err(|error| front.exception(py, &error))?));
+        if deferred || call.0.device() != Device::Cpu {
+            return Ok(Some(call));
+        }
+        self.run(py, &call, None).map(|()| None)
     }
 }
 
@@ -164,8 +193,10 @@ impl Group {
         peer: Option<i64>,
         tag: i64,
     ) -> PyResult<Call> {
+        let (form, front, op) = (&form.0, self.front.get(), Op::ALL.get(op).copied());
         let arguments = Arguments { output, input, op, factor, peer, tag };
-        Ok(Call(Arc::new(form.describe(py, self.front.get(), self.engine.seat(), arguments)?)))
+        let call = Reader { form, front }.request(&arguments)?.check(form, self.engine.seat());
+        Ok(Call(Arc::new(call.map_err(|error| front.exception(py, &error))?)))
     }
 
     /// `describe` and `run` in one step, which saves a quarter of a small collective's time. A call
@@ -180,16 +211,9 @@ impl Group {
         peer: Option<i64>,
         deferred: &Bound<'_, PyAny>,
     ) -> PyResult<Option<Call>> {
-        let (py, front) = (form.py(), self.front.get());
-        let arguments = Arguments { output, input, op, factor: None, peer, tag: 0 };
-        let call = form.get().describe(py, front, self.engine.seat(), arguments)?;
-        if deferred.is_truthy()? || call.device() != Device::Cpu {
-            return Ok(Some(Call(Arc::new(call))));
-        }
-        let ran = front.wait(py, |interrupt| {
-            self.engine.run_now(&call, Patience { timeout: None, interrupt }).transpose()
-        })?;
-        ran.map_or_else(|| self.run(py, &Call(Arc::new(call)), None), Ok).map(|()| None)
+        let op = Op::ALL.get(op).copied();
+        let arguments = Arguments { output, input, op, peer, ..Arguments::default() };
+        self.run_unless(deferred.is_truthy()?, form.py(), &form.get().0, &arguments)
     }
 
     /// Runs a call to its end. `timeout` replaces the group's.

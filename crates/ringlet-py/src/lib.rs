@@ -1,16 +1,16 @@
 //! The Python module `ringlet._core`. It converts arguments and errors, and decides nothing.
 
-mod sigint;
-mod store;
-
 mod array;
 mod call;
+mod collectives;
 mod cuda;
 mod facts;
 mod front;
 mod group;
 mod logging;
 mod rendezvous;
+mod sigint;
+mod store;
 mod work;
 
 use pyo3::prelude::*;
@@ -25,6 +25,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<array::View>()?;
     module.add_class::<call::Call>()?;
     module.add_class::<call::Form>()?;
+    module.add_class::<collectives::Collectives>()?;
     module.add_class::<front::Front>()?;
     module.add_class::<group::Charter>()?;
     module.add_class::<group::Group>()?;

@@ -46,20 +46,13 @@ def _view_of(array: Any) -> _core.View | None:
         dtype=f"{_KINDS[kind]}{8 * itemsize}" if kind in _KINDS else kind.replace("b", "bool"),
         itemsize=itemsize,
         shape=shape,
-        strides=interface.get("strides") or _contiguous_strides(shape, itemsize),
+        strides=interface.get("strides") or (),
         gpu=gpu,
         writable=not read_only,
     )
 
 
 FRONT = _core.Front(make_error, _view_of)
-
-
-def _contiguous_strides(shape: tuple[int, ...], itemsize: int) -> list[int]:
-    strides = [itemsize] * len(shape)
-    for axis in range(len(shape) - 1, 0, -1):
-        strides[axis - 1] = strides[axis] * shape[axis]
-    return strides
 
 
 def _handle_of(stream: Stream) -> int:

@@ -8,7 +8,6 @@
 //! Safe: a leader sends from its own outputs, and only what an earlier step has filled.
 
 use ringlet_call::{Exchange, Joined, Kind, Span, Spans, Stamp};
-use smallvec::smallvec;
 
 use super::steps::{self, Steps, Stop};
 
@@ -17,30 +16,26 @@ pub(super) fn broadcast(steps: &mut Steps<'_>, call: &Exchange<'_>) -> Result<()
     let data = if placement.seat.rank == call.root { call.input() } else { call.output() };
     let (source, place) = placement.locate(call.root);
     if placement.host == source && place != 0 {
-        steps.within(steps::broadcast(data, place))?;
-        return steps.across(steps::broadcast(data, source));
+        steps.within(steps::broadcast(&data, place))?;
+        return steps.across(steps::broadcast(&data, source));
     }
-    steps.across(steps::broadcast(data, source))?;
-    steps.within(steps::broadcast(data, 0))
+    steps.across(steps::broadcast(&data, source))?;
+    steps.within(steps::broadcast(&data, 0))
 }
 
 pub(super) fn all_gather(steps: &mut Steps<'_>, call: &Exchange<'_>) -> Result<(), Stop> {
     let placement = steps.placement;
     let parts_of = |host: usize| placement.hosts[host].iter().map(|&rank| call.outputs[rank]);
-    let gather = |own, parts| Exchange::internal(Kind::AllGather, smallvec![own], parts);
-    steps.within(gather(call.input(), parts_of(placement.host).collect()))?;
+    let near: Spans<'_> = parts_of(placement.host).collect();
+    steps.within(Exchange::internal(Kind::AllGather, &[call.input()], &near))?;
 
     let hosts = 0..placement.hosts.len();
     let joined: Vec<_> = hosts.clone().map(|host| Joined::new(parts_of(host))).collect();
     let by_host: Spans<'_> = joined.iter().map(Joined::span).collect();
-    steps.across(Exchange::internal(
-        Kind::AllGather,
-        smallvec![by_host[placement.host]],
-        by_host,
-    ))?;
+    steps.across(Exchange::internal(Kind::AllGather, &[by_host[placement.host]], &by_host))?;
 
     let remote = Joined::new(hosts.filter(|&host| host != placement.host).flat_map(parts_of));
-    steps.within(steps::broadcast(remote.span(), 0))
+    steps.within(steps::broadcast(&remote.span(), 0))
 }
 
 pub(super) fn pairwise(steps: &mut Steps<'_>, call: &Exchange<'_>) -> Result<(), Stop> {
@@ -52,6 +47,6 @@ pub(super) fn pairwise(steps: &mut Steps<'_>, call: &Exchange<'_>) -> Result<(),
     let (to_neighbours, from_neighbours) =
         (take(&mut sends, neighbours), take(&mut receives, neighbours));
     steps.across(Exchange::barrier(Stamp::INTERNAL))?;
-    steps.within(Exchange::internal(Kind::AllToAll, to_neighbours, from_neighbours))?;
+    steps.within(Exchange::internal(Kind::AllToAll, &to_neighbours, &from_neighbours))?;
     Ok(steps.swap(&sends, &receives)?)
 }

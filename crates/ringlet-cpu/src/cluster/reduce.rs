@@ -12,7 +12,6 @@
 use ringlet_call::{Exchange, Joined, Kind, Op, Reducer, Span, Spans};
 use ringlet_kernels::{narrow, widen};
 use ringlet_net::Tuning;
-use smallvec::smallvec;
 
 use super::placement::Placement;
 use super::steps::{Steps, Stop, broadcast};
@@ -35,14 +34,8 @@ pub(super) fn run(
     let (mut inputs, mut output) = (vec![0; len * growth], vec![0; call.output().len() * growth]);
     widen(reducer.dtype(), &packed, &mut inputs);
     let parts = cut(Span::of(&mut inputs), call.inputs.iter().map(|part| part.len() * growth));
-    let wide = Exchange::internal(call.kind, parts, smallvec![Span::of(&mut output)]);
-    run(
-        steps,
-        &Exchange { factor: call.factor, root: call.root, ..{ wide } },
-        reducer.widened(),
-        tuning,
-        stage,
-    )?;
+    let wide = Exchange { inputs: &parts, outputs: &[Span::of(&mut output)], ..*call };
+    run(steps, &wide, reducer.widened(), tuning, stage)?;
     let packed = &mut packed[..call.output().len()];
     narrow(reducer.dtype(), &output, packed);
     call.output().write(packed);
@@ -58,8 +51,8 @@ fn cut(mut whole: Span<'_>, lens: impl Iterator<Item = usize>) -> Spans<'_> {
 struct Level(Reducer, f64);
 
 impl Level {
-    fn step<'a>(self, kind: Kind, inputs: Spans<'a>, output: Span<'a>) -> Exchange<'a> {
-        let step = Exchange::internal(kind, inputs, smallvec![output]);
+    fn step<'a>(self, kind: Kind, inputs: &'a [Span<'a>], output: &'a Span<'a>) -> Exchange<'a> {
+        let step = Exchange::internal(kind, inputs, std::slice::from_ref(output));
         Exchange { reducer: Some(self.0), factor: self.1, ..step }
     }
 }
@@ -124,9 +117,9 @@ impl Reduction {
         input: Span<'_>,
         output: Span<'_>,
     ) -> Result<(), Stop> {
-        steps.within(self.within.step(Kind::Reduce, smallvec![input], output))?;
-        steps.across(self.across.step(Kind::AllReduce, smallvec![output], output))?;
-        steps.within(broadcast(output, 0))
+        steps.within(self.within.step(Kind::Reduce, &[input], &output))?;
+        steps.across(self.across.step(Kind::AllReduce, &[output], &output))?;
+        steps.within(broadcast(&output, 0))
     }
 
     fn in_lanes(
@@ -140,12 +133,12 @@ impl Reduction {
         let lanes = |whole| cut(whole, placement.neighbours().iter().map(|_| width));
         let outputs = lanes(output);
         let own = outputs[placement.place];
-        steps.within(self.within.step(Kind::ReduceScatter, lanes(input), own))?;
+        steps.within(self.within.step(Kind::ReduceScatter, &lanes(input), &own))?;
         steps.settle()?;
         if !own.is_empty() {
-            steps.along_lane(&self.across.step(Kind::AllReduce, smallvec![own], own))?;
+            steps.along_lane(&self.across.step(Kind::AllReduce, &[own], &own))?;
         }
-        steps.within(Exchange::internal(Kind::AllGather, smallvec![own], outputs))
+        steps.within(Exchange::internal(Kind::AllGather, &[own], &outputs))
     }
 
     fn reduce(
@@ -160,16 +153,13 @@ impl Reduction {
         let (host, place) = placement.locate(root);
         let sum = if placement.seat.rank == root && place == 0 { output } else { stage };
         let sum = sum.window(0, input.len());
-        steps.within(self.within.step(Kind::Reduce, smallvec![input], sum))?;
-        steps.across(Exchange {
-            root: host,
-            ..self.across.step(Kind::Reduce, smallvec![sum], sum)
-        })?;
+        steps.within(self.within.step(Kind::Reduce, &[input], &sum))?;
+        steps.across(Exchange { root: host, ..self.across.step(Kind::Reduce, &[sum], &sum) })?;
         if placement.host != host || place == 0 {
             return Ok(());
         }
         let lens = placement.neighbours().iter().map(|&rank| usize::from(rank == root) * sum.len());
-        steps.within(Exchange::internal(Kind::Scatter, cut(sum, lens), smallvec![output]))
+        steps.within(Exchange::internal(Kind::Scatter, &cut(sum, lens), &[output]))
     }
 
     /// `input` gives each rank's part.
@@ -183,14 +173,14 @@ impl Reduction {
         let placement = steps.placement;
         let by_host = Joined::new(placement.hosts.iter().flatten().map(|&rank| input(rank)));
         let sums = stage.window(0, by_host.span().len());
-        steps.within(self.within.step(Kind::Reduce, smallvec![by_host.span()], sums))?;
+        steps.within(self.within.step(Kind::Reduce, &[by_host.span()], &sums))?;
 
         let len = |&rank: &usize| input(rank).len();
         let chunks = cut(sums, placement.hosts.iter().map(|ranks| ranks.iter().map(len).sum()));
         let own = chunks[placement.host];
-        steps.across(self.across.step(Kind::ReduceScatter, chunks, own))?;
+        steps.across(self.across.step(Kind::ReduceScatter, &chunks, &own))?;
 
         let parts = cut(own, placement.neighbours().iter().map(len));
-        steps.within(Exchange::internal(Kind::Scatter, parts, smallvec![output]))
+        steps.within(Exchange::internal(Kind::Scatter, &parts, &[output]))
     }
 }

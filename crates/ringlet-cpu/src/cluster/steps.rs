@@ -14,7 +14,7 @@ use std::time::Duration;
 use ringlet_call::{Exchange, Kind, Span, Stamp, Transport};
 use ringlet_net::Tcp;
 use ringlet_work::{Error, Rank, Result, Watch};
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use super::placement::Placement;
 
@@ -126,7 +126,7 @@ impl<'a> Steps<'a> {
     #[cold]
     fn pass_verdict_down(&mut self, merged: Stamp) -> Result<Stop> {
         let mut words = [merged.fingerprint, merged.balance].map(u64::to_ne_bytes);
-        self.run_within(&broadcast(Span::of(words.as_flattened_mut()), 0))?;
+        self.run_within(&broadcast(&Span::of(words.as_flattened_mut()), 0))?;
         let [fingerprint, balance] = words.map(u64::from_ne_bytes);
         Ok(Stop::Disagreed(Stamp { fingerprint, balance }))
     }
@@ -137,8 +137,9 @@ impl<'a> Steps<'a> {
 }
 
 /// A step that copies the `data` of `root` to everyone else's.
-pub(super) fn broadcast(data: Span<'_>, root: usize) -> Exchange<'_> {
-    Exchange { root, ..Exchange::internal(Kind::Broadcast, smallvec![data], smallvec![data]) }
+pub(super) fn broadcast<'a>(data: &'a Span<'a>, root: usize) -> Exchange<'a> {
+    let data = std::slice::from_ref(data);
+    Exchange { root, ..Exchange::internal(Kind::Broadcast, data, data) }
 }
 
 /// Turns places on a host into ranks of the group.

@@ -6,7 +6,6 @@ use ringlet_call::{
     fingerprint_of,
 };
 use ringlet_work::{Error, Result};
-use smallvec::smallvec;
 
 use super::transport;
 use crate::membership::Membership;
@@ -63,7 +62,7 @@ impl Engine {
             _ if call.input_overlaps_output() && !call.is_shadow() => {
                 session.run_from_copy(call)?
             }
-            _ => session.agrees(&Exchange::of(call))?,
+            _ => session.agrees(&Exchange::of(call, &mut Default::default()))?,
         };
         if agreed { Ok(()) } else { Err(session.explain(call)?) }
     }
@@ -77,10 +76,10 @@ impl Session<'_, '_> {
     fn run_from_copy(&mut self, call: &Call) -> Result<bool> {
         let mut copy = zeroed(call.input().len())?;
         call.input().read(&mut copy);
-        let mut exchange = Exchange::of(call);
-        let mut rest = Span::of(&mut copy);
-        exchange.inputs = exchange.inputs.iter().map(|part| rest.take(part.len())).collect();
-        self.agrees(&exchange)
+        let (mut rest, mut room) = (Span::of(&mut copy), Default::default());
+        let exchange = Exchange::of(call, &mut room);
+        let inputs: Spans<'_> = exchange.inputs.iter().map(|part| rest.take(part.len())).collect();
+        self.agrees(&Exchange { inputs: &inputs, ..exchange })
     }
 
     /// Gathers the sizes, and then the bytes.
@@ -89,9 +88,9 @@ impl Session<'_, '_> {
         let Some(lens) = self.gather_records(own_len, call.stamp())? else { return Ok(false) };
         let parts = lens.into_iter().map(|len| zeroed(u64::from_le_bytes(len) as usize));
         let mut parts = parts.collect::<Result<Vec<_>>>()?;
-        let outputs = parts.iter_mut().map(|part| Span::of(part)).collect();
+        let outputs: Vec<_> = parts.iter_mut().map(|part| Span::of(part)).collect();
         let agreed =
-            self.agrees(&Exchange::internal(Kind::AllGather, smallvec![call.input()], outputs))?;
+            self.agrees(&Exchange::internal(Kind::AllGather, &[call.input()], &outputs))?;
         ticket.map(|ticket| ticket.collected.set(parts));
         Ok(agreed)
     }
@@ -103,9 +102,9 @@ impl Session<'_, '_> {
         stamp: Stamp,
     ) -> Result<Option<Vec<[u8; N]>>> {
         let mut all = vec![[0; N]; self.group.seat.size];
-        let gather =
-            Exchange::internal(Kind::AllGather, smallvec![Span::of(&mut own)], spans(&mut all));
-        let agreed = self.agrees(&Exchange { stamp, ..{ gather } })?;
+        let (input, outputs) = ([Span::of(&mut own)], spans(&mut all));
+        let gather = Exchange::internal(Kind::AllGather, &input, &outputs);
+        let agreed = self.agrees(&Exchange { stamp, ..gather })?;
         Ok(agreed.then_some(all))
     }
 
@@ -121,8 +120,8 @@ impl Session<'_, '_> {
             offered.resize(size, [0; 8]);
             self.agrees(&Exchange::internal(
                 Kind::AllToAll,
-                spans(&mut to_send),
-                spans(&mut offered),
+                &spans(&mut to_send),
+                &spans(&mut offered),
             ))?;
         }
         let offered: Vec<_> = offered.into_iter().map(u64::from_le_bytes).collect();
@@ -138,7 +137,7 @@ impl Session<'_, '_> {
     }
 }
 
-fn spans<const N: usize>(records: &mut [[u8; N]]) -> Spans<'_> {
+fn spans<const N: usize>(records: &mut [[u8; N]]) -> Vec<Span<'_>> {
     records.iter_mut().map(|record| Span::of(record)).collect()
 }
 

@@ -27,7 +27,7 @@ fn deal(rounds: &mut Rounds<'_>, parts: &[Span<'_>], offset: usize) {
 pub(super) fn all_to_all(rounds: &mut Rounds<'_>, exchange: &Exchange<'_>) -> Result<(), Stop> {
     let (me, width) = (rounds.rank(), rounds.plan().cell);
     let is_scatter = exchange.kind == Kind::Scatter;
-    let inputs = if is_scatter && me != exchange.root { &[] } else { &exchange.inputs[..] };
+    let inputs = if is_scatter && me != exchange.root { &[] } else { exchange.inputs };
     let output_from = |rank| match is_scatter {
         true if rank == exchange.root => exchange.output(),
         true => Span::default(),
@@ -61,7 +61,7 @@ pub(super) fn reduce_scatter(
 ) -> Result<(), Stop> {
     let (me, width, output) = (rounds.rank(), rounds.plan().cell, exchange.output());
     for offset in (0..).step_by(width) {
-        deal(rounds, &exchange.inputs, offset);
+        deal(rounds, exchange.inputs, offset);
         let more = rounds.wait()?;
         let (own, inboxes) = (exchange.inputs[me].window(offset, width), rounds.inboxes());
         let others: PerRank<_> = rounds.peers().map(|p| &inboxes.cell(p)[..own.len()]).collect();

@@ -94,7 +94,7 @@ async fn broadcast(wire: &Wire<'_>, first: Agreement<'_>, call: &Exchange<'_>) -
 }
 
 async fn all_gather(wire: &Wire<'_>, first: Agreement<'_>, call: &Exchange<'_>) -> Result<Stamp> {
-    let (input, parts) = (call.input(), &call.outputs[..]);
+    let (input, parts) = (call.input(), call.outputs);
     if first.carries_blocks_of(parts) {
         parts[wire.me].copy_from(input);
         return first.reach(&mut Collected::new(parts)).await;
@@ -130,7 +130,7 @@ async fn reduce(
     }
     let cut = |whole| math.cut(whole, wire.hosts);
     let (inputs, outputs) = match call.kind {
-        Kind::ReduceScatter => (call.inputs.clone(), Spans::new()),
+        Kind::ReduceScatter => (call.inputs.into(), Spans::new()),
         _ => (cut(input), cut(output)),
     };
     let by_ring = math.can_chain() && prefers_ring(wire, &inputs);

@@ -19,7 +19,7 @@ use crate::wire::Wire;
 
 /// Whether the reduction is small enough to ride.
 pub(super) fn fits(first: &Agreement<'_>, call: &Exchange<'_>, math: &Arithmetic) -> bool {
-    let in_a_frame = if first.is_direct() { longest(&call.inputs) } else { total(&call.inputs) };
+    let in_a_frame = if first.is_direct() { longest(call.inputs) } else { total(call.inputs) };
     math.widened(in_a_frame) <= first.payload_limit()
 }
 
@@ -44,7 +44,7 @@ pub(super) async fn run(
     let sums = Span::of(&mut sums);
     let mut rider = Partial {
         kind: call.kind,
-        parts: &call.inputs,
+        parts: call.inputs,
         math,
         hosts: wire.hosts,
         held: if math.is_narrow() { sums } else { input },

@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use ringlet_call::{
-    Buffer, Call, DType, Device, Factor, Form, Geometry, Kind, Lazy, Op, Operand, Reducer, Request,
-    Seat,
+    Buffer, Call, DType, Device, Factor, Form, Geometry, Kind, Lazy, Op, Operand, Owner, Reducer,
+    Request, Seat,
 };
 use ringlet_kernels::{Source, narrow, to_f64};
 use ringlet_net::Tuning;
@@ -64,10 +64,11 @@ impl Array {
             address: self.memory.as_ptr().expose_provenance(),
             shape: &[self.memory.len() / self.stride],
             strides: &[self.stride as isize],
+            unit: 1,
             lazy: Lazy::default(),
         };
         // SAFETY: the memory is cells, and the `Party` that owns it drops its call first.
-        unsafe { Buffer::new(geometry, self.dtype, Device::Cpu, true, Box::new(())) }
+        unsafe { Buffer::new(geometry, self.dtype, Device::Cpu, true, Owner::new(())) }
     }
 
     pub fn packed(&self) -> Vec<u8> {
@@ -240,7 +241,7 @@ impl Case {
             peer: Some(self.root as i64),
             tag: 0,
         };
-        let [output, input, peer] = ["output", "input", "root"].map(String::from);
+        let [output, input, peer] = ["output", "input", "root"].map(Into::into);
         let form = Form { kind: self.kind, output, input, peer };
         request.check(&form, Seat { rank, size: self.hosts }).unwrap()
     }

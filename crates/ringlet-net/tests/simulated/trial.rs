@@ -42,7 +42,12 @@ impl Case {
 }
 
 pub fn run(hosts: &[Host], parties: &[Party], conditions: Conditions) -> Vec<Record> {
-    let exchanges: Vec<_> = parties.iter().map(|party| Exchange::of(&party.call)).collect();
+    let mut rooms = vec![Default::default(); parties.len()];
+    let exchanges: Vec<_> = parties
+        .iter()
+        .zip(&mut rooms)
+        .map(|(party, room)| Exchange::of(&party.call, room))
+        .collect();
     network::run(hosts, &exchanges, conditions)
 }
 

@@ -3,15 +3,14 @@
 
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
-use std::slice;
 
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyCapsule, PyType};
 use pyo3::{ffi, intern};
-use ringlet_call::{DType, Device, Lazy};
+use ringlet_call::{Buffer, DType, Device, Geometry, Lazy};
 
-use super::{Description, opaque};
+use super::{Description, dimensions, opaque};
 
 const MAJOR_VERSION: u32 = 1;
 
@@ -24,9 +23,9 @@ struct Tensor {
     code: u8,
     bits: u8,
     lanes: u16,
-    shape: *const i64,
+    shape: *const usize,
     /// In elements. Null means contiguous.
-    strides: *const i64,
+    strides: *const isize,
     byte_offset: u64,
 }
 
@@ -39,6 +38,7 @@ struct Versioned {
     tensor: Tensor,
 }
 
+const COMPLEX: u8 = 5;
 const READ_ONLY: u64 = 1;
 const COPIED: u64 = 2;
 
@@ -74,34 +74,42 @@ impl Exchange {
         Ok(describe.flatten().map(|describe| Self { describe, has_lazy_views }))
     }
 
-    pub(super) fn describe(self, array: &Bound<'_, PyAny>) -> PyResult<Description> {
+    pub(super) fn buffer(self, array: &Bound<'_, PyAny>) -> PyResult<Buffer> {
         let py = array.py();
+        let is = |question| {
+            Ok::<_, PyErr>(self.has_lazy_views && array.call_method0(question)?.is_truthy()?)
+        };
+        let mut lazy = Lazy { negated: is(intern!(py, "is_neg"))?, conjugated: false };
+        let mut tensor = self.export(array)?;
+        if tensor.code == COMPLEX {
+            lazy.conjugated = is(intern!(py, "is_conj"))?;
+            tensor = self.export(array)?;
+        }
+        // SAFETY: no Python code has run since the export, and the array keeps its memory alive.
+        unsafe {
+            let mut description = tensor.describe()?;
+            description.geometry.lazy = lazy;
+            description.into_buffer(array)
+        }
+    }
+
+    /// The tensor's shape and strides stay valid until Python code runs again.
+    #[inline]
+    fn export(self, array: &Bound<'_, PyAny>) -> PyResult<Tensor> {
         let mut tensor = MaybeUninit::uninit();
         // SAFETY: `array` has the type that the table is for, and the GIL is held. On success the
-        // tensor is filled in, and its arrays stay valid until Python code runs again.
-        let mut description = unsafe {
-            if (self.describe)(array.as_ptr(), tensor.as_mut_ptr()) != 0 {
-                return Err(PyErr::fetch(py));
+        // tensor is filled in.
+        unsafe {
+            match (self.describe)(array.as_ptr(), tensor.as_mut_ptr()) {
+                0 => Ok(tensor.assume_init()),
+                _ => Err(PyErr::fetch(array.py())),
             }
-            tensor.assume_init_ref().describe()?
-        };
-        if self.has_lazy_views {
-            let is_complex = description.dtype.component().is_some();
-            description.lazy = Lazy {
-                negated: array.call_method0(intern!(py, "is_neg"))?.is_truthy()?,
-                conjugated: is_complex
-                    && array.call_method0(intern!(py, "is_conj"))?.is_truthy()?,
-            };
         }
-        Ok(description)
     }
 }
 
-/// Returns the capsule as the owner. It is never consumed, so it frees the tensor when it goes.
-pub(super) fn import(
-    array: &Bound<'_, PyAny>,
-    unordered: bool,
-) -> PyResult<(Description, Py<PyAny>)> {
+/// The capsule is the owner. It is never consumed, so it frees the tensor when it goes.
+pub(super) fn import(array: &Bound<'_, PyAny>, unordered: bool) -> PyResult<Buffer> {
     let py = array.py();
     let keywords = [("max_version", (MAJOR_VERSION, 0))].into_py_dict(py)?;
     if unordered {
@@ -128,35 +136,23 @@ pub(super) fn import(
             }
         }
     };
-    Ok((description, capsule.into_any().unbind()))
+    // SAFETY: see above.
+    unsafe { description.into_buffer(&capsule) }
 }
 
 impl Tensor {
     /// # Safety
     /// `shape`, and `strides` unless null, point to `ndim` values.
-    unsafe fn describe(&self) -> PyResult<Description> {
-        let dimensions = |values: *const i64| match usize::try_from(self.ndim) {
-            // SAFETY: the caller's promise.
-            Ok(ndim) if ndim > 0 && !values.is_null() => unsafe {
-                slice::from_raw_parts(values, ndim)
-            },
-            _ => &[],
-        };
+    #[inline]
+    unsafe fn describe(&self) -> PyResult<Description<'_>> {
         let dtype = self.dtype()?;
-        let step = |&stride: &i64| (stride as isize).wrapping_mul(dtype.size() as isize);
-        let mut description = Description {
-            address: self.data.expose_provenance().wrapping_add(self.byte_offset as usize),
-            shape: dimensions(self.shape).iter().map(|&extent| extent as usize).collect(),
-            strides: dimensions(self.strides).iter().map(step).collect(),
-            dtype,
-            device: self.device()?,
-            writable: true,
-            lazy: Lazy::default(),
-        };
-        if self.strides.is_null() {
-            description.fill_in_contiguous_strides();
-        }
-        Ok(description)
+        // SAFETY: the caller's promise.
+        let (shape, strides) =
+            unsafe { (dimensions(self.shape, self.ndim), dimensions(self.strides, self.ndim)) };
+        let address = self.data.expose_provenance().wrapping_add(self.byte_offset as usize);
+        let geometry =
+            Geometry { address, shape, strides, unit: dtype.size(), lazy: Lazy::default() };
+        Ok(Description { geometry, dtype, device: self.device()?, writable: true })
     }
 
     fn device(&self) -> PyResult<Device> {
@@ -187,9 +183,9 @@ impl Tensor {
             (2, 32, 1) => F32,
             (2, 64, 1) => F64,
             (4, 16, 1) => BF16,
-            (5, 32, 1) => Complex32,
-            (5, 64, 1) => Complex64,
-            (5, 128, 1) => Complex128,
+            (COMPLEX, 32, 1) => Complex32,
+            (COMPLEX, 64, 1) => Complex64,
+            (COMPLEX, 128, 1) => Complex128,
             (6, 8, 1) => Bool,
             (10, 8, 1) => F8E4M3,
             (11, 8, 1) => F8E4M3Fnuz,

@@ -2,56 +2,61 @@
 #![allow(unsafe_code)]
 
 mod dlpack;
+mod ndarray;
 mod protocol;
 
-use parking_lot::Mutex;
+use std::slice;
+use std::sync::OnceLock;
+
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 use ringlet_call::{Buffer, DType, Device, Geometry, Lazy, Owner, fingerprint_of};
-use smallvec::SmallVec;
 
 /// No memory is mapped this low. It is where a view of a freed storage points.
 const LOWEST_ADDRESS: usize = 1 << 15;
 
 /// What an exporter says of its array.
-#[derive(Clone)]
-struct Description {
-    address: usize,
-    shape: SmallVec<[usize; 6]>,
-    /// In bytes.
-    strides: SmallVec<[isize; 6]>,
+struct Description<'a> {
+    geometry: Geometry<'a>,
     dtype: DType,
     device: Device,
     writable: bool,
-    lazy: Lazy,
 }
 
-impl Description {
-    fn fill_in_contiguous_strides(&mut self) {
-        let mut step = self.dtype.size() as isize;
-        self.strides.resize(self.shape.len(), 0);
-        for (stride, &extent) in self.strides.iter_mut().zip(&self.shape).rev() {
-            *stride = step;
-            step = step.wrapping_mul(extent as isize);
-        }
-    }
-
+impl Description<'_> {
     /// # Safety
     /// `owner` keeps the memory that is described alive.
-    unsafe fn into_buffer(self, owner: Owner) -> PyResult<Buffer> {
-        let Self { address, shape, strides, dtype, device, writable, lazy } = self;
+    #[inline(always)]
+    unsafe fn into_buffer(self, owner: &Bound<'_, PyAny>) -> PyResult<Buffer> {
+        let Self { geometry, dtype, device, writable } = self;
+        let Geometry { address, shape, strides, .. } = geometry;
         let bytes = shape.iter().try_fold(dtype.size(), |bytes, &extent| bytes.checked_mul(extent));
-        if shape.len() != strides.len() || bytes.is_none_or(|bytes| bytes > isize::MAX as usize) {
+        let is_whole = strides.is_empty() || strides.len() == shape.len();
+        if !is_whole || bytes.is_none_or(|bytes| bytes > isize::MAX as usize) {
             return Err(PyValueError::new_err("its shape and strides describe no array"));
         }
         if address < LOWEST_ADDRESS && bytes != Some(0) {
             return Err(PyValueError::new_err("it has no memory behind it; allocate its storage"));
         }
-        let geometry = Geometry { address, shape: &shape, strides: &strides, lazy };
+        // Dropping this needs no GIL: PyO3 defers it until a thread has one.
+        let owner = Owner::new(owner.clone().unbind());
         // SAFETY: the caller's promise. As with any backend, it is the user's part to leave the
         // array alone until the call has ended.
         Ok(unsafe { Buffer::new(geometry, dtype, device, writable, owner) })
+    }
+}
+
+/// An exporter's extents or strides; none if it has left them out.
+///
+/// # Safety
+/// `values` is null, or points to `ndim` values that last for `'a`.
+#[inline]
+unsafe fn dimensions<'a, T>(values: *const T, ndim: i32) -> &'a [T] {
+    match usize::try_from(ndim) {
+        // SAFETY: the caller's promise.
+        Ok(ndim) if ndim > 0 && !values.is_null() => unsafe { slice::from_raw_parts(values, ndim) },
+        _ => &[],
     }
 }
 
@@ -64,7 +69,13 @@ fn opaque(name: impl std::hash::Hash, size: usize) -> DType {
 #[pyclass(frozen, module = "ringlet._core")]
 pub(crate) struct View {
     owner: Py<PyAny>,
-    description: Description,
+    address: usize,
+    shape: Vec<usize>,
+    /// In bytes. With none, the array is contiguous.
+    strides: Vec<isize>,
+    dtype: DType,
+    device: Device,
+    writable: bool,
 }
 
 #[pymethods]
@@ -82,16 +93,20 @@ impl View {
         gpu: Option<i32>,
         writable: bool,
     ) -> Self {
-        let description = Description {
-            address,
-            shape: shape.into(),
-            strides: strides.into(),
-            dtype: DType::from_name(dtype).unwrap_or_else(|| opaque(dtype, itemsize)),
-            device: gpu.map_or(Device::Cpu, Device::Cuda),
-            writable,
-            lazy: Lazy::default(),
-        };
-        Self { owner, description }
+        let dtype = DType::from_name(dtype).unwrap_or_else(|| opaque(dtype, itemsize));
+        let device = gpu.map_or(Device::Cpu, Device::Cuda);
+        Self { owner, address, shape, strides, dtype, device, writable }
+    }
+}
+
+impl View {
+    fn buffer(&self, py: Python<'_>) -> PyResult<Buffer> {
+        let Self { address, ref shape, ref strides, dtype, device, writable, .. } = *self;
+        let geometry = Geometry { address, shape, strides, unit: 1, lazy: Lazy::default() };
+        // SAFETY: the front end that made the view vouches for its owner.
+        unsafe {
+            Description { geometry, dtype, device, writable }.into_buffer(self.owner.bind(py))
+        }
     }
 }
 
@@ -99,11 +114,9 @@ impl View {
 #[derive(Clone, Copy)]
 enum Route {
     View,
+    NumPy,
     Exchange(dlpack::Exchange),
-    /// `pinned`: a reference to the array is enough to keep its memory in place.
-    Protocol {
-        pinned: bool,
-    },
+    Protocol,
     /// `on_own_stream`: the front end knows the stream that the array is used on, so the export
     /// need not make the default stream wait for it.
     Capsule {
@@ -111,20 +124,26 @@ enum Route {
     },
 }
 
-fn route_for(array: &Bound<'_, PyAny>) -> PyResult<Route> {
-    const MOST_TYPES: usize = 64;
-    static ROUTES: Mutex<Vec<(Py<PyType>, Route)>> = Mutex::new(Vec::new());
+/// The first types that were met. Reading it takes no lock.
+static ROUTES: [OnceLock<(Py<PyType>, Route)>; 64] = [const { OnceLock::new() }; 64];
 
+#[inline]
+fn known_route(array: &Bound<'_, PyAny>) -> Option<Route> {
+    let (kind, mut known) = (array.get_type_ptr().cast(), ROUTES.iter().map_while(OnceLock::get));
+    known.find(|(known, _)| known.as_ptr() == kind).map(|&(_, route)| route)
+}
+
+#[cold]
+fn find_route(array: &Bound<'_, PyAny>) -> PyResult<Route> {
     let kind = array.get_type();
-    if let Some((_, route)) = ROUTES.lock().iter().find(|(known, _)| known.is(&kind)) {
-        return Ok(*route);
-    }
     let route = if array.is_instance_of::<View>() {
         Route::View
+    } else if ndarray::is_known(&kind)? {
+        Route::NumPy
     } else if let Some(exchange) = dlpack::Exchange::of(&kind)? {
         Route::Exchange(exchange)
     } else if protocol::is_offered_by(array) && !kind.hasattr("__cuda_array_interface__")? {
-        Route::Protocol { pinned: kind.fully_qualified_name()? == "numpy.ndarray" }
+        Route::Protocol
     } else if kind.hasattr("__dlpack__")? {
         let is_cupy = |base: Bound<'_, PyAny>| base.getattr("__module__")?.eq("cupy");
         Route::Capsule {
@@ -134,25 +153,31 @@ fn route_for(array: &Bound<'_, PyAny>) -> PyResult<Route> {
         let complaint = format!("a {} offers neither the buffer protocol nor DLPack", kind.name()?);
         return Err(PyTypeError::new_err(complaint));
     };
-    let mut routes = ROUTES.lock();
-    if routes.len() < MOST_TYPES {
-        routes.push((kind.unbind(), route));
+    if let Some(free) = ROUTES.iter().find(|entry| entry.get().is_none()) {
+        let _ = free.set((kind.unbind(), route));
     }
     Ok(route)
 }
 
+/// The short way for a tensor or a NumPy array. `None` leaves it to [`buffer_of`].
+#[inline(always)]
+pub(crate) fn buffer_of_known_type(array: &Bound<'_, PyAny>) -> Option<Buffer> {
+    match known_route(array)? {
+        // SAFETY: the route shows the type, no Python code runs here, and an array keeps its
+        // memory in place while there is a reference to it.
+        Route::NumPy => unsafe { ndarray::describe(array)?.into_buffer(array).ok() },
+        Route::Exchange(exchange) => exchange.buffer(array).ok(),
+        _ => None,
+    }
+}
+
 /// The error says what is wrong with the array, for the caller to name it.
 pub(crate) fn buffer_of(array: &Bound<'_, PyAny>) -> PyResult<Buffer> {
-    let (description, owner) = match route_for(array)? {
-        Route::View => {
-            let view = array.cast::<View>()?.get();
-            (view.description.clone(), view.owner.clone_ref(array.py()))
-        }
-        Route::Exchange(exchange) => (exchange.describe(array)?, array.clone().unbind()),
-        Route::Protocol { pinned } => protocol::describe(array, pinned)?,
-        Route::Capsule { on_own_stream } => dlpack::import(array, on_own_stream)?,
-    };
-    // SAFETY: each route returns the object that keeps its memory alive. Dropping that needs no
-    // GIL: PyO3 defers it until a thread has one.
-    unsafe { description.into_buffer(Box::new(owner)) }
+    match known_route(array).map_or_else(|| find_route(array), Ok)? {
+        Route::View => array.cast::<View>()?.get().buffer(array.py()),
+        Route::NumPy => buffer_of_known_type(array).map_or_else(|| protocol::buffer(array), Ok),
+        Route::Exchange(exchange) => exchange.buffer(array),
+        Route::Protocol => protocol::buffer(array),
+        Route::Capsule { on_own_stream } => dlpack::import(array, on_own_stream),
+    }
 }

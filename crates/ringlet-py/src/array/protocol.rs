@@ -3,65 +3,53 @@
 
 use std::ffi::CStr;
 use std::mem::MaybeUninit;
-use std::slice;
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyMemoryView;
-use ringlet_call::{DType, Device, Lazy};
+use ringlet_call::{Buffer, DType, Device, Geometry, Lazy};
 
-use super::{Description, opaque};
+use super::{Description, dimensions, opaque};
 
 pub(super) fn is_offered_by(array: &Bound<'_, PyAny>) -> bool {
     // SAFETY: the object is alive and the GIL is held.
     unsafe { ffi::PyObject_CheckBuffer(array.as_ptr()) != 0 }
 }
 
-/// The owner is a memoryview, which holds the export, unless the array is `pinned`. A `Py_buffer`
-/// of our own would have to be released under the GIL, which an engine's thread never takes.
-pub(super) fn describe(
-    array: &Bound<'_, PyAny>,
-    pinned: bool,
-) -> PyResult<(Description, Py<PyAny>)> {
-    let owner = if pinned { array.clone() } else { PyMemoryView::from(array)?.into_any() };
+/// The owner is a memoryview, which holds the export. A `Py_buffer` of our own would have to be
+/// released under the GIL, which an engine's thread never takes.
+pub(super) fn buffer(array: &Bound<'_, PyAny>) -> PyResult<Buffer> {
+    let owner = PyMemoryView::from(array)?.into_any();
     let mut view = MaybeUninit::uninit();
     // SAFETY: the object is alive and the GIL is held. On success the view is filled in, with a
     // format, shape and strides as asked, and is read before it is released.
-    let description = unsafe {
+    unsafe {
         if ffi::PyObject_GetBuffer(owner.as_ptr(), view.as_mut_ptr(), ffi::PyBUF_RECORDS_RO) != 0 {
             return Err(PyErr::fetch(array.py()));
         }
-        let description = read(view.assume_init_ref());
+        let buffer = describe(view.assume_init_ref()).and_then(|found| found.into_buffer(&owner));
         ffi::PyBuffer_Release(view.as_mut_ptr());
-        description
-    };
-    Ok((description?, owner.unbind()))
+        buffer
+    }
 }
 
 /// # Safety
 /// `view` is a live export.
-unsafe fn read(view: &ffi::Py_buffer) -> PyResult<Description> {
-    let dimensions = |values: *mut isize| match usize::try_from(view.ndim) {
-        // SAFETY: in a live export each of these arrays is null or has `ndim` values.
-        Ok(ndim) if ndim > 0 && !values.is_null() => unsafe { slice::from_raw_parts(values, ndim) },
-        _ => &[],
+unsafe fn describe(view: &ffi::Py_buffer) -> PyResult<Description<'_>> {
+    // SAFETY: in a live export the format is null or a C string, and the shape and the strides are
+    // each null or `ndim` values.
+    let (format, shape, strides) = unsafe {
+        let format = if view.format.is_null() { c"B" } else { CStr::from_ptr(view.format) };
+        (format, dimensions(view.shape.cast(), view.ndim), dimensions(view.strides, view.ndim))
     };
-    // SAFETY: in a live export the format is null or a C string.
-    let format = if view.format.is_null() { c"B" } else { unsafe { CStr::from_ptr(view.format) } };
-    let mut description = Description {
-        address: view.buf.expose_provenance(),
-        shape: dimensions(view.shape).iter().map(|&extent| extent as usize).collect(),
-        strides: dimensions(view.strides).into(),
+    let address = view.buf.expose_provenance();
+    Ok(Description {
+        geometry: Geometry { address, shape, strides, unit: 1, lazy: Lazy::default() },
         dtype: dtype_of(format.to_bytes(), view.itemsize as usize)?,
         device: Device::Cpu,
         writable: view.readonly == 0,
-        lazy: Lazy::default(),
-    };
-    if view.strides.is_null() {
-        description.fill_in_contiguous_strides();
-    }
-    Ok(description)
+    })
 }
 
 fn dtype_of(format: &[u8], size: usize) -> PyResult<DType> {

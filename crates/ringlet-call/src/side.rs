@@ -1,0 +1,103 @@
+//! All that a call reads, or all that it writes, as one sequence of bytes.
+
+use ringlet_work::Rank;
+use smallvec::SmallVec;
+
+use crate::span::Piece;
+use crate::{Span, Spans};
+
+#[derive(Clone, Default)]
+pub(crate) struct Side {
+    pub(crate) pieces: SmallVec<[Piece; 1]>,
+    pub(crate) len: usize,
+    cut: Cut,
+}
+
+/// How a side is shared between the ranks.
+#[derive(Clone, Default)]
+enum Cut {
+    #[default]
+    Whole,
+    Even {
+        parts: usize,
+        each: usize,
+    },
+    /// Where each rank's part ends. The parts are not all alike.
+    Uneven(Vec<usize>),
+}
+
+impl Side {
+    #[inline]
+    pub(crate) fn push(&mut self, piece: Piece) {
+        if piece.len > 0 {
+            let at = self.len;
+            self.len += piece.len;
+            self.pieces.push(Piece { at, ..piece });
+        }
+    }
+
+    pub(crate) fn cut_evenly(&mut self, parts: usize) {
+        self.cut = Cut::Even { parts, each: self.len / parts };
+    }
+
+    pub(crate) fn cut(&mut self, lens: impl ExactSizeIterator<Item = usize> + Clone) {
+        let each = lens.clone().next().unwrap_or(0);
+        self.cut = if lens.clone().all(|len| len == each) {
+            Cut::Even { parts: lens.len(), each }
+        } else {
+            let end = |end: &mut usize, len| {
+                *end += len;
+                Some(*end)
+            };
+            Cut::Uneven(lens.scan(0, end).collect())
+        };
+    }
+
+    /// 0 unless the side has a part for each rank.
+    pub(crate) fn part_count(&self) -> usize {
+        match &self.cut {
+            Cut::Whole => 0,
+            Cut::Even { parts, .. } => *parts,
+            Cut::Uneven(ends) => ends.len(),
+        }
+    }
+
+    /// Where each part ends, if they differ in length; else nothing.
+    pub(crate) fn uneven_ends(&self) -> &[usize] {
+        if let Cut::Uneven(ends) = &self.cut { ends } else { &[] }
+    }
+
+    #[inline]
+    pub(crate) fn whole(&self) -> Span<'_> {
+        Span::over(&self.pieces, 0..self.len)
+    }
+
+    /// The rank's part, or the whole of a side that is not cut.
+    #[inline]
+    pub(crate) fn part(&self, rank: Rank) -> Span<'_> {
+        let bytes = match &self.cut {
+            Cut::Whole => 0..self.len,
+            Cut::Even { each, .. } => rank * each..(rank + 1) * each,
+            Cut::Uneven(ends) => rank.checked_sub(1).map_or(0, |before| ends[before])..ends[rank],
+        };
+        Span::over(&self.pieces, bytes)
+    }
+
+    pub(crate) fn parts(&self) -> Spans<'_> {
+        (0..self.part_count()).map(|rank| self.part(rank)).collect()
+    }
+
+    /// Each rank's part becomes that rank's parts of all `sides`, one after the other.
+    pub(crate) fn join<'a>(sides: impl Iterator<Item = &'a Self> + Clone) -> Self {
+        let mut joined = Self::default();
+        let parts = sides.clone().next().map_or(0, Self::part_count);
+        let parts_for = |rank| sides.clone().map(move |side| side.part(rank));
+        for piece in (0..parts.max(1)).flat_map(parts_for).flat_map(Span::to_pieces) {
+            joined.push(piece);
+        }
+        if parts > 0 {
+            joined.cut((0..parts).map(|rank| parts_for(rank).map(|part| part.len()).sum()));
+        }
+        joined
+    }
+}
