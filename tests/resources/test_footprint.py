@@ -104,6 +104,8 @@ def test_a_thousand_groups_leak_nothing(placement):
         # A long wait may have opened a second link between the two nodes.
         eventually(lambda: all(n <= before[k] + (k == "fd") for k, n in holdings().items()))
         assert store.num_keys() == keys
+        # A FileStore adds a key when its rank lets go of it.
+        dist.barrier()
 
     World(placement).run(2, main)
 

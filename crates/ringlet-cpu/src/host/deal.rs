@@ -14,13 +14,13 @@ use super::rounds::{PerRank, Rounds, Stop};
 fn deal(rounds: &mut Rounds<'_>, parts: &[Span<'_>], offset: usize) {
     let (peers, width) = (rounds.peers(), rounds.plan().cell);
     let (_, mut outbox) = rounds.open();
-    let mut more = false;
-    for (peer, part) in peers.filter_map(|peer| Some((peer, parts.get(peer)?))) {
+    let for_peers = peers.filter_map(|peer| Some((peer, parts.get(peer)?)));
+    let longest = for_peers.clone().map(|(_, part)| part.len()).max().unwrap_or(0);
+    for (peer, part) in for_peers {
         let piece = part.window(offset, width);
-        piece.read(&mut outbox.cell(peer)[..piece.len()]);
-        more |= part.len() > offset + width;
+        piece.read(&mut outbox.room_for(peer, longest)[..piece.len()]);
     }
-    rounds.publish(more);
+    rounds.publish(longest > offset + width);
 }
 
 /// scatter is an all_to_all in which only the root sends.

@@ -18,8 +18,8 @@ use super::plan::{Plan, Round};
 use crate::region::Region;
 use crate::spin::Spin;
 
-/// A posting of up to this many bytes follows the header in its cache line, so that a tiny call
-/// moves one line for each peer.
+/// Up to this many bytes, of a posting or of all peers' pieces, follow the header in its cache
+/// line, so that a tiny call moves one line for each peer.
 const INLINE: usize = 32;
 /// Flags in a header's length: its rank has more to send in this call; it used its board; it used
 /// its cells.
@@ -57,6 +57,8 @@ struct Turn {
 struct Memory {
     region: Arc<Region>,
     plan: Plan,
+    /// The bytes in a corner.
+    corner: usize,
 }
 
 impl Memory {
@@ -67,11 +69,15 @@ impl Memory {
         unsafe { &*self.region.base().add(self.plan.header(slot, rank)).cast() }
     }
 
+    fn inline(&self, turn: Turn, writer: Rank) -> usize {
+        self.plan.header(turn.headers.slot(), writer) + size_of::<Header>()
+    }
+
     /// Where a posting of `len` bytes lies.
     fn posting(&self, turn: Turn, writer: Rank, len: usize) -> Range<usize> {
         assert!(writer < self.plan.ranks && len <= self.plan.board);
         let start = match len {
-            ..=INLINE => self.plan.header(turn.headers.slot(), writer) + size_of::<Header>(),
+            ..=INLINE => self.inline(turn, writer),
             _ => self.plan.board(turn.boards, writer).start,
         };
         start..start + len
@@ -80,6 +86,14 @@ impl Memory {
     fn cell(&self, turn: Turn, writer: Rank, reader: Rank) -> Range<usize> {
         assert!(writer != reader && writer.max(reader) < self.plan.ranks);
         self.plan.cell(turn.cells, writer, reader)
+    }
+
+    /// The reader's share of the room behind the writer's header, which stands in for its cell.
+    fn corner(&self, turn: Turn, writer: Rank, reader: Rank) -> Range<usize> {
+        assert!(writer != reader && writer.max(reader) < self.plan.ranks);
+        let start =
+            self.inline(turn, writer) + (reader - usize::from(reader > writer)) * self.corner;
+        start..start + self.corner
     }
 
     fn word(&self, word: Word) -> &AtomicU32 {
@@ -156,7 +170,8 @@ impl Outboxes {
         let lockstep = Lockstep::new(rank, plan.ranks, spin);
         let last = Turn::default();
         let next = Turn { headers: last.headers.next(), ..last };
-        Ok(Self { memory: Memory { region, plan }, lockstep, in_step: true, last, next, filled: 0 })
+        let memory = Memory { region, plan, corner: INLINE / (plan.ranks - 1) };
+        Ok(Self { memory, lockstep, in_step: true, last, next, filled: 0 })
     }
 
     pub(super) fn lockstep(&self) -> &Lockstep {
@@ -221,6 +236,15 @@ impl Outbox<'_> {
         self.own(self.memory.cell(self.turn, self.me, peer))
     }
 
+    /// In place of [`Outbox::cell`], in a round with no posting, and with no piece for any peer
+    /// that is longer than `longest`.
+    pub(super) fn room_for(&mut self, peer: Rank, longest: usize) -> &mut [u8] {
+        if longest > self.memory.corner {
+            return self.cell(peer);
+        }
+        self.own(self.memory.corner(self.turn, self.me, peer))
+    }
+
     fn own(&mut self, place: Range<usize>) -> &mut [u8] {
         // SAFETY: the plan keeps `place` within the region, which outlives the borrow, and gives
         // it to this rank alone for the next round. This slot was last used before the last round,
@@ -255,9 +279,13 @@ impl<'a> Inboxes<'a> {
         ))
     }
 
-    /// The cell that `peer` filled for this rank.
+    /// The cell, or the corner, that `peer` filled for this rank.
     pub(super) fn cell(&self, peer: Rank) -> &'a [u8] {
-        self.published(self.memory.cell(self.turn, peer, self.me))
+        let flags = self.memory.header(self.turn.headers.slot(), peer).len.load(Relaxed);
+        self.published(match flags & CELLS {
+            0 => self.memory.corner(self.turn, peer, self.me),
+            _ => self.memory.cell(self.turn, peer, self.me),
+        })
     }
 
     fn published(&self, place: Range<usize>) -> &'a [u8] {
