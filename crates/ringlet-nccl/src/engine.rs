@@ -6,17 +6,19 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use ringlet_call::{Call, Device, Kind};
-use ringlet_work::{Deadline, Error, Interrupt, Rank, Result, Site, Work};
+use ringlet_work::{Deadline, Error, Interrupt, Rank, Result, Work};
 use smallvec::SmallVec;
 
+use crate::batch::Batch;
 use crate::ffi::{Gpu, Stream};
 use crate::flight::{Flight, Hold};
-use crate::lane::{Batch, Lane};
+use crate::lane::Lane;
 use crate::patience::poll;
 use crate::peers::Peers;
 use crate::plan::admit;
 use crate::watchdog::Watchdog;
 
+/// What closing allows the calls whose results nobody counts on.
 const FLUSH_TIME: Duration = Duration::from_secs(5);
 
 /// How a call is to be enqueued.
@@ -130,22 +132,7 @@ impl Engine {
             }
             arithmetic.push(admit(call, self.dog.gpu.generation)?);
         }
-        check_messages_to_self(&calls)?;
-        let (mut shadows, mut stage_inputs) = (SmallVec::new(), false);
-        let mut compare = |call: &Call| {
-            stage_inputs |= call.input_overlaps_output();
-            shadows.push(call.shadow());
-        };
-        let essence =
-            |call: &Call| (call.kind(), call.reducer().map(|reducer| reducer.op()), call.peer());
-        for alike in calls.chunk_by(|a, b| !a.kind().is_message() && essence(a) == essence(b)) {
-            match alike {
-                [call] => compare(call),
-                // As one, because NCCL runs calls that are grouped otherwise than those that are not.
-                _ => Call::coalesce(alike)?.iter().for_each(|call| compare(call)),
-            }
-        }
-        Ok(Batch { calls, arithmetic, shadows, stage_inputs })
+        Batch::new(calls, arithmetic)
     }
 
     /// The lane, made by one init call if this is its first use. No NCCL group is ever open here.
@@ -160,7 +147,7 @@ impl Engine {
             return Ok(lane.clone());
         }
         let dog = &self.dog;
-        let site = Site { group: dog.peers.name().to_owned(), call: call.to_owned(), seq: None };
+        let site = dog.peers.site(call);
         let lane = Lane::open(dog, partner, &site, interrupt)
             .map_err(|error| dog.give_up(error, site, partner))?;
         Ok(slot.insert(dog.adopt(lane)?).clone())
@@ -193,21 +180,6 @@ impl Drop for Engine {
     fn drop(&mut self) {
         self.dog.orphaned.store(true, Ordering::Release);
     }
-}
-
-/// NCCL copies from a rank to itself only if the send and the receive are in one group.
-fn check_messages_to_self(calls: &[Arc<Call>]) -> Result<()> {
-    let sizes = |kind| {
-        let to_self =
-            move |call: &&Arc<Call>| call.kind() == kind && call.peer() == Some(call.seat().rank);
-        calls.iter().filter(to_self).map(|call| (call.bytes(), call.dtype()))
-    };
-    if sizes(Kind::Send).eq(sizes(Kind::Recv)) {
-        return Ok(());
-    }
-    let message = "NCCL cannot pass a message from a rank to itself, unless the send and a receive \
-                   of the same size and type are in one batch_isend_irecv";
-    Err(Error::Value(message.to_owned()))
 }
 
 /// An enqueued call. Dropping it is safe: the engine holds the buffers for as long as it must.
@@ -283,7 +255,7 @@ impl Pending {
             Some(outcome) => outcome,
             None => {
                 let why = "the GPU has not finished the call yet; it goes on, and can be waited for again";
-                Err(dog.timed_out(site(), &dog.others(self.partner), deadline, why))
+                Err(dog.peers.timed_out(site(), &dog.peers.others(self.partner), deadline, why))
             }
         }
     }

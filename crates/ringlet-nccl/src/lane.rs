@@ -10,37 +10,24 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use ringlet_call::{Call, Kind, Seat};
-use ringlet_work::{Deadline, Error, Interrupt, Rank, Result, Site, Work};
-use smallvec::SmallVec;
+use ringlet_call::Kind;
+use ringlet_work::{Deadline, Interrupt, Rank, Result, Site, Work};
 
-use crate::arithmetic::Arithmetic;
+use crate::airspace::{Airspace, Tracked};
+use crate::batch::Batch;
 use crate::engine::Launch;
-use crate::ffi::{Comm, Gpu, OwnedStream, Scratch, Step, Stream, UniqueId, Verb};
-use crate::flight::{Flight, Hold};
+use crate::ffi::{Comm, Gpu, OwnedStream, Step, Stream, Verb};
+use crate::flight::Flight;
+use crate::loans::Loans;
+use crate::meeting;
 use crate::patience::{errand, poll};
-use crate::peers::{Note, Topic, placed_at};
-use crate::plan::{Memory, Move, Plan, Planner};
-use crate::watchdog::{Airspace, Tracked, Watchdog};
+use crate::plan::{Move, Plan, Planner};
+use crate::watchdog::Watchdog;
 
 /// How many calls the host may be ahead of the GPU. After an abort each kernel that is queued
 /// still spins for milliseconds, so this bounds how long a stream takes to come free. It also
 /// keeps these calls from filling the driver's queue of about 1,000, and so waiting inside NCCL.
 const MOST_ALOFT: usize = 256;
-
-const NO_PARTNER: &str = "it has not made its side of this first message between the two. On CUDA \
-                          a lone send matches only a lone receive, and a batched one a batched one";
-const STUCK_IN_INIT: &str = "every rank came, but NCCL could not connect them; NCCL_DEBUG=INFO \
-                             shows how far it got";
-
-/// Calls that passed their checks, to be enqueued as one operation.
-pub(crate) struct Batch {
-    pub(crate) calls: Hold,
-    pub(crate) arithmetic: SmallVec<[Arithmetic; 1]>,
-    /// What the ranks compare.
-    pub(crate) shadows: SmallVec<[Call; 1]>,
-    pub(crate) stage_inputs: bool,
-}
 
 pub(crate) struct Lane {
     pub(crate) comm: Comm,
@@ -50,12 +37,12 @@ pub(crate) struct Lane {
     pub(crate) in_a_graph: AtomicBool,
     pub(crate) airspace: Airspace,
     /// Held for the whole of a launch.
-    pub(crate) turn: Mutex<Turn>,
+    turn: Mutex<Turn>,
     side: Arc<OwnedStream>,
 }
 
 #[derive(Default)]
-pub(crate) struct Turn {
+struct Turn {
     collectives: u64,
     /// The sorts of step that NCCL has connected for.
     warm: HashSet<(Verb, usize)>,
@@ -66,73 +53,21 @@ pub(crate) struct Turn {
 }
 
 impl Lane {
-    /// Makes the communicator, of the whole group or of this rank and `partner`. The ranks meet
-    /// on the CPU side first, where one that is missing can be named.
+    /// The lane of the whole group, or of this rank and `partner`. It waits for the peers.
     pub(crate) fn open(
         dog: &Watchdog,
         partner: Option<Rank>,
         site: &Site,
         interrupt: Interrupt<'_>,
     ) -> Result<Self> {
-        let (gpu, Seat { rank, size }) = (dog.gpu, dog.peers.seat());
-        let seat = partner.map_or(Seat { rank, size }, |partner| Seat {
-            rank: usize::from(rank > partner),
-            size: 2,
-        });
-        let others = dog.others(partner);
-        let id = Self::agree_on_id(dog, partner, seat.rank == 0, site, interrupt)?;
-        let deadline = Deadline::after(dog.peers.timeout());
-        let go_on = || {
-            dog.go_on(interrupt)?;
-            match dog.peers.lost_among(&others) {
-                Some(lost) => Err(placed_at(site.clone(), lost)),
-                None if deadline.expired() => {
-                    Err(dog.timed_out(site.clone(), &others, deadline, STUCK_IN_INIT))
-                }
-                None => Ok(()),
-            }
-        };
         Ok(Self {
-            comm: errand(move || Comm::join(gpu, id, seat), go_on)?,
+            comm: meeting::join(dog, partner, site, interrupt)?,
             partner,
             in_a_graph: AtomicBool::new(false),
             airspace: Airspace::default(),
             turn: Mutex::default(),
-            side: Arc::new(gpu.new_stream()?),
+            side: Arc::new(dog.gpu.new_stream()?),
         })
-    }
-
-    fn agree_on_id(
-        dog: &Watchdog,
-        partner: Option<Rank>,
-        leads: bool,
-        site: &Site,
-        interrupt: Interrupt<'_>,
-    ) -> Result<UniqueId> {
-        let peers = &*dog.peers;
-        let ours = Note::new(if leads { UniqueId::new(dog.gpu.libraries)?.0 } else { [0; _] });
-        let theirs = Note::new(ours.bytes());
-        let (answers, deadline) = match partner {
-            None => (
-                vec![theirs.pass(peers, Kind::Broadcast, 0, Topic::Id)?],
-                Deadline::after(Duration::MAX),
-            ),
-            Some(partner) => {
-                let sent = ours.pass(peers, Kind::Send, partner, Topic::Id)?;
-                let received = theirs.pass(peers, Kind::Recv, partner, Topic::Id)?;
-                (vec![sent, received], Deadline::after(peers.timeout()))
-            }
-        };
-        for answer in answers {
-            // The group's fault may be seen just before the answer that caused it.
-            let ended = || answer().or_else(|| dog.fault().map(Err));
-            let placed = || Some(ended()?.map_err(|error| placed_at(site.clone(), error)));
-            // The broadcast times out by itself, and knows whom to name.
-            let late =
-                || Err(dog.timed_out(site.clone(), partner.as_slice(), deadline, NO_PARTNER));
-            poll(deadline, interrupt, placed).unwrap_or_else(late)?;
-        }
-        Ok(UniqueId(if leads { ours } else { theirs }.bytes()))
     }
 
     /// Enqueues `batch`. An error from before the peers could have noticed leaves the group whole.
@@ -158,7 +93,7 @@ impl Lane {
             earlier.order_before(origin)?;
         }
 
-        let mut loans = Loans { gpu, stream, scratch: Vec::new() };
+        let mut loans = Loans::new(gpu, stream);
         let plan = match self.plan(&batch, &mut loans) {
             Ok(plan) => plan,
             Err(error) => return loans.repay().and(Err(error)),
@@ -195,9 +130,15 @@ impl Lane {
         Ok(flight)
     }
 
+    /// Waits for a launch that is under way, after which every flight has its end event or never
+    /// gets one. Call it once the communicator is gone, which ends such a launch.
+    pub(crate) fn await_launch(&self) {
+        drop(self.turn.lock());
+    }
+
     /// It needs no deadline of its own: the oldest flight has one.
     fn await_room(&self, dog: &Watchdog, kind: Kind, interrupt: Interrupt<'_>) -> Result<()> {
-        let has_room = || self.airspace.aloft.load(Ordering::Relaxed) < MOST_ALOFT;
+        let has_room = || self.airspace.aloft() < MOST_ALOFT;
         if has_room() {
             return Ok(());
         }
@@ -205,17 +146,16 @@ impl Lane {
             dog.sweep();
             dog.fault().map(Err).or_else(|| has_room().then_some(Ok(())))
         };
-        poll(Deadline::after(Duration::MAX), interrupt, ready).unwrap_or(Ok(())).map_err(|error| {
-            let group = dog.peers.name().to_owned();
-            dog.give_up(error, Site { group, call: kind.to_string(), seq: None }, self.partner)
-        })
+        poll(Deadline::after(Duration::MAX), interrupt, ready)
+            .unwrap_or(Ok(()))
+            .map_err(|error| dog.give_up(error, dog.peers.site(kind.to_string()), self.partner))
     }
 
-    fn plan(&self, batch: &Batch, memory: &mut Loans) -> Result<Plan> {
+    fn plan(&self, batch: &Batch, loans: &mut Loans) -> Result<Plan> {
         let mut plan = Plan::default();
         for (call, &arithmetic) in batch.calls.iter().zip(&batch.arithmetic) {
             let stage_input = batch.stage_inputs;
-            Planner { plan: &mut plan, memory, call, arithmetic, stage_input }.run()?;
+            Planner { plan: &mut plan, loans, call, arithmetic, stage_input }.run()?;
         }
         if let Some(partner) = self.partner {
             let rank_in_pair = usize::from(partner > batch.calls[0].seat().rank);
@@ -290,36 +230,5 @@ unsafe fn enqueue_copy(gpu: &Gpu, copy: &Move, stream: Stream) -> Result<()> {
             Move::Flat { to, from, len } => gpu.copy(to, from, len, stream),
             Move::Strided(ref copy) => copy.enqueue(gpu, stream),
         }
-    }
-}
-
-/// The scratch memory of one launch.
-struct Loans {
-    gpu: &'static Gpu,
-    stream: Stream,
-    scratch: Vec<Scratch>,
-}
-
-impl Loans {
-    fn repay(self) -> Result<()> {
-        self.scratch.into_iter().try_for_each(|scratch| scratch.free_after(self.stream))
-    }
-}
-
-impl Memory for Loans {
-    fn scratch(&mut self, len: usize) -> Result<usize> {
-        let scratch = self.gpu.scratch(len, self.stream).map_err(|why| {
-            Error::System(format!(
-                "could not get {len} bytes of GPU memory to lay an array out for NCCL: {why}\n\
-                 Pass one contiguous array in place of a list or a strided view, or free some."
-            ))
-        })?;
-        let address = scratch.address;
-        self.scratch.push(scratch);
-        Ok(address)
-    }
-
-    fn spare_byte(&self) -> usize {
-        self.gpu.spare_byte
     }
 }

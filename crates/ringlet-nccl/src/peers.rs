@@ -1,14 +1,9 @@
-//! What the engine needs from the CPU side, and the little that it says there.
-#![allow(unsafe_code)]
+//! What the engine needs from the CPU side.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
 
-use ringlet_call::{
-    Buffer, Call, DType, Device, Form, Geometry, Kind, Lazy, Operand, Request, Seat,
-};
-use ringlet_work::{Error, Rank, Result, Site};
+use ringlet_call::{Call, Seat};
+use ringlet_work::{Deadline, Error, Rank, Result, Site};
 
 /// How a call on the CPU side ended, once it has. Asking never waits.
 pub type Answer = Box<dyn Fn() -> Option<Result<()>> + Send + Sync>;
@@ -34,107 +29,42 @@ pub trait Peers: Send + Sync {
     fn fail(&self, error: Error);
 }
 
-/// Notes between two ranks keep their order within a topic.
-#[derive(Clone, Copy)]
-pub(crate) enum Topic {
-    /// The id of a communicator.
-    Id,
-    /// What one end says of a message: on the pair's own communicator or the group's.
-    Message { lone: bool, from_sender: bool },
-}
-
-impl Topic {
-    fn tag(self) -> i64 {
-        match self {
-            Self::Id => 0,
-            Self::Message { lone, from_sender } => 1 + 2 * i64::from(lone) + i64::from(from_sender),
-        }
-    }
-}
-
-/// A few bytes to pass between ranks.
-pub(crate) struct Note<const N: usize>(Arc<[AtomicU8; N]>);
-
-impl<const N: usize> Note<N> {
-    pub(crate) fn new(bytes: [u8; N]) -> Self {
-        Self(Arc::new(bytes.map(AtomicU8::new)))
+impl dyn Peers + '_ {
+    /// The other ranks of the lane with this `partner`.
+    pub(crate) fn others(&self, partner: Option<Rank>) -> Vec<Rank> {
+        let seat = self.seat();
+        let everyone = || (0..seat.size).filter(|&rank| rank != seat.rank).collect();
+        partner.map_or_else(everyone, |partner| vec![partner])
     }
 
-    /// To be asked only while no call on the note is under way.
-    pub(crate) fn bytes(&self) -> [u8; N] {
-        self.0.each_ref().map(|byte| byte.load(Ordering::Relaxed))
+    /// Where an error is said to have happened, for a call that has no number.
+    pub(crate) fn site(&self, call: impl Into<String>) -> Site {
+        Site { group: self.name().to_owned(), call: call.into(), seq: None }
     }
 
-    /// Starts a send, a receive or a broadcast of the note.
-    pub(crate) fn pass(
+    pub(crate) fn timed_out(
         &self,
-        peers: &dyn Peers,
-        kind: Kind,
-        peer: Rank,
-        topic: Topic,
-    ) -> Result<Answer> {
-        let address = self.0.as_ptr().expose_provenance();
-        let geometry = Geometry { address, shape: &[N], strides: &[1], lazy: Lazy::default() };
-        // SAFETY: the owner keeps the bytes alive, atomics may be written through a shared
-        // pointer, and `bytes` is not asked while the call runs.
-        let buffer = unsafe {
-            Buffer::new(geometry, DType::U8, Device::Cpu, true, Box::new(self.0.clone()))
-        };
-        let request = Request {
-            output: Operand::Whole(buffer),
-            input: Operand::InPlace,
-            peer: Some(peer as i64),
-            tag: topic.tag(),
-            ..Request::default()
-        };
-        let form = Form { kind, output: String::new(), input: String::new(), peer: String::new() };
-        peers.start(request.check(&form, peers.seat())?, peers.timeout())
-    }
-}
-
-/// Starts to compare the call that `shadow` stands for with what the other ranks called.
-pub(crate) fn compare(
-    peers: &dyn Peers,
-    shadow: Call,
-    lone: bool,
-    timeout: Duration,
-) -> Result<Answer> {
-    match shadow.peer().filter(|_| shadow.kind().is_message()) {
-        Some(peer) => compare_message(peers, &shadow, peer, lone),
-        None => peers.start(shadow, timeout),
-    }
-}
-
-/// Each end tells the other its size and type.
-fn compare_message(peers: &dyn Peers, shadow: &Call, peer: Rank, lone: bool) -> Result<Answer> {
-    let count = shadow.bytes().checked_div(shadow.dtype().size()).unwrap_or(0);
-    let claim = format!("{count} elements of {}", shadow.dtype());
-    let mut ours = [b' '; 64];
-    ours.iter_mut().zip(claim.bytes()).for_each(|(slot, byte)| *slot = byte);
-    let (sends, theirs) = (shadow.kind() == Kind::Send, Note::new(ours));
-    let topic = |from_sender| Topic::Message { lone, from_sender };
-    let told = Note::new(ours).pass(peers, Kind::Send, peer, topic(sends))?;
-    let heard = theirs.pass(peers, Kind::Recv, peer, topic(!sends))?;
-
-    let (me, peer) = (peers.global_rank(shadow.seat().rank), peers.global_rank(peer));
-    let site = Site { group: peers.name().to_owned(), call: shadow.kind().to_string(), seq: None };
-    let judge = move || {
-        if theirs.bytes() == ours {
-            return Ok(());
+        site: Site,
+        ranks: &[Rank],
+        after: Deadline,
+        why: &str,
+    ) -> Error {
+        let mut ranks: Vec<_> = ranks.iter().map(|&rank| self.global_rank(rank)).collect();
+        ranks.sort_unstable();
+        ranks.dedup();
+        Error::PeerTimeout {
+            site: site.into(),
+            ranks,
+            waited: after.allowed(),
+            doing: vec![why.to_owned()],
         }
-        let mut ends = [(me, ours), (peer, theirs.bytes())];
-        ends.rotate_left(usize::from(!sends));
-        let line = |((rank, claim), verb): (&(Rank, [u8; 64]), &str)| {
-            format!("rank {rank} {verb} {}", String::from_utf8_lossy(claim).trim_end())
-        };
-        let calls = ends.iter().zip(["sends", "expects"]).map(line).collect();
-        Err(Error::Mismatch {
-            site: site.clone().into(),
-            ranks: vec![me.min(peer), me.max(peer)],
-            calls,
-        })
-    };
-    Ok(Box::new(move || Some(heard()?.and(told()?).and_then(|()| judge()))))
+    }
+
+    /// The error for a group that this rank gives up.
+    pub(crate) fn aborted(&self, why: &str) -> Error {
+        let rank = self.global_rank(self.seat().rank);
+        Error::Aborted { group: self.name().to_owned(), rank, why: why.to_owned() }
+    }
 }
 
 /// `error`, as having happened in the user's call and not in the engine's own traffic.

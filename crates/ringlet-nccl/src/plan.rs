@@ -15,6 +15,7 @@ use smallvec::SmallVec;
 
 use crate::arithmetic::Arithmetic;
 use crate::ffi::{Direction, Step, StridedCopy, Verb};
+use crate::loans::Loans;
 
 /// On one rank, NCCL 2.28 scales with a block for each this many bytes, 32 at most, and can lose
 /// the remainder of dividing the count among them. A multiple has none, and less is one block.
@@ -36,14 +37,6 @@ pub(crate) struct Plan {
     pub(crate) unpacks: Vec<Move>,
 }
 
-/// What a plan needs of the GPU that it is for.
-pub(crate) trait Memory {
-    /// The address of `len` bytes of scratch memory.
-    fn scratch(&mut self, len: usize) -> Result<usize>;
-    /// The address of a byte whose value does not matter.
-    fn spare_byte(&self) -> usize;
-}
-
 /// Refuses what NCCL cannot do, and says how it does the rest.
 pub(crate) fn admit(call: &Call, generation: i32) -> Result<Arithmetic> {
     let refuse = |what| Err(Error::Value(format!("{}: NCCL cannot {what}", call.kind())));
@@ -61,7 +54,7 @@ pub(crate) fn admit(call: &Call, generation: i32) -> Result<Arithmetic> {
 /// Adds one call to a plan.
 pub(crate) struct Planner<'a> {
     pub(crate) plan: &'a mut Plan,
-    pub(crate) memory: &'a mut dyn Memory,
+    pub(crate) loans: &'a mut Loans,
     pub(crate) call: &'a Call,
     pub(crate) arithmetic: Arithmetic,
     /// Whether an output, of this call or of one beside it, may cover the input.
@@ -75,7 +68,7 @@ impl Planner<'_> {
         let (input, output) = (call.input(), call.output());
         match call.kind() {
             Kind::Barrier => {
-                let byte = self.memory.spare_byte();
+                let byte = self.loans.gpu.spare_byte;
                 self.step(Verb::AllReduce, (byte, byte), 1, 0);
             }
             Kind::AllReduce => self.whole(Verb::AllReduce, input.len(), 0)?,
@@ -117,6 +110,7 @@ impl Planner<'_> {
                 }
             }
             Kind::Gather | Kind::Scatter | Kind::AllToAll => self.pairwise()?,
+            // `admit` has refused it already; asking again gives that error in place of a panic.
             Kind::Collect => return admit(call, 0).map(drop),
         }
         Ok(())
@@ -182,7 +176,7 @@ impl Planner<'_> {
     }
 
     fn stage(&mut self, span: Span<'_>, direction: Direction) -> Result<usize> {
-        let packed = self.memory.scratch(span.len())?;
+        let packed = self.loans.take(span.len())?;
         self.shuttle(span, packed, direction)
     }
 

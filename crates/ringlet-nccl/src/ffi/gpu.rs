@@ -33,7 +33,8 @@ pub struct Stream(usize);
 impl Stream {
     /// # Safety
     /// `handle` is 0, a special handle, or a `CUstream` in the primary context of the GPU that it
-    /// is used with, which lives until the work enqueued on it has been enqueued.
+    /// is used with, which lives until the call that it is passed to returns. If that call
+    /// fails, a thread may be left in NCCL with the stream until the communicator is aborted.
     pub unsafe fn from_handle(handle: usize) -> Self {
         Self(if handle == raw::CU_STREAM_LEGACY { 0 } else { handle })
     }

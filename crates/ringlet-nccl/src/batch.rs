@@ -1,0 +1,57 @@
+//! Calls that are enqueued as one operation, and what the ranks compare of them.
+
+use std::sync::Arc;
+
+use ringlet_call::{Call, Kind};
+use ringlet_work::{Error, Result};
+use smallvec::SmallVec;
+
+use crate::arithmetic::Arithmetic;
+use crate::flight::Hold;
+
+/// At least one call, all of which have passed their checks.
+pub(crate) struct Batch {
+    pub(crate) calls: Hold,
+    /// One for each call.
+    pub(crate) arithmetic: SmallVec<[Arithmetic; 1]>,
+    /// What the ranks compare.
+    pub(crate) shadows: SmallVec<[Call; 1]>,
+    /// Whether some output covers an input, so that all inputs are copied first.
+    pub(crate) stage_inputs: bool,
+}
+
+impl Batch {
+    pub(crate) fn new(calls: Hold, arithmetic: SmallVec<[Arithmetic; 1]>) -> Result<Self> {
+        check_messages_to_self(&calls)?;
+        let (mut shadows, mut stage_inputs) = (SmallVec::new(), false);
+        let mut compare = |call: &Call| {
+            stage_inputs |= call.input_overlaps_output();
+            shadows.push(call.shadow());
+        };
+        let essence =
+            |call: &Call| (call.kind(), call.reducer().map(|reducer| reducer.op()), call.peer());
+        for alike in calls.chunk_by(|a, b| !a.kind().is_message() && essence(a) == essence(b)) {
+            match alike {
+                [call] => compare(call),
+                // As one, because NCCL runs calls that are grouped otherwise than those that are not.
+                _ => Call::coalesce(alike)?.iter().for_each(|call| compare(call)),
+            }
+        }
+        Ok(Self { calls, arithmetic, shadows, stage_inputs })
+    }
+}
+
+/// NCCL copies from a rank to itself only if the send and the receive are in one group.
+fn check_messages_to_self(calls: &[Arc<Call>]) -> Result<()> {
+    let sizes = |kind| {
+        let to_self =
+            move |call: &&Arc<Call>| call.kind() == kind && call.peer() == Some(call.seat().rank);
+        calls.iter().filter(to_self).map(|call| (call.bytes(), call.dtype()))
+    };
+    if sizes(Kind::Send).eq(sizes(Kind::Recv)) {
+        return Ok(());
+    }
+    let message = "NCCL cannot pass a message from a rank to itself, unless the send and a receive \
+                   of the same size and type are in one batch_isend_irecv";
+    Err(Error::Value(message.to_owned()))
+}
