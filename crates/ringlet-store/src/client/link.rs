@@ -1,17 +1,18 @@
 //! One connection to a server: sending requests and reading replies, within a deadline.
 
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, ErrorKind, IoSlice, Read};
 use std::net::SocketAddr;
 use std::ops::Range;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use ringlet_work::TICK;
 use ringlet_work::fork::Guarded;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 use socket2::Socket;
 
-use super::patience::{Patience, SLICE, Stop};
+use super::patience::{Patience, Stop};
 use crate::protocol::{Dialect, Frame, MAX_VALUE_BYTES, Request, Status};
 use crate::socket;
 use crate::spin::Spinner;
@@ -65,11 +66,11 @@ impl Link {
         // With nobody listening, the kernel may pick the very port as the source, and connect
         // the socket to itself.
         if socket.local_addr()? == socket.peer_addr()? {
-            socket.set_linger(Some(std::time::Duration::ZERO))?;
+            socket.set_linger(Some(Duration::ZERO))?;
             return Err(io::Error::from(Errno::CONNREFUSED).into());
         }
         socket.set_nonblocking(false)?;
-        socket.set_read_timeout(Some(SLICE))?;
+        socket.set_read_timeout(Some(TICK))?;
         let buffer = vec![0; BUFFER_BYTES].into();
         Ok(Self {
             socket,
@@ -84,11 +85,11 @@ impl Link {
     pub fn send(&mut self, requests: &[Request<&[u8]>], patience: &mut Patience) -> Outcome<()> {
         self.unconfirmed |= requests.iter().any(|request| !request.has_reply());
         let frame = Frame::of(requests);
-        let mut pieces = frame.pieces();
+        let mut pieces: Vec<_> = frame.pieces().into_iter().map(IoSlice::new).collect();
         let mut pieces = pieces.as_mut_slice();
         while !pieces.is_empty() {
-            match socket::send(&self.socket, pieces.iter().copied()) {
-                Ok(sent) => pieces = advance(pieces, sent),
+            match socket::send(&self.socket, pieces.iter().map(|piece| &**piece)) {
+                Ok(sent) => IoSlice::advance_slices(&mut pieces, sent),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
                     ready(&self.socket, PollFlags::OUT, patience.answer_by, patience)?;
                 }
@@ -189,17 +190,6 @@ impl Link {
     }
 }
 
-fn advance<'a, 'b>(mut pieces: &'a mut [&'b [u8]], mut sent: usize) -> &'a mut [&'b [u8]] {
-    while pieces.first().is_some_and(|first| first.len() <= sent) {
-        sent -= pieces[0].len();
-        pieces = &mut pieces[1..];
-    }
-    if let Some(first) = pieces.first_mut() {
-        *first = &first[sent..];
-    }
-    pieces
-}
-
 fn receive(
     mut socket: &Socket,
     target: &mut [u8],
@@ -207,8 +197,8 @@ fn receive(
     patience: &mut Patience,
 ) -> Outcome<usize> {
     loop {
-        // A read blocks for one slice, and saves a system call. Near the deadline that is too long.
-        match patience.slice(until.checked_sub(2 * SLICE).unwrap_or(until)) {
+        // A read that blocks for a tick spares a poll. Near the deadline that is too long.
+        match patience.slice(until.checked_sub(2 * TICK).unwrap_or(until)) {
             Ok(_) => {}
             Err(Stop::Expired) => ready(socket, PollFlags::IN, until, patience)?,
             Err(stop) => return Err(stop.into()),

@@ -2,11 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-/// How often a waiting call asks whether it has been interrupted.
-pub(super) const SLICE: Duration = Duration::from_millis(50);
+use ringlet_work::TICK;
+
 /// The least that the server is given for an answer that needs no other client. Without it a
 /// timeout of zero could not even find a key that is there.
-pub(super) const GRACE: Duration = Duration::from_millis(500);
+const GRACE: Duration = Duration::from_millis(500);
 /// Longer timeouts would overflow the clock.
 const LONGEST: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
@@ -28,7 +28,7 @@ pub struct Patience<'a> {
 }
 
 impl<'a> Patience<'a> {
-    /// A waiting call asks `interrupted` every 50 ms, and gives up if it returns true.
+    /// A waiting call asks `interrupted` once a [`TICK`], and gives up if it returns true.
     pub fn new(timeout: Duration, interrupted: &'a mut dyn FnMut() -> bool) -> Self {
         let (start, timeout) = (Instant::now(), timeout.min(LONGEST));
         Self { timeout, start, answer_by: start + timeout.max(GRACE), asked: start, interrupted }
@@ -47,7 +47,7 @@ impl<'a> Patience<'a> {
     /// How long to block before asking again.
     pub(super) fn slice(&mut self, until: Instant) -> Result<Duration, Stop> {
         let now = Instant::now();
-        if now >= self.asked + SLICE {
+        if now >= self.asked + TICK {
             self.asked = now;
             if (self.interrupted)() {
                 return Err(Stop::Interrupted);
@@ -56,7 +56,7 @@ impl<'a> Patience<'a> {
         if now >= until {
             return Err(Stop::Expired);
         }
-        Ok(until.min(self.asked + SLICE) - now)
+        Ok(until.min(self.asked + TICK) - now)
     }
 
     /// Sleeps for `pause`, or until the deadline.

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
-use crate::protocol::{Key, MAX_VALUE_BYTES, shown};
+use crate::protocol::{Key, MAX_VALUE_BYTES, counter, shown};
 
 /// Shared with the replies that are still being sent.
 pub(super) type Value = Arc<Vec<u8>>;
@@ -103,7 +103,7 @@ impl Table {
     }
 
     pub fn add(&mut self, key: &[u8], delta: i64) -> Result<i64, Refusal> {
-        let current = self.get(key).map_or(Some(0), |value| crate::protocol::counter(value));
+        let current = self.get(key).map_or(Some(0), |value| counter(value));
         let current = current.ok_or_else(|| Refusal::NotANumber(key.into()))?;
         let sum = current.checked_add(delta).ok_or_else(|| Refusal::Overflow(key.into()))?;
         self.set(key, sum.to_string().into_bytes())?;

@@ -21,7 +21,7 @@ const PORT_PICKS: usize = 16;
 pub struct Listeners {
     pub(super) sockets: Vec<Guarded<Socket>>,
     pub(super) address: String,
-    port: u16,
+    pub(super) port: u16,
     widened: bool,
 }
 
@@ -54,11 +54,6 @@ impl Listeners {
             Self::new(host, vec![socket], false)
         };
         adopt().map_err(|source| Error::Listen { address: "the given descriptor".into(), source })
-    }
-
-    /// The port that they listen on.
-    pub fn port(&self) -> u16 {
-        self.port
     }
 
     /// Whether they listen on all interfaces, because the host's name resolves only to loopback.

@@ -79,7 +79,7 @@ impl Server {
         let mut seed = [0; 32];
         getrandom::fill(&mut seed).map_err(|error| io::Error::other(error.to_string()))?;
         let machine = Machine::new(options.max_bytes, options.token, &seed);
-        let port = listeners.port();
+        let port = listeners.port;
         let (event_loop, stop) = EventLoop::new(listeners, machine)?;
         let thread =
             thread::Builder::new().name("ringlet-store".into()).spawn(|| event_loop.run())?;
