@@ -103,7 +103,9 @@ impl Airspace {
 
     /// Takes every flight out, oldest first.
     pub(crate) fn clear(&self) -> VecDeque<Tracked> {
-        let mut flights = std::mem::take(&mut *self.followed.lock());
+        // Held throughout, or a sweep could move a flight into the list that is emptied first.
+        let mut followed = self.followed.lock();
+        let mut flights = std::mem::take(&mut *followed);
         flights.extend(std::mem::take(&mut *self.new.lock()));
         flights
     }
@@ -207,4 +209,26 @@ fn check_health(
         return Err(Trouble::Fault(placed_at(site.clone(), lost)));
     }
     lane.comm.check_health().map_err(|error| Trouble::Symptom(error, site.clone().into()))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::thread;
+
+    use super::*;
+
+    #[test]
+    fn no_sweep_gets_in_while_the_flights_are_taken_out() {
+        let airspace = Airspace::default();
+        thread::scope(|scope| {
+            let _launch = airspace.new.lock();
+            scope.spawn(|| airspace.clear().len());
+            let (deadline, mut seen_locked) = (Deadline::after(Duration::from_secs(10)), 0);
+            while seen_locked < 3 {
+                assert!(!deadline.expired());
+                seen_locked += usize::from(airspace.followed.is_locked());
+                thread::sleep(BUSY_TICK);
+            }
+        });
+    }
 }
