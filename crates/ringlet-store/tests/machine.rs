@@ -136,6 +136,23 @@ fn a_value_goes_to_the_next_taker_if_the_woken_client_leaves() {
 }
 
 #[test]
+fn a_wait_for_several_keys_takes_no_turn_at_a_queue() {
+    let mut bench = Bench::new(1 << 20);
+    let [watcher, first, second, writer] = [(); 4].map(|()| bench.torch());
+    bench.send(watcher, &[Wait(vec![b("q"), b("r")])]);
+    bench.send(first, &[Wait(vec![b("q")])]);
+    bench.send(second, &[Wait(vec![b("r")])]);
+    bench.send(writer, &[Push(b("q"), b("1"))]);
+    assert_eq!((bench.read(watcher), bench.read(first)), (vec![], vec![DONE]));
+    bench.send(first, &[Pop(b("q"))]);
+    bench.send(first, &[Wait(vec![b("r")])]);
+    bench.send(writer, &[Push(b("r"), b("2"))]);
+    assert_eq!((bench.read(watcher), bench.read(second)), (vec![DONE], vec![DONE]));
+    bench.0.close(watcher);
+    assert_eq!(bench.read(first), [], "the value is the second's");
+}
+
+#[test]
 fn a_wait_confirms_the_writes_before_it() {
     let mut bench = Bench::new(1 << 20);
     let client = bench.ringlet();

@@ -37,11 +37,9 @@ impl Machine {
                 self.wait(client, Interest::Count(size), missing, Owed::Nothing);
             }
             Request::Wait(mut keys) => {
+                let may_pop = self.sessions[client].dialect == Dialect::Torch && keys.len() == 1;
+                let interest = if may_pop { Interest::ExistsOrTurn } else { Interest::Exists };
                 keys.retain(|key| !self.table.exists(key));
-                let interest = match self.sessions[client].dialect {
-                    Dialect::Torch => Interest::ExistsOrTurn,
-                    Dialect::Ringlet => Interest::Exists,
-                };
                 self.wait(client, interest, keys, Owed::Nothing);
             }
             Request::Fetch(keys) => self.settle(client, Owed::Values(keys)),
@@ -109,12 +107,13 @@ impl Machine {
         Ok(sum)
     }
 
-    /// Wakes the next in line for a queue's value.
-    pub(super) fn offer(&mut self, key: &[u8]) {
-        let released = self.waits.pushed(key);
-        for &(client, _) in &released {
+    /// Wakes those who wait for a queue to exist, and the next in line for its value.
+    fn offer(&mut self, key: &[u8]) {
+        let mut released = self.waits.pushed(key);
+        if let Some((client, owed)) = self.waits.next_in_line(key) {
             let session = &mut self.sessions[client];
             session.turn_at = (session.dialect == Dialect::Torch).then(|| key.into());
+            released.push((client, owed));
         }
         self.wake(released);
     }

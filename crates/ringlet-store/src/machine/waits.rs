@@ -14,8 +14,8 @@ use crate::protocol::Key;
 pub(super) enum Interest {
     /// Any write or push.
     Exists,
-    /// Any write, or a push if it is first in line. This is torch's WAIT: its client pops next,
-    /// and fails if a rival was woken too.
+    /// Any write, or a push if it is first in line. This is torch's WAIT for one key: its client
+    /// may pop next, and fails if a rival was woken too.
     ExistsOrTurn,
     /// A push, if it is first in line.
     Turn,
@@ -87,16 +87,18 @@ impl Waits {
     }
 
     pub fn pushed(&mut self, key: &[u8]) -> Released {
-        let mut released = self.release(key, places(Interest::Exists, Interest::Exists));
+        self.release(key, places(Interest::Exists, Interest::Exists))
+    }
+
+    /// Releases whoever has waited longest for a value of this queue.
+    pub fn next_in_line(&mut self, key: &[u8]) -> Option<(ClientId, Owed)> {
         let first_of = |interest| {
             let (&place, _) = self.lines.get(key)?.range(places(interest, interest)).next()?;
             Some(place)
         };
         let heads = [Interest::ExistsOrTurn, Interest::Turn].into_iter().filter_map(first_of);
-        if let Some(first) = heads.min_by_key(|&(_, ticket)| ticket) {
-            released.extend(self.release(key, first..=first));
-        }
-        released
+        let first = heads.min_by_key(|&(_, ticket)| ticket)?;
+        self.release(key, first..=first).pop()
     }
 
     fn release(&mut self, key: &[u8], places: RangeInclusive<Place>) -> Released {
