@@ -49,7 +49,7 @@ proptest! {
     }
 
     #[test]
-    fn a_dropped_request_leaves_the_stream_in_step(requests in vec(request(), 0..8), room in 0..30usize) {
+    fn a_dropped_request_leaves_the_stream_in_step(requests in vec(request(), 0..8), room in 0..60usize) {
         let decoded = decode(&Frame::of(&requests).pieces().concat(), 7, room)?;
         prop_assert_eq!(decoded.len(), requests.len());
         for (decoded, sent) in decoded.iter().zip(&requests) {
@@ -61,6 +61,12 @@ proptest! {
             }
         }
     }
+}
+
+#[test]
+fn empty_keys_take_up_room() {
+    let check = Frame::of(&[Request::<Vec<u8>>::Check(vec![Vec::new(); 1000])]).pieces().concat();
+    assert!(matches!(decode(&check, 100, 64).unwrap()[..], [Decoded::Dropped(_)]));
 }
 
 #[test]

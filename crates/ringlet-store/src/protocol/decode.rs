@@ -198,10 +198,12 @@ impl Partial {
 
     /// Returns whether there was room. The buffer doubles, but never past the field's end.
     fn keep(&mut self, bytes: &[u8], missing: usize, room: usize) -> bool {
-        if self.held + bytes.len() > room {
+        // A field's length counts too, or any number of empty keys would fit in no room.
+        let cost = bytes.len() + if bytes.len() == missing { size_of::<u64>() } else { 0 };
+        if self.held + cost > room {
             return false;
         }
-        self.held += bytes.len();
+        self.held += cost;
         if self.current.is_empty() {
             self.current = bytes.to_vec();
             return true;
