@@ -14,18 +14,11 @@ import ringlet
 from cuda_cases.collectives import all_gather_single, data, total
 from cuda_cases.faults import next_call_raises, stay_until_rank_0_is_done
 from cuda_cases.streams import warm_up
-from harness import run_processes
+from harness import eventually, run_processes
 from ringlet import _cuda
 from ringlet._torch.front import FRONT
 
 STALL, CUDA_OUT_OF_MEMORY, NCCL_SYSTEM_ERROR = -1, 2, 2
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 def test_a_job_that_uses_no_gpu_never_touches_cuda(on_gpus):
@@ -282,7 +275,6 @@ def test_a_forked_child_is_refused(on_gpus):
 def test_a_missing_or_old_library_is_explained(on_gpus, driver, nccl, version, words):
     @on_gpus(1)
     def _(rig):
-
         good = _cuda.candidates
         _cuda.candidates = lambda: [[n.replace("fake", rig.fake.path)] for n in (driver, nccl)]
         rig.fake.inject("version", version or 22809)
@@ -294,14 +286,12 @@ def test_a_missing_or_old_library_is_explained(on_gpus, driver, nccl, version, w
 
 
 def test_the_real_nccl_is_found_and_bound(on_gpus):
-
     _, real = _cuda.candidates()
     if not any(Path(path).exists() for path in real):
         pytest.skip("this build of torch brings no NCCL")
 
     @on_gpus(1)
     def _(rig):
-
         _cuda.candidates = lambda: ([rig.fake.path], [rig.fake.path + ".missing", *real])
         _cuda.libraries(FRONT)
         assert (rig.fake.count("cuInit"), rig.fake.count("ncclGetVersion")) == (1, 0)

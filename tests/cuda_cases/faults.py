@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp
 
 import ringlet
+from harness import die
 
 from .streams import warm_up
 
@@ -76,7 +77,7 @@ def test_a_killed_rank_is_named(on_gpus, made_the_call):
                     dist.all_reduce(tensor)
                 dist.barrier()
                 time.sleep(0.1)
-                os.kill(os.getpid(), signal.SIGKILL)
+                die()
         work = dist.all_reduce(tensor, async_op=True)
         work.wait()
         dist.barrier()
@@ -96,7 +97,7 @@ def test_the_survivors_carry_on(on_gpus):
         dist.barrier()
         if rig.rank == 2:
             time.sleep(0.1)
-            os.kill(os.getpid(), signal.SIGKILL)
+            die()
         next_call_raises(rig, ringlet.PeerLostError)
         tensor = rig.put(torch.ones(4))
         dist.all_reduce(tensor, group=ringlet.shrink())
@@ -176,7 +177,7 @@ def test_a_lost_peer_ends_the_replay_of_a_graph(on_gpus):
         dist.barrier()
         if rig.rank == 1:
             time.sleep(0.1)
-            os.kill(os.getpid(), signal.SIGKILL)
+            die()
         graph.replay()
         assert next_call_raises(rig, ringlet.PeerLostError).ranks == [1]
 

@@ -82,13 +82,6 @@ def field(data):
     return struct.pack("<Q", len(data)) + data
 
 
-def eventually(condition):
-    deadline = time.monotonic() + LONG.total_seconds()
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
 @contextlib.contextmanager
 def ends_after(seconds):
     """The block must last this long, and then not hang on."""

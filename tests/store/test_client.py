@@ -10,13 +10,13 @@ from datetime import timedelta
 import pytest
 import torch.distributed as dist
 
+from harness import eventually
 from store.support import (
     HOST,
     MIB,
     SHORT,
     client,
     ends_after,
-    eventually,
     in_forks,
     master,
     server_process,
@@ -165,13 +165,10 @@ def test_ctrl_c_ends_a_wait(call, store, port):
         "connect": lambda: client(port),
         "start-up": lambda: master(world_size=2),
     }
-    # A shell starts its background jobs with SIGINT ignored.
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     # The timer is a Python thread, so it fires only if the call has let go of the GIL.
     timer = threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT))
     with ends_after(0.2), pytest.raises(KeyboardInterrupt):
         (timer.start(), calls[call]())
-    signal.signal(signal.SIGINT, previous)
     assert store.add("n", 1) == 1
 
 

@@ -9,7 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from store.support import HOST, LONG, SHORT, client, eventually, in_forks, server_process
+from harness import eventually
+from store.support import HOST, LONG, SHORT, client, in_forks, server_process
 
 BACKENDS = ["gloo", "ringlet"]
 

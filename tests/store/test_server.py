@@ -13,6 +13,7 @@ import sys
 import pytest
 import torch.distributed as dist
 
+from harness import eventually
 from ringlet import Store
 from store.support import (
     HOST,
@@ -20,7 +21,6 @@ from store.support import (
     VALIDATE,
     bare,
     client,
-    eventually,
     field,
     listening_on,
     master,
