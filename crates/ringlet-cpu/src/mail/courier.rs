@@ -38,7 +38,7 @@ impl Mail {
             return Ok(());
         };
         match state.courier {
-            Courier::Polling => office.bell.ring_own(),
+            Courier::Polling => office.lanes.bell.ring_own(),
             Courier::Glancing if !at_once => return Ok(()),
             Courier::Summoned => return Ok(()),
             Courier::Asleep | Courier::Glancing => drop(self.courier_needed.notify_all()),
@@ -90,13 +90,13 @@ impl Mail {
 
     /// Sleeps until a pipe can move, for at most a tick.
     fn await_pipes(&self, state: &mut MutexGuard<'_, State>) {
-        state.office.iter().for_each(|office| drop(office.arm()));
+        state.office.iter().for_each(|office| drop(office.lanes.arm()));
         if self.progress(state) {
             return;
         }
         let Some(office) = &state.office else { return };
-        let bell = office.bell.clone();
-        let sockets = office.arm();
+        let bell = office.lanes.bell.clone();
+        let sockets = office.lanes.arm();
         state.courier = Courier::Polling;
         let mut polled: Vec<_> =
             sockets.iter().map(|(socket, flags)| PollFd::new(socket, *flags)).collect();
@@ -112,10 +112,11 @@ impl Mail {
         let (group, Some(office)) = (&*self.group, &state.office) else { return Ok(()) };
         // What a peer sent before it ended may still be on its way, with the stream's end behind.
         let is_draining = |rank| {
-            office.is_draining(rank) && group.node.fate(group.peers[rank]).is_none_or(|f| f.certain)
+            office.lanes.is_draining(rank)
+                && group.node.fate(group.peers[rank]).is_none_or(|f| f.certain)
         };
-        for (posting, peer) in office.postings() {
-            let call = posting.call.kind().name();
+        for posting in office.postings() {
+            let (call, peer) = (posting.call.kind().name(), posting.peer());
             let alive =
                 || group.others().find(|&r| group.fate(r, None).is_none() || is_draining(r));
             match peer.or_else(alive) {
@@ -125,7 +126,7 @@ impl Mail {
             }
             let is_cut_off = |&rank: &Rank| {
                 let severed =
-                    office.severed(rank).is_some_and(|when| when.elapsed() >= UNEXPLAINED);
+                    office.lanes.severed(rank).is_some_and(|when| when.elapsed() >= UNEXPLAINED);
                 severed && group.fate(rank, None).is_none()
             };
             if let Some(rank) = peer.filter(is_cut_off) {

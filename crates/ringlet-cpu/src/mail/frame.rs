@@ -12,7 +12,7 @@ pub(super) const WINDOW: usize = 96 << 10;
 
 /// What a message is, for matching it to a receive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Envelope {
+pub(super) struct Envelope {
     pub(super) tag: i64,
     pub(super) dtype: DType,
     pub(super) len: usize,
@@ -35,7 +35,7 @@ impl Envelope {
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) enum Frame {
+pub(super) enum Frame {
     /// The whole message follows.
     Eager(Envelope),
     /// A message waits at the sender.
@@ -58,7 +58,7 @@ impl Frame {
         bytes
     }
 
-    pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
+    pub(super) fn decode(bytes: &[u8]) -> Option<Self> {
         postcard::from_bytes(bytes).ok()
     }
 }

@@ -47,6 +47,11 @@ impl Inbound {
         Self { pipe, stage: NEXT_FRAME, accepted: HashMap::new(), held: 0, freed: 0, moved: 0 }
     }
 
+    /// The receives whose offers were accepted.
+    pub(super) fn receives(&self) -> impl Iterator<Item = &Posting> {
+        self.accepted.values().map(|(receive, _)| receive)
+    }
+
     /// Notes that a small message has been received, and returns the credit to send, if any is due.
     pub(super) fn free(&mut self, envelope: Envelope) -> Option<usize> {
         self.freed += envelope.cost();

@@ -7,8 +7,9 @@
 //! at all other times the group's courier does.
 
 mod courier;
-pub(crate) mod frame;
+mod frame;
 mod inbound;
+mod lanes;
 mod office;
 mod outbound;
 mod pipe;
@@ -33,6 +34,13 @@ use crate::watcher::Watcher;
 struct Posting {
     call: Arc<Call>,
     ticket: Arc<Ticket>,
+}
+
+impl Posting {
+    /// The other end. A receive from any rank has none until a message matches it.
+    fn peer(&self) -> Option<Rank> {
+        self.call.peer().or(self.ticket.source.get().copied())
+    }
 }
 
 #[derive(Default)]
@@ -147,16 +155,16 @@ impl Mail {
     pub(crate) fn backlog(&self) -> usize {
         let state = self.state.lock();
         let mut postings = state.office.iter().flat_map(Office::postings);
-        let to_peer = |peer| peer != Some(self.group.seat.rank);
-        let sending =
-            postings.any(|(posting, peer)| posting.call.kind() == Kind::Send && to_peer(peer));
+        let sending = postings.any(|posting| {
+            posting.call.kind() == Kind::Send && posting.peer() != Some(self.group.seat.rank)
+        });
         if sending { 1 + state.moves } else { 0 }
     }
 
     /// A copy of the ledger, and the postings that have not ended.
     pub(crate) fn books(&self) -> (Ledger, Vec<Record>) {
         let Some(office) = &self.state.lock().office else { return Default::default() };
-        let records = office.postings().map(|(posting, _)| Record::of(&posting.call, None));
+        let records = office.postings().map(|posting| Record::of(&posting.call, None));
         (office.ledger.clone(), records.collect())
     }
 
@@ -168,7 +176,7 @@ impl Mail {
             self.courier_needed.notify_all();
             (state.office.take(), state.thread.take())
         };
-        office.iter().for_each(|office| office.bell.ring_own());
+        office.iter().for_each(|office| office.lanes.bell.ring_own());
         let _ = thread.map(JoinHandle::join);
     }
 }
