@@ -1,9 +1,11 @@
 """A rank that does not come is named, with what it is doing instead."""
 
+import contextlib
 import logging
 import logging.handlers
 import os
 import signal
+import threading
 import time
 from datetime import timedelta
 
@@ -73,6 +75,45 @@ def test_a_message_that_never_comes_breaks_the_group(world):
         with pytest.raises(ringlet.PeerTimeoutError, match="recv") as caught:
             dist.recv(torch.ones(1), 1)
         assert caught.value.ranks == [1]
+
+    world.run(2, main)
+
+
+def test_a_message_that_moves_outlasts_the_timeout(world):
+    def main(rank):
+        tensor, post = torch.ones(4 << 20), dist.irecv if rank else dist.isend
+
+        def seconds_for(count):
+            dist.barrier()
+            start = time.monotonic()
+            works = [post(tensor, 1 - rank) for _ in range(count)]
+            works[-1].wait()
+            return time.monotonic() - start
+
+        count = torch.tensor(2.5 / min(seconds_for(1) for _ in range(5))).ceil()
+        dist.broadcast(count, 0)
+        be_impatient()
+        seconds_for(int(count))
+
+    world.run(2, main)
+
+
+def test_other_traffic_does_not_put_off_the_timeout_of_a_message(world):
+    def main(rank):
+        tensor, move = torch.ones(100_000), dist.recv if rank else dist.send
+
+        def chatter():
+            with contextlib.suppress(ringlet.Error):
+                while True:
+                    move(tensor, 1 - rank, tag=1)
+
+        thread = threading.Thread(target=chatter)
+        thread.start()
+        if rank == 1:
+            be_impatient()
+            with pytest.raises(ringlet.PeerTimeoutError):
+                dist.recv(torch.ones(1), 0)
+        thread.join()
 
     world.run(2, main)
 

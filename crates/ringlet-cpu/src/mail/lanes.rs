@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use ringlet_work::fork::Guarded;
-use ringlet_work::{Error, Rank, Result};
+use ringlet_work::{Error, Rank, Result, Work};
 use rustix::event::PollFlags;
 
 use super::Posting;
@@ -116,6 +116,15 @@ impl Lanes {
     pub(super) fn postings(&self) -> impl Iterator<Item = &Posting> {
         let sends = self.outbound.values().flat_map(Outbound::sends);
         sends.chain(self.inbound.values().flat_map(Inbound::receives))
+    }
+
+    /// The bytes so far on the pipe that carries `work`'s message, once that needs no more from its
+    /// peer than room in the pipe. Until then, other traffic is no sign that it will ever move.
+    pub(super) fn flow(&self, work: &Work) -> Option<usize> {
+        let is_it = |posting: &Posting| std::ptr::eq(&*posting.ticket.work, work);
+        let to = self.outbound.values().find(|to| to.under_way().any(is_it));
+        let from = || self.inbound.values().find(|from| from.receives().any(is_it));
+        to.map(|to| to.moved).or_else(|| from().map(|from| from.moved))
     }
 
     /// Whether something waits to be written to a pipe that may yet take it.

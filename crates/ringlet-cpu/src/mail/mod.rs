@@ -125,9 +125,17 @@ impl Mail {
 
         let awaited = peer.map_or_else(|| self.group.others().collect(), |peer| vec![peer]);
         let awaited = if awaited.is_empty() { vec![self.group.seat.rank] } else { awaited };
+        let mut flow = None;
         loop {
             match watcher.blocked(&awaited).map(|nap| work.nap(nap)) {
                 Ok(Some(outcome)) => return outcome,
+                // The group's timeout counts time without progress, and the caller's own all time.
+                Ok(None) if timeout.is_none() => {
+                    let now = self.flow(work);
+                    if std::mem::replace(&mut flow, now) != now {
+                        watcher.resumed();
+                    }
+                }
                 Ok(None) => {}
                 // The caller's own timeout ends only this wait.
                 Err(error @ Error::PeerTimeout { .. }) if timeout.is_some() => {
@@ -141,6 +149,10 @@ impl Mail {
                 }
             }
         }
+    }
+
+    fn flow(&self, work: &Work) -> Option<usize> {
+        self.state.lock().office.as_ref()?.lanes.flow(work)
     }
 
     /// In a broken group, lets what has arrived succeed and ends the rest.

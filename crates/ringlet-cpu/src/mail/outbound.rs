@@ -35,6 +35,8 @@ pub(super) struct Outbound {
     current: Option<Item>,
     window: usize,
     next_id: u32,
+    /// All bytes so far.
+    pub(super) moved: usize,
 }
 
 impl Outbound {
@@ -51,6 +53,7 @@ impl Outbound {
             current,
             window: WINDOW,
             next_id,
+            moved: 0,
         }
     }
 
@@ -92,9 +95,14 @@ impl Outbound {
 
     /// The sends that have not ended.
     pub(super) fn sends(&self) -> impl Iterator<Item = &Posting> {
+        self.under_way().chain(self.offered.values())
+    }
+
+    /// The sends that do not wait for the peer to ask for them.
+    pub(super) fn under_way(&self) -> impl Iterator<Item = &Posting> {
         let items = self.current.iter().chain(&self.queue);
         let framed = items.filter_map(|item| item.payload.as_ref().map(|(send, _)| send));
-        framed.chain(self.offered.values()).chain(self.accepted.iter().map(|(_, send, _)| send))
+        framed.chain(self.accepted.iter().map(|(_, send, _)| send))
     }
 
     /// Writes until the pipe is full or a piece has gone, and returns how many bytes that was.
@@ -132,6 +140,7 @@ impl Outbound {
                 }
             }
         }
+        self.moved += moved;
         moved
     }
 
