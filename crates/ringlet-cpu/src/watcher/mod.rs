@@ -42,6 +42,13 @@ struct Blockage {
     fault_seen: Option<Instant>,
 }
 
+impl Blockage {
+    /// Names it among the desk's stalls. It is boxed, so its address lasts.
+    fn key(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+}
+
 impl<'a> Watcher<'a> {
     pub(crate) fn new(
         group: &'a Membership,
@@ -96,7 +103,7 @@ impl<'a> Watcher<'a> {
                 ranks: self.group.labels(&wait.ranks),
                 since: wait.since,
             };
-            self.group.desk.papers().stalls.insert(self.key(), stall);
+            self.group.desk.papers().stalls.insert(wait.key(), stall);
             wait.on_record = true;
             let Blockage { suspicion, ranks, .. } = wait;
             // A receive from any rank has no single peer to lose; the courier sees to it.
@@ -125,10 +132,6 @@ impl<'a> Watcher<'a> {
         for &rank in &wait.ranks {
             self.group.waited_micros[rank].fetch_add(micros, Relaxed);
         }
-    }
-
-    fn key(&self) -> usize {
-        std::ptr::from_ref(self).addr()
     }
 }
 
@@ -165,7 +168,7 @@ impl Watch for Watcher<'_> {
                 self.group.resumptions.fetch_add(1, Relaxed);
             }
             if wait.on_record {
-                self.group.desk.papers().stalls.remove(&self.key());
+                self.group.desk.papers().stalls.remove(&wait.key());
             }
         }
     }
