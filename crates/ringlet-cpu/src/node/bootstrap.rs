@@ -15,9 +15,10 @@ use ringlet_work::{Deadline, Error, Interrupt, Rank, Result};
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
 
+use super::board::{Board, Identity, Rendezvous};
 use super::directory::{Directory, Entry, Peer, Token, random};
 use super::machine::{self, Cores};
-use super::meeting::{Identity, Meeting, Rendezvous};
+use super::meeting::Meeting;
 use crate::settings::NodeSettings;
 
 /// A rank's part in making a node.
@@ -59,9 +60,9 @@ pub(super) fn meet(
     let host_name = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let process = format!("process {} on {host_name}", std::process::id());
     let me = Identity { rank, size: global_ranks.len(), token, process };
-    let deadline = Deadline::after(timeout);
+    let (board, deadline) = (Board(store), Deadline::after(timeout));
     let mut meeting =
-        Meeting { store, me, group, global_ranks, deadline, interrupt, is_alive, joined: None };
+        Meeting { board, me, group, global_ranks, deadline, interrupt, is_alive, joined: None };
 
     let store_host = store.host();
     let choose = |remote: &[IpAddr]| {

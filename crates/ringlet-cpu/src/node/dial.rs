@@ -4,6 +4,7 @@
 //! peer's own host, which has seen the process end. Silence may only be a cut in the network.
 
 use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use socket2::SockAddr;
@@ -55,11 +56,15 @@ impl Dial {
     }
 
     pub(super) fn address(&self, hub: &Hub) -> io::Result<SockAddr> {
-        let entry = &hub.directory.entries[self.peer];
-        match entry.address {
-            Some(address) if !hub.shares_host_with(self.peer) => Ok(address.into()),
-            _ => entry.token.unix_address(""),
+        match self.remote_address(hub) {
+            Some(address) => Ok(address.into()),
+            None => hub.directory.entries[self.peer].token.unix_address(""),
         }
+    }
+
+    /// Absent for a peer on this host.
+    fn remote_address(&self, hub: &Hub) -> Option<SocketAddr> {
+        hub.directory.entries[self.peer].address.filter(|_| !hub.shares_host_with(self.peer))
     }
 
     /// Decides after an attempt that failed. `met` is whether the peer was ever reached.
@@ -70,8 +75,7 @@ impl Dial {
         patience: Duration,
         met: bool,
     ) -> Next {
-        let remote =
-            hub.directory.entries[self.peer].address.filter(|_| !hub.shares_host_with(self.peer));
+        let remote = self.remote_address(hub);
         let at = remote.map(|address| format!(" at {address}")).unwrap_or_default();
         let ended = |how| Next::Lost { how, certain: true };
         let error = match failure {

@@ -25,7 +25,7 @@ const WELCOME: u8 = b'+';
 
 /// What a connection is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Purpose {
+pub(crate) enum Purpose {
     /// Messages between two nodes.
     Control,
     /// A group's collectives, both ways.
@@ -36,7 +36,7 @@ pub enum Purpose {
 
 /// Why a handshake ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Refusal {
+pub(super) enum Refusal {
     /// The other end is not a rank of this job, or not the one that was dialled.
     Stranger,
     /// It speaks this other version of the protocol.
@@ -60,7 +60,7 @@ enum Awaiting {
 }
 
 /// One end of a handshake.
-pub struct Handshake {
+pub(super) struct Handshake {
     secret: Secret,
     me: Peer,
     nonce: [u8; NONCE],
@@ -75,14 +75,14 @@ pub struct Handshake {
 
 impl Handshake {
     /// The end that accepted the connection. `nonce` must be fresh and random.
-    pub fn accept(secret: Secret, me: Peer, nonce: [u8; NONCE]) -> Self {
+    pub(super) fn accept(secret: Secret, me: Peer, nonce: [u8; NONCE]) -> Self {
         let (awaiting, purpose) = (Awaiting::Hello, Purpose::Control);
         let (transcript, incoming, outgoing) = Default::default();
         Self { secret, me, nonce, awaiting, peer: me, purpose, transcript, incoming, outgoing }
     }
 
     /// The end that made the connection.
-    pub fn dial(
+    pub(super) fn dial(
         secret: Secret,
         me: Peer,
         nonce: [u8; NONCE],
@@ -106,7 +106,7 @@ impl Handshake {
     }
 
     /// How many bytes to read next, at most. What follows them is not the handshake's.
-    pub fn wanted(&self) -> usize {
+    pub(super) fn wanted(&self) -> usize {
         let whole = match self.awaiting {
             Awaiting::Hello => HELLO,
             Awaiting::Challenge => PREAMBLE + NONCE + MAC,
@@ -118,17 +118,17 @@ impl Handshake {
     }
 
     /// What to write now, also after a refusal.
-    pub fn take_outgoing(&mut self) -> Vec<u8> {
+    pub(super) fn take_outgoing(&mut self) -> Vec<u8> {
         std::mem::take(&mut self.outgoing)
     }
 
     /// Who is at the other end and why, once both have proved themselves.
-    pub fn established(&self) -> Option<(Peer, Purpose)> {
+    pub(super) fn established(&self) -> Option<(Peer, Purpose)> {
         (self.awaiting == Awaiting::Nothing).then_some((self.peer, self.purpose))
     }
 
     /// Takes up to [`Handshake::wanted`] of `bytes`.
-    pub fn feed(&mut self, bytes: &[u8]) -> Result<(), Refusal> {
+    pub(super) fn feed(&mut self, bytes: &[u8]) -> Result<(), Refusal> {
         self.incoming.extend(&bytes[..bytes.len().min(self.wanted())]);
         if matches!(self.awaiting, Awaiting::Hello | Awaiting::Challenge) {
             self.check_preamble()?;

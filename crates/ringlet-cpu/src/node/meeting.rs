@@ -10,54 +10,14 @@
 use std::time::Duration;
 
 use ringlet_work::{Deadline, Error, Interrupt, Rank, RankList, Result, Site, TICK};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
-use super::PROTOCOL;
+use super::board::{Board, Card, Identity, Notice, decode, encode};
 use super::directory::{Secret, Token, random};
 
-/// The little that set-up needs of a store. No call may wait for a key.
-pub trait Rendezvous {
-    /// Stores `value` under `key`.
-    fn set(&self, key: &str, value: &[u8]) -> Result<()>;
-    /// The values of `keys`, if all exist.
-    fn try_get(&self, keys: &[String]) -> Result<Option<Vec<Vec<u8>>>>;
-    /// Adds to a counter that begins at 0, and returns the sum.
-    fn add(&self, key: &str, amount: i64) -> Result<i64>;
-    /// Removes `key`, if the store can.
-    fn delete(&self, key: &str);
-    /// The host that serves the store, if it is on a network.
-    fn host(&self) -> Option<String>;
-}
-
-/// The one key that stays after set-up, so that a latecomer can tell that it is one.
-pub const BOARD_KEY: &str = "ringlet";
-
-/// Who is asking to meet.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Identity {
-    pub(super) rank: Rank,
-    pub(super) size: usize,
-    pub(super) token: Token,
-    /// The host's name and the process id, for messages.
-    pub(super) process: String,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-struct Card {
-    from: Identity,
-    content: Vec<u8>,
-}
-
-#[derive(Serialize, Deserialize)]
-enum Notice {
-    Open { epoch: u64, chair: Token },
-    Table { epoch: u64, round: u8, secret: Secret, cards: Vec<Card> },
-    Failed { epoch: u64, error: Error },
-}
-
 pub(super) struct Meeting<'a> {
-    pub(super) store: &'a dyn Rendezvous,
+    pub(super) board: Board<'a>,
     pub(super) me: Identity,
     pub(super) group: &'a str,
     pub(super) global_ranks: &'a [Rank],
@@ -97,7 +57,7 @@ impl Meeting<'_> {
             Some((epoch, _)) => epoch,
             None => {
                 let epoch = u64::from_le_bytes(random().map_err(no_randomness)?);
-                self.announce(&Notice::Open { epoch, chair: self.me.token })?;
+                self.board.announce(&Notice::Open { epoch, chair: self.me.token })?;
                 self.joined = Some((epoch, self.me.token));
                 epoch
             }
@@ -106,14 +66,14 @@ impl Meeting<'_> {
         let cards = self.collect(epoch, round, own).inspect_err(|error| {
             // This rank may host the store: stay until the others have read why.
             if *error != Error::Interrupted
-                && self.announce(&Notice::Failed { epoch, error: error.clone() }).is_ok()
+                && self.board.announce(&Notice::Failed { epoch, error: error.clone() }).is_ok()
             {
                 std::thread::sleep(6 * TICK);
             }
         })?;
         let secret = random().map_err(no_randomness)?;
-        self.announce(&Notice::Table { epoch, round, secret, cards: cards.clone() })?;
-        self.store.delete(&counter_key(epoch, round));
+        self.board.announce(&Notice::Table { epoch, round, secret, cards: cards.clone() })?;
+        self.board.end_round(epoch, round);
         Ok((secret, cards))
     }
 
@@ -130,7 +90,8 @@ impl Meeting<'_> {
                 return Err(self.missing(&cards));
             } else {
                 pause.take(self.interrupt)?;
-                if let (true, Some(Notice::Open { epoch: other, .. })) = (round == 0, self.board()?)
+                if round == 0
+                    && let Some(Notice::Open { epoch: other, .. }) = self.board.notice()?
                     && other != epoch
                 {
                     // Another process is rank 0 too. Our card tells it so.
@@ -142,13 +103,13 @@ impl Meeting<'_> {
         Ok(cards)
     }
 
-    /// The cards that came after the first `known`.
     fn read_cards(&self, epoch: u64, round: u8, known: usize) -> Result<Vec<Card>> {
-        let posted = self.store.add(&counter_key(epoch, round), 0)?;
-        let numbers = known as i64 + 1..=posted.min(2 * self.me.size as i64);
-        let keys: Vec<_> = numbers.map(|number| card_key(epoch, round, number)).collect();
-        let values = if keys.is_empty() { None } else { self.store.try_get(&keys)? };
-        values.unwrap_or_default().iter().map(|value| decode(value)).collect()
+        // Leaves room for duplicates, and bounds what a damaged counter can ask for.
+        self.board.cards(epoch, round, known, 2 * self.me.size)
+    }
+
+    fn post(&self, epoch: u64, round: u8, content: Vec<u8>) -> Result<String> {
+        self.board.post(epoch, round, &Card { from: self.me.clone(), content })
     }
 
     /// `cards` is sorted by rank.
@@ -175,9 +136,9 @@ impl Meeting<'_> {
         let mut pause = Pause::new(self.me.size);
         loop {
             let joined = self.joined.map(|(epoch, _)| epoch);
-            match self.board()? {
+            match self.board.notice()? {
                 Some(Notice::Open { epoch, chair }) if round == 0 && Some(epoch) != joined => {
-                    posted.inspect(|stale| self.store.delete(stale));
+                    posted.inspect(|stale| self.board.withdraw(stale));
                     posted = Some(self.post(epoch, round, content(chair)?)?);
                     self.joined = Some((epoch, chair));
                     pause = Pause::new(self.me.size);
@@ -187,7 +148,7 @@ impl Meeting<'_> {
                     if holder != Some(self.me.token) {
                         self.check_not_shut_out(&cards)?;
                     } else if theirs == round {
-                        posted.inspect(|key| self.store.delete(key));
+                        posted.inspect(|key| self.board.withdraw(key));
                         return Ok((secret, cards));
                     }
                 }
@@ -264,48 +225,9 @@ impl Meeting<'_> {
     fn site(&self) -> Box<Site> {
         Box::new(Site { group: self.group.into(), call: "set-up".into(), seq: None })
     }
-
-    /// Returns the card's key.
-    fn post(&self, epoch: u64, round: u8, content: Vec<u8>) -> Result<String> {
-        let key = card_key(epoch, round, self.store.add(&counter_key(epoch, round), 1)?);
-        self.store.set(&key, &encode(&Card { from: self.me.clone(), content })?)?;
-        Ok(key)
-    }
-
-    fn announce(&self, notice: &Notice) -> Result<()> {
-        self.store.set(BOARD_KEY, &encode(notice)?)
-    }
-
-    fn board(&self) -> Result<Option<Notice>> {
-        let Some(values) = self.store.try_get(&[BOARD_KEY.into()])? else { return Ok(None) };
-        values.first().map(|value| decode(value)).transpose()
-    }
 }
 
 type Content<'a> = &'a dyn Fn(Token) -> Result<Vec<u8>>;
-
-fn counter_key(epoch: u64, round: u8) -> String {
-    format!("{BOARD_KEY}/{epoch:016x}/{round}")
-}
-
-fn card_key(epoch: u64, round: u8, number: i64) -> String {
-    format!("{}/{number}", counter_key(epoch, round))
-}
-
-/// Every value begins with the protocol's version.
-fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
-    postcard::to_extend(value, PROTOCOL.to_le_bytes().to_vec())
-        .map_err(|cause| Error::system("encode a card for the store", cause))
-}
-
-fn decode<T: DeserializeOwned>(value: &[u8]) -> Result<T> {
-    let (version, rest) = value.split_first_chunk().unwrap_or((&[0; 2], &[]));
-    match u16::from_le_bytes(*version) {
-        PROTOCOL => postcard::from_bytes(rest)
-            .map_err(|cause| Error::system("read a rank's card in the store", cause)),
-        theirs => Err(Error::System(super::handshake::version_complaint(theirs))),
-    }
-}
 
 /// The time between polls: short at first, and longer the more ranks share the store.
 struct Pause {

@@ -75,16 +75,16 @@ pub(super) fn encode(group: GroupId, message: &Message) -> postcard::Result<Vec<
 
 /// Finds frames in a stream of bytes.
 #[derive(Default)]
-pub(crate) struct Parser {
+pub(super) struct Parser {
     received: Vec<u8>,
 }
 
 impl Parser {
-    pub(crate) fn feed(&mut self, bytes: &[u8]) {
+    pub(super) fn feed(&mut self, bytes: &[u8]) {
         self.received.extend(bytes);
     }
 
-    pub(crate) fn next(&mut self) -> postcard::Result<Option<(GroupId, Message)>> {
+    pub(super) fn next(&mut self) -> postcard::Result<Option<(GroupId, Message)>> {
         let Some((len, rest)) = self.received.split_first_chunk() else { return Ok(None) };
         let len = u32::from_le_bytes(*len) as usize;
         if len > LONGEST {

@@ -4,18 +4,22 @@
 //! say to, and hears of their deaths and faults. It is not a static: threads as ranks each have
 //! their own, and these call each other's [`Hub`] directly.
 
+mod board;
 mod bootstrap;
+mod commands;
 mod desk;
 mod dial;
 mod directory;
 #[cfg(fuzzing)]
 pub mod fuzzing;
-pub(crate) mod handshake;
+mod handshake;
 mod hub;
 mod link;
 mod machine;
 mod meeting;
-pub(crate) mod message;
+mod message;
+mod news;
+mod route;
 mod service;
 
 use std::ops::Deref;
@@ -26,7 +30,9 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use ringlet_work::{Deadline, Error, Interrupt, Result, UNINTERRUPTED, Work};
 
+pub use self::board::{BOARD_KEY, Rendezvous};
 pub(crate) use self::bootstrap::Invitation;
+use self::commands::{Command, Commands};
 pub(crate) use self::desk::{Desk, Lane, Papers, Stall};
 use self::directory::{Directory, Entry, random};
 pub(crate) use self::directory::{Peer, Token};
@@ -35,9 +41,8 @@ use self::hub::Carrier;
 pub(crate) use self::hub::{Fate, Hub};
 use self::machine::Cores;
 pub use self::machine::usable_cores;
-pub use self::meeting::{BOARD_KEY, Rendezvous};
-pub(crate) use self::message::{Fault, Laggards, Message};
-use self::service::{Command, Commands, Service};
+pub(crate) use self::message::{Fault, Laggards, Message, Report};
+use self::service::Service;
 
 /// The version of all that ranks say to each other: in the store, on sockets and in memory.
 const PROTOCOL: u16 = 1;

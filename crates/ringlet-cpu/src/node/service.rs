@@ -1,72 +1,31 @@
 //! The node's one thread. It accepts and dials connections, carries control messages, and learns
 //! from its sockets which peers are gone. It never runs a collective and never takes the GIL.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mio::unix::SourceFd;
-use mio::{Events, Interest, Poll, Token, Waker};
-use parking_lot::Mutex;
+use mio::{Events, Interest, Poll, Token};
 use ringlet_work::fork::Guarded;
 use ringlet_work::{Error, TICK, Work};
 use socket2::Socket;
 
-use super::GroupId;
+use super::commands::{COMMANDS, Command, Commands};
 use super::dial::{Dial, Failure, Next};
 use super::directory::{Peer, random};
 use super::handshake::{Handshake, Purpose, Refusal};
 use super::hub::Hub;
-use super::link::{Attachment, Link};
-use super::message::{self, Message, Parser};
+use super::link::Link;
+use super::message::{self, Parser};
+use super::route::Route;
 use crate::region::Region;
 
 /// How long a caller may take to prove itself, and how many unproven ones are kept at once.
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 const MOST_STRANGERS: usize = 512;
-
-const COMMANDS: Token = Token(usize::MAX);
-
-pub(super) enum Command {
-    Send {
-        peer: Peer,
-        group: GroupId,
-        message: Message,
-        file: Option<Attachment>,
-    },
-    Dial {
-        peer: Peer,
-        purpose: Purpose,
-    },
-    /// Finishes the work once all that was sent before, to one peer or to all, has been handed to
-    /// the kernel.
-    Flush(Option<Peer>, Arc<Work>),
-    Stop,
-}
-
-/// The way to the service thread.
-pub(super) struct Commands {
-    queue: Mutex<Vec<Command>>,
-    /// Absent once the thread has stopped, so that no descriptor outlives it.
-    waker: Mutex<Option<Waker>>,
-}
-
-impl Commands {
-    pub(super) fn new(poll: &Poll) -> io::Result<Self> {
-        let waker = Mutex::new(Some(Waker::new(poll.registry(), COMMANDS)?));
-        Ok(Self { queue: Mutex::default(), waker })
-    }
-
-    pub(super) fn push(&self, command: Command) {
-        if let Some(waker) = &*self.waker.lock() {
-            self.queue.lock().push(command);
-            // Writing to an eventfd that is open cannot fail.
-            let _ = waker.wake();
-        }
-    }
-}
 
 enum Stage {
     /// `connected` once the other host has answered.
@@ -83,17 +42,6 @@ enum Stage {
         peer: Peer,
         parser: Parser,
     },
-}
-
-/// What is on its way to one peer.
-#[derive(Default)]
-struct Route {
-    link: Option<Token>,
-    dialling: bool,
-    met: bool,
-    frames: VecDeque<(Vec<u8>, Option<Attachment>)>,
-    /// How much of the first frame has been written.
-    written: usize,
 }
 
 pub(super) struct Service {
@@ -157,15 +105,13 @@ impl Service {
                 }
             }
         }
-        *self.commands.waker.lock() = None;
-        self.commands.queue.lock().clear();
+        self.commands.close();
     }
 
     fn finish_flushes(&mut self) {
-        let is_empty = |route: &Route| route.frames.is_empty();
         let done = self.flushes.extract_if(.., |(peer, _)| match peer {
-            Some(peer) => self.routes.get(peer).is_none_or(is_empty),
-            None => self.routes.values().all(is_empty),
+            Some(peer) => self.routes.get(peer).is_none_or(Route::is_empty),
+            None => self.routes.values().all(Route::is_empty),
         });
         for (_, flush) in done {
             flush.finish(Ok(()));
@@ -174,14 +120,13 @@ impl Service {
 
     /// Returns `false` when told to stop.
     fn obey(&mut self) -> bool {
-        let commands = std::mem::take(&mut *self.commands.queue.lock());
-        for command in commands {
+        for command in self.commands.take() {
             match command {
                 Command::Send { peer, group, message, file } => {
                     if let (None, Ok(frame)) =
                         (self.hub.fate(peer), message::encode(group, &message))
                     {
-                        self.routes.entry(peer).or_default().frames.push_back((frame, file));
+                        self.routes.entry(peer).or_default().push(frame, file);
                         self.flush_route(peer);
                     }
                 }
@@ -268,7 +213,7 @@ impl Service {
         match dial.failed(&self.hub, failure, self.patience, route.met) {
             Next::RetryIn(delay) => self.retries.push((Instant::now() + delay, dial)),
             Next::Lost { how, certain } => {
-                route.frames.clear();
+                route.clear();
                 self.hub.lose(dial.peer, how, certain);
             }
         }
@@ -302,12 +247,13 @@ impl Service {
             }
             Some((_, Stage::Control { peer, .. })) => {
                 let route = self.routes.entry(peer).or_default();
-                if route.link.take_if(|link| *link == token).is_none() {
+                if !route.lose_link(token) {
                     return;
                 }
-                (route.written, route.dialling) = (0, true);
+                route.dialling = true;
                 let mut dial = Dial::new(peer, Purpose::Control);
                 if failure.is_silence() {
+                    // The kernel has been patient already.
                     dial.since = dial.since.checked_sub(self.patience).unwrap_or(dial.since);
                     self.dial_failed(dial, failure);
                 } else {
@@ -400,21 +346,10 @@ impl Service {
     /// Writes what the link will take, or starts to make one.
     fn flush_route(&mut self, peer: Peer) {
         let route = self.routes.entry(peer).or_default();
-        let Some((link, _)) = route.link.and_then(|token| self.connections.get(&token)) else {
-            if !route.frames.is_empty() && !std::mem::replace(&mut route.dialling, true) {
-                self.dial(Dial::new(peer, Purpose::Control));
-            }
-            return;
-        };
-        while let Some((frame, file)) = route.frames.front() {
-            // An error shows again when the link is read, after all that came before it.
-            let file = file.as_ref().filter(|_| route.written == 0);
-            let Ok(written) = link.write(&frame[route.written..], file) else { return };
-            route.written += written;
-            if route.written == frame.len() {
-                route.frames.pop_front();
-                route.written = 0;
-            }
+        if let Some((link, _)) = route.link.and_then(|token| self.connections.get(&token)) {
+            route.write(link);
+        } else if !route.is_empty() && !std::mem::replace(&mut route.dialling, true) {
+            self.dial(Dial::new(peer, Purpose::Control));
         }
     }
 }

@@ -11,8 +11,7 @@ use std::time::Duration;
 use ringlet_work::{Deadline, Error, Interrupt, Rank, Result, TICK};
 
 use crate::membership::Membership;
-use crate::node::message::Report;
-use crate::node::{Laggards, Message, Papers};
+use crate::node::{Laggards, Message, Papers, Report};
 
 /// A group with more ranks than this does not have them all ask each other.
 const SMALL_GROUP: usize = 32;
