@@ -1,6 +1,7 @@
 """Each tensor goes to the backend of its device. Gloo stands in for the other backend."""
 
 import sys
+import weakref
 from datetime import timedelta
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import ringlet
-from harness import World, run_processes
+from harness import World, eventually, run_processes
 from training import assert_same_weights, make_model, train
 from versions import needs_cpu_split
 
@@ -132,6 +133,23 @@ def test_a_device_with_no_backend_is_refused():
             dist.all_reduce(torch.ones(1))
 
     world_of("cuda:ringlet").run(2, main)
+
+
+def test_a_batch_whose_block_raised_keeps_nothing_of_later_calls():
+    def main(rank):
+        with pytest.raises(KeyError), dist._coalescing_manager(device=CPU):
+            raise KeyError
+        dist.broadcast(tensor := torch.ones(1), 0, async_op=True).wait()
+        link = weakref.ref(tensor)
+        del tensor
+        dist.barrier(async_op=True).wait()
+        eventually(lambda: link() is None)
+        with dist._coalescing_manager(device=CPU):
+            pass
+        dist.all_reduce(total := torch.ones(1))
+        assert total.item() == 2
+
+    world_of("ringlet").run(2, main)
 
 
 def test_groups_that_cannot_be_made_say_why():

@@ -1,5 +1,6 @@
 """Sends each checked call to the engine of its device."""
 
+from collections import deque
 from collections.abc import Collection, Sequence
 from datetime import timedelta
 from typing import Any
@@ -14,6 +15,22 @@ from ringlet._torch.work import Work
 NO_TIMEOUT = timedelta(0)
 
 
+class _Batch:
+    """What the end of a batch on the CPU has to wait for.
+
+    torch never ends a batch whose block raised, and gives no sign of that. So this holds no tensor
+    and forgets what has succeeded, which makes one that stays open harmless.
+    """
+
+    def __init__(self) -> None:
+        self.parts: deque[_core.Work] = deque()
+
+    def add(self, part: _core.Work) -> None:
+        while self.parts and self.parts[0].is_done() and self.parts[0].error() is None:
+            self.parts.popleft()
+        self.parts.append(part)
+
+
 class Router:
     """A group's engines. The ProcessGroup and its Backends all lead here, and it to neither."""
 
@@ -25,7 +42,7 @@ class Router:
         self.options = options
         self.bound_device: torch.device | None = None
         self.serves_cpu = "cpu" in devices
-        self._batch: list[Work] | None = None
+        self._batch: _Batch | None = None
         self.cuda = CudaSide(engine) if "cuda" in devices else None
         _lifetime.close_at_exit(self)
 
@@ -64,11 +81,12 @@ class Router:
             device = "cpu" if gpu is None else "cuda"
             raise ValueError(f"this group has no backend for {device}; move the tensor")
         joined = _core.Call.coalesce(calls) if len(calls) > 1 else calls
-        work = Work([self.engine.start(joined, timeout)], outputs)
+        part = self.engine.start(joined, timeout)
+        work = Work([part], outputs)
         if blocking:
             work.wait()
-        if self._batch is not None:
-            self._batch.append(work)
+        elif self._batch is not None:
+            self._batch.add(part)
         return work
 
     def barrier_device(self, opts: Any) -> torch.device:
@@ -87,15 +105,14 @@ class Router:
         if device.type == "cuda" and self.cuda is not None:
             self.cuda.start_coalescing()
         else:
-            self._batch = []
+            self._batch = _Batch()
 
     def end_coalescing(self, device: torch.device) -> Any:
         """One Work for all that was started since `start_coalescing`."""
         if device.type == "cuda" and self.cuda is not None:
             return self.cuda.end_coalescing()
-        batch, self._batch = self._batch or [], None
-        parts = [part for work in batch for part in work.parts]
-        return Work(parts, [output for work in batch for output in work.outputs])
+        batch, self._batch = self._batch, None
+        return Work(list(batch.parts) if batch else [], [])
 
     def set_timeout(self, timeout: timedelta) -> None:
         self.engine.set_timeout(timeout.total_seconds())
