@@ -14,6 +14,7 @@ from torch.distributed.rendezvous import rendezvous
 
 from ringlet._doctor import reach, self_test
 from ringlet._doctor.facts import Findings, choose_address
+from ringlet._wording import name_ranks
 
 _TIMEOUT = timedelta(minutes=2)
 _ADVICE = (
@@ -59,7 +60,7 @@ class Job:
             return [json.loads(text) for text in self._store.multi_get(keys)]
         except RuntimeError:
             absent = [rank for rank, key in enumerate(keys) if not self._store.check([key])]
-            raise TimeoutError(f"no word from {_name_ranks(absent)}") from None
+            raise TimeoutError(f"no word from {name_ranks(absent)}") from None
 
     def _all_are_well(self, own: Findings) -> bool:
         return not any(self._exchange(bool(own.problems)))
@@ -71,7 +72,7 @@ class Job:
         place = [socket.gethostname(), network, os.environ.get("GROUP_RANK")]
         for rank, theirs in enumerate(self._exchange(place)):
             ranks.setdefault(tuple(theirs), []).append(rank)
-        return {group[0]: f"{key[0]} ({_name_ranks(group)})" for key, group in ranks.items()}
+        return {group[0]: f"{key[0]} ({name_ranks(group)})" for key, group in ranks.items()}
 
     def _try_pairs(self, own: Findings, hosts: dict[int, str]) -> None:
         addresses = self._exchange(choose_address(own, []))
@@ -110,12 +111,4 @@ def _by_text(complaints: list[list[str]]) -> list[str]:
     for rank, texts in enumerate(complaints):
         for text in texts:
             ranks.setdefault(text, []).append(rank)
-    return [f"{_name_ranks(who)}: {text}" for text, who in ranks.items()]
-
-
-def _name_ranks(ranks: list[int]) -> str:
-    """Such as `rank 3`, or `ranks 0-7, 9`."""
-    runs = itertools.groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])
-    spans = [[rank for _, rank in run] for _, run in runs]
-    words = [f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans]
-    return f"rank{'s' * (len(ranks) != 1)} {', '.join(words)}"
+    return [f"{name_ranks(who)}: {text}" for text, who in ranks.items()]

@@ -16,6 +16,7 @@ from ringlet._threads.rank import Rank
 from ringlet._threads.torch_state import ISOLATION, make_store
 from ringlet._torch import compat
 from ringlet._torch.front import FRONT, make_error
+from ringlet._wording import name_ranks
 
 _T = TypeVar("_T")
 
@@ -23,7 +24,7 @@ _GRACE = 1.0
 """Seconds that the ranks of a failed world have to end, before they are stopped."""
 _IMPORT_GRACE = 60.0
 _TICK = 0.05
-_NAMED_RANKS = 8
+_SHOWN_STACKS = 8
 
 
 def run_threads(
@@ -78,7 +79,7 @@ class World(Generic[_T]):
         if error is None:
             return [self._results[number] for number in range(len(self._ranks))]
         if stuck := self._running():
-            error.add_note(f"{_name(stuck)} could not be stopped yet: blocked outside Python")
+            error.add_note(f"{name_ranks(stuck)} could not be stopped yet: blocked outside Python")
         raise error
 
     def _supervise(self, limit: float) -> BaseException | None:
@@ -128,7 +129,8 @@ class World(Generic[_T]):
                     torch.get_num_threads()
                 rank.enter(self._store, self._options)
                 self._await_the_others()
-                self._in_fn.add(number)
+                with self._lock:
+                    self._in_fn.add(number)
                 self._results[number] = self._fn(number)
             finally:
                 with self._lock:
@@ -189,9 +191,9 @@ class World(Generic[_T]):
         awaited = {number: self._ranks[number].awaited() for number in self._running()}
         # Where all wait for each other, all are at fault.
         late = [number for number, ranks in awaited.items() if not ranks] or list(awaited)
-        lines = [f"run_threads: {_name(late)} did not end within {limit:g}s; see `timeout=`"]
-        for number in sorted(awaited, key=lambda number: number not in late)[:_NAMED_RANKS]:
-            doing = f"waits for {_name(sorted(awaited[number]))}" if awaited[number] else "is"
+        lines = [f"run_threads: {name_ranks(late)} did not end within {limit:g}s; see `timeout=`"]
+        for number in sorted(awaited, key=lambda number: number not in late)[:_SHOWN_STACKS]:
+            doing = f"waits for {name_ranks(awaited[number])}" if awaited[number] else "is"
             lines += [f"rank {number} {doing} at:", stragglers.whereabouts(self._threads[number])]
         return make_error("PeerTimeoutError", "\n".join(lines), late)
 
@@ -199,8 +201,3 @@ class World(Generic[_T]):
 def _is_its_own(error: BaseException) -> bool:
     """Whether a rank would have raised this, had its world not been ended."""
     return not isinstance(error, AbortedError | SystemExit)
-
-
-def _name(ranks: list[int]) -> str:
-    names = [*map(str, ranks[:_NAMED_RANKS]), *["..."] * (len(ranks) > _NAMED_RANKS)]
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(names)}"
