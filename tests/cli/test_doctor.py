@@ -1,6 +1,7 @@
 import contextlib
 import os
 import re
+import signal
 import socket
 
 import pytest
@@ -9,7 +10,7 @@ import torch.distributed as dist
 
 import ringlet
 from harness import run_processes
-from ringlet._cli import main
+from ringlet._cli import doctor, main
 from ringlet._doctor import job, reach
 
 
@@ -32,6 +33,24 @@ def test_a_healthy_machine(command):
     assert {"vector instructions", "usable cores", "NCCL", "GPUs"} < facts.keys()
     assert re.search("warning: RINGLET_TRANSPROT .* did you mean RINGLET_TRANSPORT", output)
     assert "hunter2" not in output
+
+
+def test_settings_are_taken_as_people_type_them(monkeypatch):
+    typed = {
+        "RINGLET_TRANSPORT": (" TCP ", "tcp"),
+        "RINGLET_SOCKET_IFNAME": ("lo ", "lo"),
+        "RINGLET_PORT_RANGE": (" 30000 - 30100", "30000-30100"),
+        "RINGLET_HOST_TIMEOUT": ("0.5 Min\r", "30s"),
+        "RINGLET_SLOT_SIZE": (" 1m ", "1048576"),
+        "RINGLET_WARN_AFTER": (" ", "60s"),
+        "RINGLET_REPLACE_GLOO": ("FALSE ", "FALSE "),
+        "RINGLET_STORE_MAX_BYTES": ("4 MiB", "4 MiB"),
+    }
+    for name, (text, _) in typed.items():
+        monkeypatch.setenv(name, text)
+    (found,) = run_processes(1, lambda _: doctor.examine())
+    assert found.problems == []
+    assert {name: found.facts[name] for name in typed} == {k: v for k, (_, v) in typed.items()}
 
 
 @pytest.mark.parametrize(
@@ -57,6 +76,11 @@ def test_a_wrong_answer_is_a_problem(command, monkeypatch):
     assert status == 1
     assert "problem: the self-test failed over shared memory" in output
     assert "broadcast of 8 bytes of float32 gave a wrong answer on rank 1" in errors
+
+
+def test_ctrl_c_gives_no_traceback(command, monkeypatch):
+    monkeypatch.setattr(doctor, "examine", lambda: signal.default_int_handler(signal.SIGINT, None))
+    assert command("doctor") == (130, "", "")
 
 
 def test_under_torchrun(torchrun):
@@ -91,7 +115,7 @@ def test_hosts_that_differ_are_shown(cluster):
     statuses, output = cluster(lambda rank: rank == 3 and os.environ.update(RINGLET_WARN_AFTER="5"))
     facts = facts_in(output)
     assert statuses == [0] * 4
-    assert facts["host0 (ranks 0-1)"] == facts["host1 (rank 2)"] == "as above"
+    assert facts["host0 (ranks 0, 1)"] == facts["host1 (rank 2)"] == "as above"
     assert facts["host2 (rank 3)"] == "RINGLET_WARN_AFTER: 5s"
     assert facts["self-test"] == "4 ranks passed"
 
