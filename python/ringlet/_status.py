@@ -90,11 +90,13 @@ def status(group: "ProcessGroup | Member | None" = None) -> Status:
 
     peers = {rank: Peer(*peer) for rank, peer in zip(ranks, fields["peers"], strict=True)}
     del peers[ranks[engine.rank]]
+    # Of several waits for one rank, the longest comes last and so counts.
+    waits = sorted(fields["waits"], key=lambda wait: wait[1])
     return Status(
         group=engine.name,
         rank=ranks[engine.rank],
         peers=peers,
-        waiting_for={rank: since for awaited, since in fields["waits"] for rank in awaited},
+        waiting_for={rank: seconds for awaited, seconds in waits for rank in awaited},
         pending=calls(fields["pending"]),
         recent=calls(fields["recent"]),
         totals={name: Total(count, nbytes) for name, count, nbytes in fields["totals"]},
