@@ -7,6 +7,7 @@ use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
+use rustix::io::Errno;
 use socket2::SockAddr;
 
 use super::directory::Peer;
@@ -97,7 +98,11 @@ impl Dial {
             // The backlog of a stopped rank on this host is full: it is late, not lost.
             ErrorKind::WouldBlock => Next::RetryIn(ringlet_work::TICK),
             _ if self.since.elapsed() >= patience => {
-                let how = format!("it cannot be reached{at} ({error}); {ADVICE}");
+                let advice = match Errno::from_io_error(&error) {
+                    Some(Errno::MFILE) => "raise `ulimit -n` for the rank that calls it",
+                    _ => ADVICE,
+                };
+                let how = format!("it cannot be reached{at} ({error}); {advice}");
                 Next::Lost { how, certain: false }
             }
             _ => {
@@ -105,5 +110,19 @@ impl Dial {
                 Next::RetryIn(Duration::from_millis(1 << self.attempts.min(8)))
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::node::Node;
+
+    #[test]
+    fn a_lack_of_descriptors_is_not_blamed_on_the_network() {
+        let nodes = Node::for_threads(2).unwrap();
+        let failure = io::Error::from(Errno::MFILE).into();
+        let next = Dial::new(1, Purpose::Control).failed(&nodes[0], failure, Duration::ZERO, false);
+        assert!(matches!(next, Next::Lost { how, certain: false } if how.contains("ulimit -n")));
     }
 }
