@@ -31,10 +31,11 @@ pub fn parse_size(text: &str) -> Result<usize, &'static str> {
 pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
     let duration = quantity(text).and_then(|(value, unit)| {
         let seconds = match unit.as_str() {
-            "ms" | "msec" | "millisecond" | "milliseconds" => 1e-3,
+            "ms" | "msec" | "msecs" | "millisecond" | "milliseconds" => 1e-3,
             "" | "s" | "sec" | "secs" | "second" | "seconds" => 1.0,
             "m" | "min" | "mins" | "minute" | "minutes" => 60.0,
-            "h" | "hr" | "hour" | "hours" => 3600.0,
+            "h" | "hr" | "hrs" | "hour" | "hours" => 3600.0,
+            "d" | "day" | "days" => 86_400.0,
             _ => return None,
         };
         Duration::try_from_secs_f64(value * seconds).ok()
@@ -57,7 +58,7 @@ mod tests {
 
     #[test]
     fn sizes() {
-        for text in ["4M", "4 MiB", " 4mb ", "4096K", "4_194_304", "4194304 B"] {
+        for text in ["4M", "4 MiB", " 4mb ", "4\u{a0}MiB\r", "4096K", "4_194_304", "4194304 B"] {
             assert_eq!(parse_size(text), Ok(4 << 20), "{text}");
         }
         for text in ["", "M", "-1", "1.5", "4 furlongs", "1,024", "inf", "1e30"] {
@@ -70,7 +71,10 @@ mod tests {
         for text in ["30", "30s", "30 S", "0.5min", "30000ms", "3e1"] {
             assert_eq!(parse_duration(text), Ok(Duration::from_secs(30)), "{text}");
         }
-        for text in ["", "soon", "-1s", "nan", "1e300h"] {
+        for text in ["1d", " 24 hrs\n"] {
+            assert_eq!(parse_duration(text), Ok(Duration::from_secs(86_400)), "{text}");
+        }
+        for text in ["", "soon", "0,5s", "1h30", "-1s", "nan", "1e300h"] {
             assert!(parse_duration(text).is_err(), "{text}");
         }
     }
