@@ -21,7 +21,7 @@ pub struct Choice {
 
 /// Picks this rank's address from the first of these that gives one:
 ///
-/// 1. `interface`: a name, or a list with commas, of which the first with an address counts.
+/// 1. `interface`: a name, or the first of a list with commas. Each must have an address.
 /// 2. The route to `store_host`, unless that is loopback.
 /// 3. If it is: the route to one of `remote_peers` that is not loopback, else loopback.
 /// 4. The default route.
