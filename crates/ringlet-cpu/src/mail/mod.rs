@@ -18,10 +18,11 @@ mod ring;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread::JoinHandle;
+use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
 use ringlet_call::{Call, Kind};
-use ringlet_work::{Error, Rank, Result, Watch, Work};
+use ringlet_work::{Error, Rank, Result, TICK, Watch, Work};
 
 use self::courier::Courier;
 use self::office::Office;
@@ -95,7 +96,7 @@ impl Mail {
         moved
     }
 
-    /// Waits for a send to `peer` or a receive from it. Its deadline starts here.
+    /// Waits for a send to `peer` or a receive from it. Its timeout starts here.
     pub(crate) fn wait(
         self: &Arc<Self>,
         work: &Work,
@@ -106,6 +107,7 @@ impl Mail {
         let Patience { timeout, interrupt } = patience;
         let mut watcher = Watcher::new(&self.group, kind.name(), None, timeout, interrupt);
         let mut spinner = self.group.spin().start();
+        let mut since = None;
         for turn in 1u64.. {
             let mut state = self.state.lock();
             state.visits += 1;
@@ -116,8 +118,10 @@ impl Mail {
                 return self.employ_courier(&mut state, false).and(outcome);
             }
             drop(state);
-            // Other traffic may keep things moving for ever: leave a long wait to the courier.
-            if turn > 4096 || !spinner.once_more() {
+            // Traffic may keep things moving for ever, and this loop sees no signal or timeout:
+            // leave a long wait to the courier. A short one never looks at the clock.
+            let is_long = turn % 64 == 0 && since.get_or_insert_with(Instant::now).elapsed() > TICK;
+            if is_long || turn > 4096 || !spinner.once_more() {
                 break;
             }
         }
