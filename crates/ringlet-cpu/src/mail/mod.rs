@@ -7,8 +7,9 @@
 //! at all other times the group's courier does.
 
 mod courier;
-pub(crate) mod frame;
+mod frame;
 mod inbound;
+mod lanes;
 mod office;
 mod outbound;
 mod pipe;
@@ -17,10 +18,11 @@ mod ring;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread::JoinHandle;
+use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
 use ringlet_call::{Call, Kind};
-use ringlet_work::{Error, Rank, Result, Watch, Work};
+use ringlet_work::{Error, Rank, Result, TICK, Watch, Work};
 
 use self::courier::Courier;
 use self::office::Office;
@@ -33,6 +35,13 @@ use crate::watcher::Watcher;
 struct Posting {
     call: Arc<Call>,
     ticket: Arc<Ticket>,
+}
+
+impl Posting {
+    /// The other end. A receive from any rank has none until a message matches it.
+    fn peer(&self) -> Option<Rank> {
+        self.call.peer().or(self.ticket.source.get().copied())
+    }
 }
 
 #[derive(Default)]
@@ -87,7 +96,7 @@ impl Mail {
         moved
     }
 
-    /// Waits for a send to `peer` or a receive from it. Its deadline starts here.
+    /// Waits for a send to `peer` or a receive from it. Its timeout starts here.
     pub(crate) fn wait(
         self: &Arc<Self>,
         work: &Work,
@@ -98,6 +107,7 @@ impl Mail {
         let Patience { timeout, interrupt } = patience;
         let mut watcher = Watcher::new(&self.group, kind.name(), None, timeout, interrupt);
         let mut spinner = self.group.spin().start();
+        let mut since = None;
         for turn in 1u64.. {
             let mut state = self.state.lock();
             state.visits += 1;
@@ -108,8 +118,10 @@ impl Mail {
                 return self.employ_courier(&mut state, false).and(outcome);
             }
             drop(state);
-            // Other traffic may keep things moving for ever: leave a long wait to the courier.
-            if turn > 4096 || !spinner.once_more() {
+            // Traffic may keep things moving for ever, and this loop sees no signal or timeout:
+            // leave a long wait to the courier. A short one never looks at the clock.
+            let is_long = turn % 64 == 0 && since.get_or_insert_with(Instant::now).elapsed() > TICK;
+            if is_long || turn > 4096 || !spinner.once_more() {
                 break;
             }
         }
@@ -117,9 +129,17 @@ impl Mail {
 
         let awaited = peer.map_or_else(|| self.group.others().collect(), |peer| vec![peer]);
         let awaited = if awaited.is_empty() { vec![self.group.seat.rank] } else { awaited };
+        let mut flow = None;
         loop {
             match watcher.blocked(&awaited).map(|nap| work.nap(nap)) {
                 Ok(Some(outcome)) => return outcome,
+                // The group's timeout counts time without progress, and the caller's own all time.
+                Ok(None) if timeout.is_none() => {
+                    let now = self.flow(work);
+                    if std::mem::replace(&mut flow, now) != now {
+                        watcher.resumed();
+                    }
+                }
                 Ok(None) => {}
                 // The caller's own timeout ends only this wait.
                 Err(error @ Error::PeerTimeout { .. }) if timeout.is_some() => {
@@ -135,6 +155,10 @@ impl Mail {
         }
     }
 
+    fn flow(&self, work: &Work) -> Option<usize> {
+        self.state.lock().office.as_ref()?.lanes.flow(work)
+    }
+
     /// In a broken group, lets what has arrived succeed and ends the rest.
     fn settle(&self, state: &mut State) {
         if let Err(error) = self.group.check() {
@@ -147,16 +171,16 @@ impl Mail {
     pub(crate) fn backlog(&self) -> usize {
         let state = self.state.lock();
         let mut postings = state.office.iter().flat_map(Office::postings);
-        let to_peer = |peer| peer != Some(self.group.seat.rank);
-        let sending =
-            postings.any(|(posting, peer)| posting.call.kind() == Kind::Send && to_peer(peer));
+        let sending = postings.any(|posting| {
+            posting.call.kind() == Kind::Send && posting.peer() != Some(self.group.seat.rank)
+        });
         if sending { 1 + state.moves } else { 0 }
     }
 
     /// A copy of the ledger, and the postings that have not ended.
     pub(crate) fn books(&self) -> (Ledger, Vec<Record>) {
         let Some(office) = &self.state.lock().office else { return Default::default() };
-        let records = office.postings().map(|(posting, _)| Record::of(&posting.call, None));
+        let records = office.postings().map(|posting| Record::of(&posting.call, None));
         (office.ledger.clone(), records.collect())
     }
 
@@ -168,7 +192,7 @@ impl Mail {
             self.courier_needed.notify_all();
             (state.office.take(), state.thread.take())
         };
-        office.iter().for_each(|office| office.bell.ring_own());
+        office.iter().for_each(|office| office.lanes.bell.ring_own());
         let _ = thread.map(JoinHandle::join);
     }
 }

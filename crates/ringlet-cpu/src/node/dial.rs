@@ -4,8 +4,10 @@
 //! peer's own host, which has seen the process end. Silence may only be a cut in the network.
 
 use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
+use rustix::io::Errno;
 use socket2::SockAddr;
 
 use super::directory::Peer;
@@ -55,11 +57,15 @@ impl Dial {
     }
 
     pub(super) fn address(&self, hub: &Hub) -> io::Result<SockAddr> {
-        let entry = &hub.directory.entries[self.peer];
-        match entry.address {
-            Some(address) if !hub.shares_host_with(self.peer) => Ok(address.into()),
-            _ => entry.token.unix_address(""),
+        match self.remote_address(hub) {
+            Some(address) => Ok(address.into()),
+            None => hub.directory.entries[self.peer].token.unix_address(""),
         }
+    }
+
+    /// Absent for a peer on this host.
+    fn remote_address(&self, hub: &Hub) -> Option<SocketAddr> {
+        hub.directory.entries[self.peer].address.filter(|_| !hub.shares_host_with(self.peer))
     }
 
     /// Decides after an attempt that failed. `met` is whether the peer was ever reached.
@@ -70,8 +76,7 @@ impl Dial {
         patience: Duration,
         met: bool,
     ) -> Next {
-        let remote =
-            hub.directory.entries[self.peer].address.filter(|_| !hub.shares_host_with(self.peer));
+        let remote = self.remote_address(hub);
         let at = remote.map(|address| format!(" at {address}")).unwrap_or_default();
         let ended = |how| Next::Lost { how, certain: true };
         let error = match failure {
@@ -93,7 +98,11 @@ impl Dial {
             // The backlog of a stopped rank on this host is full: it is late, not lost.
             ErrorKind::WouldBlock => Next::RetryIn(ringlet_work::TICK),
             _ if self.since.elapsed() >= patience => {
-                let how = format!("it cannot be reached{at} ({error}); {ADVICE}");
+                let advice = match Errno::from_io_error(&error) {
+                    Some(Errno::MFILE) => "raise `ulimit -n` for the rank that calls it",
+                    _ => ADVICE,
+                };
+                let how = format!("it cannot be reached{at} ({error}); {advice}");
                 Next::Lost { how, certain: false }
             }
             _ => {
@@ -101,5 +110,19 @@ impl Dial {
                 Next::RetryIn(Duration::from_millis(1 << self.attempts.min(8)))
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::node::Node;
+
+    #[test]
+    fn a_lack_of_descriptors_is_not_blamed_on_the_network() {
+        let nodes = Node::for_threads(2).unwrap();
+        let failure = io::Error::from(Errno::MFILE).into();
+        let next = Dial::new(1, Purpose::Control).failed(&nodes[0], failure, Duration::ZERO, false);
+        assert!(matches!(next, Next::Lost { how, certain: false } if how.contains("ulimit -n")));
     }
 }
