@@ -199,21 +199,13 @@ impl Group {
         Ok(Call(Arc::new(call.map_err(|error| front.exception(py, &error))?)))
     }
 
-    /// `describe` and `run` in one step, which saves a quarter of a small collective's time. A call
-    /// that is `deferred`, or is not on the CPU, is returned in place of being run.
-    #[pyo3(signature = (form, output, input, op, peer, deferred, /))]
-    fn perform(
-        &self,
-        form: &Bound<'_, Form>,
-        output: Option<&Bound<'_, PyAny>>,
-        input: Option<&Bound<'_, PyAny>>,
-        op: usize,
-        peer: Option<i64>,
-        deferred: &Bound<'_, PyAny>,
-    ) -> PyResult<Option<Call>> {
+    /// `describe` and `run` in one step, for a call in place. Tells whether it ran, which it does
+    /// only on the CPU.
+    #[pyo3(signature = (form, array, op, /))]
+    fn perform(&self, form: &Form, array: &Bound<'_, PyAny>, op: usize) -> PyResult<bool> {
         let op = Op::ALL.get(op).copied();
-        let arguments = Arguments { output, input, op, peer, ..Arguments::default() };
-        self.run_unless(deferred.is_truthy()?, form.py(), &form.get().0, &arguments)
+        let arguments = Arguments { output: Some(array), op, ..Arguments::default() };
+        Ok(self.run_unless(false, array.py(), &form.0, &arguments)?.is_none())
     }
 
     /// Runs a call to its end. `timeout` replaces the group's.

@@ -17,7 +17,7 @@ from ringlet._torch import compat, dispatch, operations
 from ringlet._torch.backend import Backend, derive
 from ringlet._torch.compat import dispatch_modes, profiler_enabled
 from ringlet._torch.monitored import monitored_barrier
-from ringlet._torch.operations import sum_at_once
+from ringlet._torch.operations import allreduce_at_once
 from ringlet._torch.overloads import full_arguments
 from ringlet._torch.router import Router
 
@@ -253,7 +253,7 @@ def allreduce(self: Group, *args: Any, **kwargs: Any) -> Any:
             and type(tensors[0]) in _PLAIN
             and not (profiler_enabled() or dispatch_modes())
             and self._router.serves_cpu
-            and sum_at_once(self._router.engine, tensors[0], opts)
+            and allreduce_at_once(self._router.engine, tensors[0], opts)
         ):
             return None
     return _any_allreduce(self, *args, **kwargs)

@@ -45,19 +45,14 @@ _SEND = _core.Form("send", input="tensor", peer="dst")
 _RECV = _core.Form("recv", output="tensor", peer="src")
 BARRIER = _core.Form("barrier")
 
-# Comparing a ReduceOp with this takes a seventh of the time that comparing two of them does.
-_SUM = ReduceOp.SUM
-_PLAIN_SUM = (_core.OPS.index("SUM"), None)
+# A ReduceOp hashes to its kind's value, in a tenth of the time that asking for that takes.
 _OP_CODES = {getattr(ReduceOp.RedOpType, name).value: code for code, name in enumerate(_core.OPS)}
 _PREMUL_SUM = _core.OPS.index("PREMUL_SUM")
 
 
 def _op(opts: Any, tensor: Tensor) -> tuple[int, float | Tensor | None]:
     """The op's code, and its factor for `tensor`."""
-    op = opts.reduceOp
-    if op == _SUM:
-        return _PLAIN_SUM
-    code = _OP_CODES[op.op.value]
+    code = _OP_CODES[hash(op := opts.reduceOp)]
     return code, fit_factor(compat.premul_factor(op), tensor) if code == _PREMUL_SUM else None
 
 
@@ -98,12 +93,13 @@ def allreduce(router: Router, tensors: list[Tensor], opts: Any) -> Any:
     return allreduce_sparse(router, tensors, opts)
 
 
-def sum_at_once(engine: _core.Group, tensor: Tensor, opts: Any) -> bool:
-    """Run the commonest call, a blocking SUM on the CPU, by the shortest way. False for others."""
-    if opts.asyncOp or not (tensor.is_cpu and opts.reduceOp == _SUM) or opts.timeout > NO_TIMEOUT:
+def allreduce_at_once(engine: _core.Group, tensor: Tensor, opts: Any) -> bool:
+    """Run the commonest call, a blocking one on the CPU, by the shortest way. False for others."""
+    if opts.asyncOp or not tensor.is_cpu or opts.timeout > NO_TIMEOUT:
         return False
+    op = _OP_CODES[hash(opts.reduceOp)]
     try:
-        return engine.perform(_ALL_REDUCE, tensor, None, _PLAIN_SUM[0], None, False) is None
+        return op != _PREMUL_SUM and engine.perform(_ALL_REDUCE, tensor, op)
     except TypeError:
         # Nothing was sent. The general route takes a sparse tensor, and refuses the rest again.
         return False
