@@ -157,37 +157,127 @@ _Op: TypeAlias = Literal["sum", "avg", "product", "min", "max", "band", "bor", "
 class Collectives:
     def __new__(cls, engine: Group, /, *_for_subclass: object) -> Self: ...
     @overload
-    def all_reduce(self, array: _Array, op: _Op = "sum", *, async_op: Literal[False] = False, stream: _Stream = None) -> None: ...
+    def all_reduce(
+        self,
+        array: _Array,
+        op: _Op = "sum",
+        *,
+        async_op: Literal[False] = False,
+        stream: _Stream = None,
+    ) -> None: ...
     @overload
-    def all_reduce(self, array: _Array, op: _Op = "sum", *, async_op: Literal[True], stream: _Stream = None) -> ringlet.Work: ...
+    def all_reduce(
+        self, array: _Array, op: _Op = "sum", *, async_op: Literal[True], stream: _Stream = None
+    ) -> ringlet.Work: ...
     @overload
-    def reduce(self, array: _Array, root: int, op: _Op = "sum", *, async_op: Literal[False] = False, stream: _Stream = None) -> None: ...
+    def reduce(
+        self,
+        array: _Array,
+        root: int,
+        op: _Op = "sum",
+        *,
+        async_op: Literal[False] = False,
+        stream: _Stream = None,
+    ) -> None: ...
     @overload
-    def reduce(self, array: _Array, root: int, op: _Op = "sum", *, async_op: Literal[True], stream: _Stream = None) -> ringlet.Work: ...
+    def reduce(
+        self,
+        array: _Array,
+        root: int,
+        op: _Op = "sum",
+        *,
+        async_op: Literal[True],
+        stream: _Stream = None,
+    ) -> ringlet.Work: ...
     @overload
-    def broadcast(self, array: _Array, root: int, *, async_op: Literal[False] = False, stream: _Stream = None) -> None: ...
+    def broadcast(
+        self, array: _Array, root: int, *, async_op: Literal[False] = False, stream: _Stream = None
+    ) -> None: ...
     @overload
-    def broadcast(self, array: _Array, root: int, *, async_op: Literal[True], stream: _Stream = None) -> ringlet.Work: ...
+    def broadcast(
+        self, array: _Array, root: int, *, async_op: Literal[True], stream: _Stream = None
+    ) -> ringlet.Work: ...
     @overload
-    def all_gather(self, out: _Parts, part: _Array, *, async_op: Literal[False] = False, stream: _Stream = None) -> None: ...
+    def all_gather(
+        self, out: _Parts, part: _Array, *, async_op: Literal[False] = False, stream: _Stream = None
+    ) -> None: ...
     @overload
-    def all_gather(self, out: _Parts, part: _Array, *, async_op: Literal[True], stream: _Stream = None) -> ringlet.Work: ...
+    def all_gather(
+        self, out: _Parts, part: _Array, *, async_op: Literal[True], stream: _Stream = None
+    ) -> ringlet.Work: ...
     @overload
-    def reduce_scatter(self, part: _Array, whole: _Parts, op: _Op = "sum", *, async_op: Literal[False] = False, stream: _Stream = None) -> None: ...
+    def reduce_scatter(
+        self,
+        part: _Array,
+        whole: _Parts,
+        op: _Op = "sum",
+        *,
+        async_op: Literal[False] = False,
+        stream: _Stream = None,
+    ) -> None: ...
     @overload
-    def reduce_scatter(self, part: _Array, whole: _Parts, op: _Op = "sum", *, async_op: Literal[True], stream: _Stream = None) -> ringlet.Work: ...
+    def reduce_scatter(
+        self,
+        part: _Array,
+        whole: _Parts,
+        op: _Op = "sum",
+        *,
+        async_op: Literal[True],
+        stream: _Stream = None,
+    ) -> ringlet.Work: ...
     @overload
-    def all_to_all(self, out: _Parts, whole: _Parts, *, async_op: Literal[False] = False, stream: _Stream = None) -> None: ...
+    def all_to_all(
+        self,
+        out: _Parts,
+        whole: _Parts,
+        *,
+        async_op: Literal[False] = False,
+        stream: _Stream = None,
+    ) -> None: ...
     @overload
-    def all_to_all(self, out: _Parts, whole: _Parts, *, async_op: Literal[True], stream: _Stream = None) -> ringlet.Work: ...
+    def all_to_all(
+        self, out: _Parts, whole: _Parts, *, async_op: Literal[True], stream: _Stream = None
+    ) -> ringlet.Work: ...
     @overload
-    def gather(self, out: _Parts | None, part: _Array, root: int, *, async_op: Literal[False] = False, stream: _Stream = None) -> None: ...
+    def gather(
+        self,
+        out: _Parts | None,
+        part: _Array,
+        root: int,
+        *,
+        async_op: Literal[False] = False,
+        stream: _Stream = None,
+    ) -> None: ...
     @overload
-    def gather(self, out: _Parts | None, part: _Array, root: int, *, async_op: Literal[True], stream: _Stream = None) -> ringlet.Work: ...
+    def gather(
+        self,
+        out: _Parts | None,
+        part: _Array,
+        root: int,
+        *,
+        async_op: Literal[True],
+        stream: _Stream = None,
+    ) -> ringlet.Work: ...
     @overload
-    def scatter(self, part: _Array, whole: _Parts | None, root: int, *, async_op: Literal[False] = False, stream: _Stream = None) -> None: ...
+    def scatter(
+        self,
+        part: _Array,
+        whole: _Parts | None,
+        root: int,
+        *,
+        async_op: Literal[False] = False,
+        stream: _Stream = None,
+    ) -> None: ...
     @overload
-    def scatter(self, part: _Array, whole: _Parts | None, root: int, *, async_op: Literal[True], stream: _Stream = None) -> ringlet.Work: ...
+    def scatter(
+        self,
+        part: _Array,
+        whole: _Parts | None,
+        root: int,
+        *,
+        async_op: Literal[True],
+        stream: _Stream = None,
+    ) -> ringlet.Work: ...
     @overload
     def barrier(self, *, async_op: Literal[False] = False) -> None: ...
     @overload

@@ -38,6 +38,13 @@ def in_a_process(test):
     return forked
 
 
+def test_a_reduce_op_hashes_to_the_value_of_its_kind():
+    for name, kind in dist.ReduceOp.RedOpType.__members__.items():
+        if name != "UNUSED":
+            op = premul_sum(2.0) if name == "PREMUL_SUM" else dist.ReduceOp(kind)
+            assert hash(op) == kind.value
+
+
 def test_the_mark_of_a_python_backend():
     assert compat.HAS_PYTHON_BACKEND == HAS_DISPATCHER
 

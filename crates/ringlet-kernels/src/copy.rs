@@ -11,12 +11,6 @@ pub enum Cache {
 }
 
 impl Cache {
-    /// For the pieces of an output of `len` bytes in all. `memcpy` makes this choice too, but it
-    /// sees only one piece. Past a core's share of the cache, the output would not stay there.
-    pub fn for_output(len: usize) -> Self {
-        if len > 4 << 20 { Self::Bypass } else { Self::Keep }
-    }
-
     /// Copies `src` to `dst`, which has its length.
     #[inline]
     pub fn copy(self, dst: &mut [u8], src: &[u8]) {

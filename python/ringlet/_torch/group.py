@@ -17,9 +17,9 @@ from ringlet._torch import compat, dispatch, operations
 from ringlet._torch.backend import Backend, derive
 from ringlet._torch.compat import dispatch_modes, profiler_enabled
 from ringlet._torch.monitored import monitored_barrier
-from ringlet._torch.operations import allreduce_at_once
+from ringlet._torch.operations import ALL_REDUCE, FACTORLESS_OPS
 from ringlet._torch.overloads import full_arguments
-from ringlet._torch.router import Router
+from ringlet._torch.router import NO_TIMEOUT, Router
 
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 _Base: Any = dist.ProcessGroup
@@ -44,7 +44,10 @@ class Group(compat.GroupBase):  # type: ignore[misc]
         self._others = others
         self._other_types = other_types or {}
         self._backends = {device: Backend(router, device) for device in router.devices}
-        self._observed = compat.HAS_PYTHON_BACKEND and compat.wants_every_call_dispatched()
+        self._observed = False
+        self._shortcut = router.engine if router.serves_cpu and not other_types else None
+        if compat.HAS_PYTHON_BACKEND and compat.wants_every_call_dispatched():
+            self._observe()
         for device, kind in self._other_types.items():
             compat.add_backend(self, device, kind, compat.backends_of(others)[device])
         if compat.HAS_PYTHON_BACKEND:
@@ -59,6 +62,10 @@ class Group(compat.GroupBase):  # type: ignore[misc]
         compat.name_group(self, name, description)
         self._recorder = compat.attach_flight_recorder(self)
         return self
+
+    def _observe(self) -> None:
+        """From now on every call takes the dispatcher, where hooks can see it."""
+        self._observed, self._shortcut = True, None
 
     def getBackendName(self) -> str:
         return "ringlet"
@@ -130,11 +137,11 @@ class Group(compat.GroupBase):  # type: ignore[misc]
         return group._named(name, description)
 
     def register_pre_hook(self, *args: Any, **kwargs: Any) -> Any:
-        self._observed = True
+        self._observe()
         return super().register_pre_hook(*args, **kwargs)
 
     def register_post_hook(self, *args: Any, **kwargs: Any) -> Any:
-        self._observed = True
+        self._observe()
         return super().register_post_hook(*args, **kwargs)
 
     def set_timeout(self, timeout: timedelta) -> None:
@@ -243,19 +250,25 @@ _any_allreduce = Group.allreduce
 
 
 def allreduce(self: Group, *args: Any, **kwargs: Any) -> Any:
-    """A small all_reduce is mostly Python, so the commonest kind skips the general checks."""
-    if len(args) == 2 and not (self._observed or self._other_types or kwargs):
+    """A small all_reduce is mostly Python, so a blocking one on the CPU has a way of its own."""
+    if len(args) == 2 and not kwargs and (engine := self._shortcut) is not None:
         tensors, opts = args
         if (
             type(opts) is AllreduceOptions
             and type(tensors) is list
             and len(tensors) == 1
-            and type(tensors[0]) in _PLAIN
-            and not (profiler_enabled() or dispatch_modes())
-            and self._router.serves_cpu
-            and allreduce_at_once(self._router.engine, tensors[0], opts)
+            and type(tensor := tensors[0]) in _PLAIN
+            and tensor.is_cpu
+            and not (opts.asyncOp or profiler_enabled() or dispatch_modes())
+            and opts.timeout <= NO_TIMEOUT
+            and (op := FACTORLESS_OPS.get(hash(opts.reduceOp))) is not None
         ):
-            return None
+            try:
+                if engine.perform(ALL_REDUCE, tensor, op):
+                    return None
+            except TypeError:
+                # Nothing was sent. The general way takes a sparse tensor, and refuses the rest.
+                pass
     return _any_allreduce(self, *args, **kwargs)
 
 

@@ -29,7 +29,7 @@ def _operation(function: _F) -> _F:
     return function
 
 
-_ALL_REDUCE = _core.Form("all_reduce", output="tensor")
+ALL_REDUCE = _core.Form("all_reduce", output="tensor")
 _REDUCE = _core.Form("reduce", output="tensor", peer="dst")
 _BROADCAST = _core.Form("broadcast", output="tensor", peer="src")
 _ALL_GATHER = _core.Form("all_gather", output="tensor_list", input="tensor")
@@ -48,6 +48,7 @@ BARRIER = _core.Form("barrier")
 # A ReduceOp hashes to its kind's value, in a tenth of the time that asking for that takes.
 _OP_CODES = {getattr(ReduceOp.RedOpType, name).value: code for code, name in enumerate(_core.OPS)}
 _PREMUL_SUM = _core.OPS.index("PREMUL_SUM")
+FACTORLESS_OPS = {kind: code for kind, code in _OP_CODES.items() if code != _PREMUL_SUM}
 
 
 def _op(opts: Any, tensor: Tensor) -> tuple[int, float | Tensor | None]:
@@ -84,25 +85,13 @@ def allreduce(router: Router, tensors: list[Tensor], opts: Any) -> Any:
     try:
         [tensor] = tensors
         code, factor = _op(opts, tensor)
-        call = router.engine.describe(_ALL_REDUCE, tensor, None, code, factor)
+        call = router.engine.describe(ALL_REDUCE, tensor, None, code, factor)
     except (TypeError, ValueError):
         if not _only(tensors, "tensors").is_sparse:
             raise
     else:
         return router.submit(call, tensors, opts)
     return allreduce_sparse(router, tensors, opts)
-
-
-def allreduce_at_once(engine: _core.Group, tensor: Tensor, opts: Any) -> bool:
-    """Run the commonest call, a blocking one on the CPU, by the shortest way. False for others."""
-    if opts.asyncOp or not tensor.is_cpu or opts.timeout > NO_TIMEOUT:
-        return False
-    op = _OP_CODES[hash(opts.reduceOp)]
-    try:
-        return op != _PREMUL_SUM and engine.perform(_ALL_REDUCE, tensor, op)
-    except TypeError:
-        # Nothing was sent. The general route takes a sparse tensor, and refuses the rest again.
-        return False
 
 
 @_operation
@@ -112,7 +101,7 @@ def allreduce_sparse(router: Router, tensors: list[Tensor], opts: Any) -> Any:
 
 @_operation
 def allreduce_coalesced(router: Router, tensors: list[Tensor], opts: Any) -> Any:
-    calls = [router.engine.describe(_ALL_REDUCE, t, None, *_op(opts, t)) for t in tensors]
+    calls = [router.engine.describe(ALL_REDUCE, t, None, *_op(opts, t)) for t in tensors]
     return _coalesced(router, calls, tensors, opts)
 
 

@@ -6,8 +6,9 @@
 //! Safe: the stamps show that each pair agrees on its sizes, and rounds go on while any rank has
 //!   more, so the sizes need not be known to all. reduce_scatter adds in rank order.
 
-use ringlet_call::{Cache, Exchange, Fold, Kind, Reducer, Span, Terms};
+use ringlet_call::{Exchange, Fold, Kind, Reducer, Span, Terms};
 
+use super::footprint::cache_for;
 use super::rounds::{PerRank, Rounds, Stop};
 
 /// Publishes the piece at `offset` of each peer's part. `parts` has one for every rank, or none.
@@ -33,7 +34,7 @@ pub(super) fn all_to_all(rounds: &mut Rounds<'_>, exchange: &Exchange<'_>) -> Re
         true => Span::default(),
         false => exchange.outputs[rank],
     };
-    let cache = Cache::for_output(exchange.outputs.iter().map(Span::len).sum());
+    let cache = cache_for(exchange);
     let (mut own_input, mut own_output) =
         (inputs.get(me).copied().unwrap_or_default(), output_from(me));
 

@@ -6,6 +6,7 @@
 
 mod all_reduce;
 mod deal;
+mod footprint;
 mod lockstep;
 mod outboxes;
 mod plan;

@@ -9,6 +9,7 @@ use ringlet_call::{Cache, Exchange, Kind, Span};
 use ringlet_work::Rank;
 
 use super::LINE;
+use super::footprint::cache_for;
 use super::rounds::{PerRank, Rounds, Stop, wrong_length};
 
 pub(super) fn run(rounds: &mut Rounds<'_>, exchange: &Exchange<'_>) -> Result<(), Stop> {
@@ -29,11 +30,11 @@ pub(super) fn run(rounds: &mut Rounds<'_>, exchange: &Exchange<'_>) -> Result<()
         }
     }
     let has_readers = exchange.kind != Kind::Gather || me != root;
-    let cache = Cache::for_output(exchange.outputs.iter().map(Span::len).sum());
+    let cache = cache_for(exchange);
     // Where data flows one way, a sender cannot write where it last read. Taking each line back
     // from the readers is slower than memory, which a large message has to come from anyway.
     let is_one_way = exchange.kind != Kind::AllGather;
-    let posting_cache = if is_one_way { Cache::for_output(unsent.len()) } else { Cache::Keep };
+    let posting_cache = if is_one_way { cache } else { Cache::Keep };
     let step = piece_size(rounds, exchange.kind, unsent.len());
 
     loop {
@@ -64,5 +65,5 @@ fn piece_size(rounds: &Rounds<'_>, kind: Kind, len: usize) -> usize {
     if kind == Kind::AllGather || rounds.is_crowded() {
         return rounds.plan().board;
     }
-    (len / 8).max(8 << 10).next_multiple_of(LINE).min(rounds.plan().board)
+    (len / 8).max(32 << 10).next_multiple_of(LINE).min(rounds.plan().board)
 }
