@@ -50,6 +50,10 @@ def _time_null(library, work, size, dtype):
     return timing.time_calls(library, library.bind(work, buffer, buffer, dtype))
 
 
+def _time_free(library, work, size, dtype):
+    return getattr(workloads, work)(library, communicates=False)
+
+
 def _run(library, work, size, dtype):
     if work in timing.COLLECTIVES:
         return timing.measure(library, work, size, dtype)
@@ -63,14 +67,16 @@ def be_rank(team, address, listener, meeting):
     host, port = listener.getsockname()
     own = {"master_listen_fd": listener.detach()} if rank == 0 else {}
     store = dist.TCPStore(host, port, None, rank == 0, **own)
-    if team == "communicator":
+    backend, _, transport = team.partition("-")
+    os.environ["RINGLET_TRANSPORT"] = transport or "auto"
+    if backend == "communicator":
         with ringlet.connect(rank=rank, size=size, address=f"{host}:{port}") as communicator:
             serve(address, partial(_run, ArrayLibrary(communicator)))
         return 0
-    backend, _, transport = team.partition("-")
-    os.environ["RINGLET_TRANSPORT"] = transport or "auto"
     if backend == "null":
         dist.Backend.register_backend("null", NullGroup, devices=["cpu"])
+    backend = "ringlet" if team == "free" else backend
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
-    serve(address, partial(_time_null if backend == "null" else _run, TorchLibrary()))
+    run = {"null": _time_null, "free": _time_free}.get(team, _run)
+    serve(address, partial(run, TorchLibrary()))
     return 0

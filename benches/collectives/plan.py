@@ -7,7 +7,8 @@ from teams import ALL, MPIS, is_crowded
 from ringlet._bench import timing
 
 KIB, MIB = 1 << 10, 1 << 20
-WORKLOADS = ("ddp_step", "token", "long_wait", "new_group")
+_MODELS = ("ddp_step", "token")
+WORKLOADS = (*_MODELS, "long_wait", "new_group")
 WORK = (*timing.COLLECTIVES, *WORKLOADS)
 
 _FEW_SIZES = (8, KIB, 64 * KIB, MIB, 16 * MIB, 128 * MIB)
@@ -55,6 +56,8 @@ def _jobs(ranks, work, choice):
 def _usual_teams(job):
     if job.dtype in _NARROW_FLOATS:
         return ["ringlet"]
+    if job.work in _MODELS:
+        return ["ringlet", "gloo", "free"]
     if job.work in WORKLOADS:
         return ["ringlet", "ringlet-tcp" if job.work == "long_wait" else "gloo"]
     if is_crowded(job.ranks):
@@ -64,7 +67,9 @@ def _usual_teams(job):
 
 def _can_run(team, job):
     if team == "null":
-        return job.work == "all_reduce" and job.size == 8
+        return job.work == "all_reduce" and job.size == 8 and not is_crowded(job.ranks)
+    if team == "free":
+        return job.work in _MODELS
     if team == "bare":
         return (job.ranks, job.work, job.dtype) == (2, "all_reduce", "float32")
     return team in _TORCH_TEAMS or (job.work not in WORKLOADS and job.dtype not in _NARROW_FLOATS)

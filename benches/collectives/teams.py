@@ -18,9 +18,9 @@ from ringlet import _core
 from ringlet._bench import timing
 from ringlet._launch import forked_ranks
 
-OURS = ("ringlet", "communicator", "ringlet-tcp")
+OURS = ("ringlet", "communicator", "ringlet-tcp", "communicator-tcp")
 MPIS = ("openmpi", "mpich", "intelmpi")
-ALL = (*OURS, "gloo", *MPIS, "openmpi-tcp", "null", "bare")
+ALL = (*OURS, "gloo", *MPIS, "openmpi-tcp", "null", "free", "bare")
 
 PATIENCE_SECONDS = 60
 

@@ -7,6 +7,7 @@ import time
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.nn import functional
 
 from ringlet._bench import timing
@@ -42,13 +43,13 @@ def long_wait(library):
     return library.maximum(time.process_time() - start) / WAIT_SECONDS
 
 
-def ddp_step(library):
+def ddp_step(library, communicates=True):
     """Forward, backward and SGD for a perceptron of 17M parameters, with 16 samples a rank."""
-    return timing.time_calls(library, _checked_ddp_step(library.rank, library.size))
+    return timing.time_calls(library, _checked_ddp_step(library.rank, library.size, communicates))
 
 
 @functools.cache
-def _checked_ddp_step(rank, size):
+def _checked_ddp_step(rank, size, communicates):
     torch.manual_seed(0)
     pairs = [(nn.Linear(DDP_WIDTH, DDP_WIDTH), nn.Tanh()) for _ in range(DDP_LAYERS)]
     model = nn.Sequential(*(layer for pair in pairs for layer in pair))
@@ -62,6 +63,9 @@ def _checked_ddp_step(rank, size):
         replica(batches[rank]).square().mean().backward()
         optimizer.step()
 
+    if not communicates:
+        replica.register_comm_hook(None, noop_hook)
+        return step
     step()
     for parameter, gradient in zip(model.parameters(), right, strict=True):
         _check_close(parameter.grad, gradient)
@@ -69,7 +73,7 @@ def _checked_ddp_step(rank, size):
 
 
 @torch.inference_mode()
-def token(library):
+def token(library, communicates=True):
     """One token through GPT-2's twelve blocks, split between the ranks: 24 all_reduce calls."""
     shards, start, right = _token_model(library.rank, library.size)
 
@@ -77,12 +81,14 @@ def token(library):
         state = start
         for shard in shards:
             update = shard(state)
-            dist.all_reduce(update)
+            if communicates:
+                dist.all_reduce(update)
             state = state + update
         return state
 
     seconds = timing.time_calls(library, forward)
-    _check_close(forward(), right)
+    if communicates:
+        _check_close(forward(), right)
     return seconds
 
 

@@ -4,8 +4,10 @@
 //! - whole: each publishes a piece, and adds the other's to its own.
 //! - halves: each publishes the half of a piece that the other sums, then the half that it summed.
 //!
-//! Safe: a rank's two slots alternate, and it publishes step k+2 only after it has seen the peer's
-//! step k+1, which the peer published after it had read step k.
+//! A rank writes the slot that it last read, which is already in its cache.
+//!
+//! Safe: two pairs of slots alternate, and a rank publishes step k+2 only after it has seen the
+//! peer's step k+1, which the peer published after it had read step k.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
@@ -52,7 +54,8 @@ impl Rank {
         // SAFETY: there are four slots, and both lengths fit. The module's comment says why nobody
         // reads ours now, or writes theirs before our next step; Release and Acquire order both.
         unsafe {
-            let slot = |rank: usize| self.slots.add(2 * rank + self.step as usize % 2);
+            let (parity, swapped) = (self.step as usize % 2, self.step as usize / 2 % 2);
+            let slot = |rank: usize| self.slots.add(2 * (rank ^ swapped) + parity);
             let values =
                 |slot: *mut Slot, len| (&raw mut (*slot).values).cast::<f32>().add(skip(len));
             let (own, peer) = (slot(self.rank), slot(1 - self.rank));
