@@ -3,13 +3,13 @@
 import os
 import re
 import runpy
-import socket
 from pathlib import Path
 
 import pytest
 
 import ringlet
 from harness import run_processes
+from ports import vacant_port
 from ringlet._options import known_variables
 
 ROOT = Path(__file__).parent.parent
@@ -25,8 +25,7 @@ BLOCKS = {
 def test_code_runs_on_two_ranks(block, tmp_path):
     script = tmp_path / "script.py"
     script.write_text(BLOCKS[block])
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = vacant_port()
 
     def main(rank):
         os.chdir(tmp_path)

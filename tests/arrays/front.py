@@ -3,19 +3,14 @@
 import contextlib
 import functools
 import os
-import socket
 
 import torch.distributed as dist
 
 import ringlet
 from harness import World, run_processes
+from ports import vacant_address
 from ringlet._torch import compat
 from ringlet._torch.front import make_error
-
-
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 def plain(tensor):
@@ -146,7 +141,7 @@ class ArrayWorld(World):
     has_premul_sum = False
 
     def run(self, size, function, *, timeout=60, env=None, options=None, **how):
-        address = free_address()
+        address = vacant_address()
 
         def main(rank):
             os.environ.update(self.environment(rank) | (env or {}))

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 import ringlet
-from arrays.front import free_address
 from harness import die, run_processes
+from ports import vacant_address, vacant_port
 from ringlet._arrays import launchers
 
 
@@ -32,7 +32,7 @@ def total(comm):
 
 
 def run(size, function, timeout=60, options=None, **how):
-    address = free_address()
+    address = vacant_address()
 
     def main(rank):
         seat = {"rank": rank, "size": size, "address": address}
@@ -106,14 +106,14 @@ def test_torch_is_never_imported():
             assert values[0] == 2 and str(ringlet.status(comm))
         assert not {"torch", "numpy"} & sys.modules.keys()
     """
-    shared = {"PMI_SIZE": "2", "MPI_LOCALNRANKS": "2", "MASTER_PORT": free_address().split(":")[1]}
+    shared = {"PMI_SIZE": "2", "MPI_LOCALNRANKS": "2", "MASTER_PORT": str(vacant_port())}
     command = [sys.executable, "-c", textwrap.dedent(script)]
     ranks = [subprocess.Popen(command, env=os.environ | shared | {"PMI_RANK": r}) for r in "01"]
     assert [process.wait() for process in ranks] == [0, 0]
 
 
 def test_meetings_may_follow_each_other_and_leave_the_port_free():
-    address = free_address()
+    address = vacant_address()
 
     def main(rank):
         comms = [ringlet.connect(rank=rank, size=3, address=address, timeout=60) for _ in range(8)]
@@ -126,7 +126,7 @@ def test_meetings_may_follow_each_other_and_leave_the_port_free():
 
 @pytest.mark.parametrize("host", ["torchrun's agent", "torch's rank 0"])
 def test_a_store_is_shared_with_torchs_group(host):
-    port = free_address().split(":")[1]
+    port = str(vacant_port())
 
     def main(rank):
         os.environ.update(RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
@@ -143,7 +143,7 @@ def test_a_store_is_shared_with_torchs_group(host):
 
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_rank_that_never_comes_is_named(rank):
-    address = free_address()
+    address = vacant_address()
     with pytest.raises(ringlet.PeerTimeoutError) as caught:
         ringlet.connect(rank=rank, size=2, address=address, timeout=0.3)
     assert caught.value.ranks == [1 - rank]

@@ -12,7 +12,6 @@ import multiprocessing
 import os
 import random
 import signal
-import socket
 import statistics
 import sys
 import time
@@ -23,6 +22,7 @@ from dataclasses import dataclass
 
 from chaos import workload
 from hosts import namespaces
+from ports import vacant_address
 
 FORK = multiprocessing.get_context("fork")
 HOSTS = 3
@@ -90,8 +90,7 @@ class Job:
     def store_address(self):
         if self.network:
             return f"{self.network.hosts[self.trial.hosts[0]].address()}:29500"
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            return f"127.0.0.1:{probe.getsockname()[1]}"
+        return vacant_address()
 
     def be(self, rank, address, started, results):
         if self.network:

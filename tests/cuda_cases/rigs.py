@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import functools
 import os
-import socket
 import tempfile
 import threading
 import weakref
@@ -17,6 +16,7 @@ import torch.distributed as dist
 
 import ringlet
 from harness import run_processes
+from ports import vacant_address
 
 
 class Rig:
@@ -39,8 +39,7 @@ class Rig:
     def connect(self):
         """A `Communicator` of the same ranks."""
         if self.rank == 0:
-            with socket.create_server(("127.0.0.1", 0)) as probe:
-                self.store.set("address", f"127.0.0.1:{probe.getsockname()[1]}")
+            self.store.set("address", vacant_address())
         address = self.store.get("address").decode()
         return ringlet.connect(
             rank=self.rank, size=self.size, address=address, timeout=self.patience

@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch.distributed as dist
 
+from ports import vacant_port
 from ringlet import Store
 from store import support
 
@@ -36,5 +37,4 @@ def threads():
 
 @pytest.fixture
 def port():
-    with support.reserved_port() as number:
-        yield number
+    return vacant_port()

@@ -39,15 +39,6 @@ def client(port, kind=Store, **options):
     return kind(HOST, port, **{"timeout": LONG, **options})
 
 
-@contextlib.contextmanager
-def reserved_port():
-    """A port that refuses connections, and that only a server which names it can take."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind((HOST, 0))
-        yield holder.getsockname()[1]
-
-
 def listening_on(port):
     """The addresses that listen on `port`, in the kernel's hexadecimal."""
     tables = [Path("/proc/net", name) for name in ("tcp", "tcp6")]
