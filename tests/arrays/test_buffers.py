@@ -50,6 +50,16 @@ def test_a_view_is_reduced_in_place_and_the_rest_untouched(view, wrap):
     on_two(main)
 
 
+def test_an_array_and_its_buffer_are_taken_for_the_same_type():
+    def main(comm):
+        for dtype in "?bBhHiIlLqQefdgFDG":
+            values = np.full(3, comm.rank, dtype)
+            comm.broadcast(memoryview(values) if comm.rank else values, 1)
+            assert (values == 1).all(), dtype
+
+    on_two(main)
+
+
 def test_buffers_of_the_standard_library():
     def main(comm):
         numbers, memory = array.array("i", [comm.rank, 5]), mmap.mmap(-1, 4)

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyFloat, PyInt, PyList, PyTuple};
 use ringlet_call::{Buffer, Device, Factor, Kind, Op, Operand, Request};
 
-use crate::array::{buffer_of, buffer_of_known_type};
+use crate::array::{Hold, buffer_of, buffer_of_known_type};
 use crate::front::Front;
 
 /// A function of a front end: its kind, and the names of its arguments for errors. One that names
@@ -79,6 +79,7 @@ pub(crate) struct Arguments<'a, 'py> {
 pub(crate) struct Reader<'a> {
     pub(crate) form: &'a ringlet_call::Form,
     pub(crate) front: &'a Front,
+    pub(crate) hold: Hold,
 }
 
 impl Reader<'_> {
@@ -102,7 +103,7 @@ impl Reader<'_> {
     #[inline(always)]
     fn operand(&self, argument: Argument<'_, '_>, name: &str) -> PyResult<Operand> {
         let Some(argument) = argument else { return Ok(Operand::Absent) };
-        match buffer_of_known_type(argument) {
+        match buffer_of_known_type(argument, self.hold) {
             Some(buffer) => Ok(Operand::Whole(buffer)),
             None => self.other_operand(argument, name),
         }
@@ -136,11 +137,11 @@ impl Reader<'_> {
         let second_opinion = |error| match &self.front.view_of {
             Some(view_of) => match view_of.bind(py).call1((array,))? {
                 view if view.is_none() => Err(error),
-                view => buffer_of(&view),
+                view => buffer_of(&view, self.hold),
             },
             None => Err(error),
         };
-        buffer_of(array).or_else(second_opinion).map_err(|error| {
+        buffer_of(array, self.hold).or_else(second_opinion).map_err(|error| {
             let kind = self.form.kind;
             let message = format!("{kind}: `{name}` cannot be used: {}", error.value(py));
             if error.is_instance_of::<PyTypeError>(py) {

@@ -9,6 +9,7 @@ use ringlet_call::{Device, Op};
 use ringlet_cpu::{Patience, Settings};
 use ringlet_work::Interrupt;
 
+use crate::array::Hold;
 use crate::call::{Arguments, Call, Form, Reader};
 use crate::front::{Front, duration};
 use crate::rendezvous::PyStore;
@@ -61,7 +62,9 @@ impl Group {
         arguments: &Arguments<'_, '_>,
     ) -> PyResult<Option<Call>> {
         let front = self.front.get();
-        let checked = Reader { form, front }.request(arguments)?.check(form, self.engine.seat());
+        let hold = if deferred { Hold::PastTheReturn } else { Hold::UntilTheReturn };
+        let checked =
+            Reader { form, front, hold }.request(arguments)?.check(form, self.engine.seat());
         if let Ok(call) = &checked
             && !deferred
             && call.device() == Device::Cpu
@@ -195,7 +198,8 @@ impl Group {
     ) -> PyResult<Call> {
         let (form, front, op) = (&form.0, self.front.get(), Op::ALL.get(op).copied());
         let arguments = Arguments { output, input, op, factor, peer, tag };
-        let call = Reader { form, front }.request(&arguments)?.check(form, self.engine.seat());
+        let reader = Reader { form, front, hold: Hold::PastTheReturn };
+        let call = reader.request(&arguments)?.check(form, self.engine.seat());
         Ok(Call(Arc::new(call.map_err(|error| front.exception(py, &error))?)))
     }
 

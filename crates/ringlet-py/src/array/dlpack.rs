@@ -10,7 +10,7 @@ use pyo3::types::{IntoPyDict, PyCapsule, PyType};
 use pyo3::{ffi, intern};
 use ringlet_call::{Buffer, DType, Device, Geometry, Lazy};
 
-use super::{Description, dimensions, opaque};
+use super::{Description, Hold, dimensions, opaque};
 
 const MAJOR_VERSION: u32 = 1;
 
@@ -58,6 +58,8 @@ pub(super) struct Exchange {
     describe: Describe,
     /// DLPack tells what is stored, and a type with lazy views must be asked what that means.
     has_lazy_views: bool,
+    /// Its memory belongs to a storage, for which the array can be given another.
+    has_storage: bool,
 }
 
 impl Exchange {
@@ -70,26 +72,34 @@ impl Exchange {
         // SAFETY: a capsule of this name points to a table that lives as long as the process.
         // It begins with its version, and the rest is read only if that is ours.
         let describe = unsafe { ((*table).version[0] == MAJOR_VERSION).then(|| (*table).describe) };
-        let has_lazy_views = kind.hasattr("is_neg")?;
-        Ok(describe.flatten().map(|describe| Self { describe, has_lazy_views }))
+        let (has_lazy_views, has_storage) =
+            (kind.hasattr("is_neg")?, kind.hasattr("untyped_storage")?);
+        Ok(describe.flatten().map(|describe| Self { describe, has_lazy_views, has_storage }))
     }
 
-    pub(super) fn buffer(self, array: &Bound<'_, PyAny>) -> PyResult<Buffer> {
+    pub(super) fn buffer(self, array: &Bound<'_, PyAny>, hold: Hold) -> PyResult<Buffer> {
         let py = array.py();
         let is = |question| {
             Ok::<_, PyErr>(self.has_lazy_views && array.call_method0(question)?.is_truthy()?)
         };
         let mut lazy = Lazy { negated: is(intern!(py, "is_neg"))?, conjugated: false };
         let mut tensor = self.export(array)?;
+        let is_on_host = matches!(tensor.device(), Ok(Device::Cpu));
+        let mut storage = None;
+        if hold == Hold::PastTheReturn && self.has_storage && is_on_host {
+            storage = Some(array.call_method0(intern!(py, "untyped_storage"))?);
+        }
         if tensor.code == COMPLEX {
             lazy.conjugated = is(intern!(py, "is_conj"))?;
+        }
+        if storage.is_some() || tensor.code == COMPLEX {
             tensor = self.export(array)?;
         }
-        // SAFETY: no Python code has run since the export, and the array keeps its memory alive.
+        // SAFETY: no Python code has run since the export, and the owner keeps the memory alive.
         unsafe {
             let mut description = tensor.describe()?;
             description.geometry.lazy = lazy;
-            description.into_buffer(array)
+            description.into_buffer(storage.as_ref().unwrap_or(array))
         }
     }
 

@@ -16,6 +16,15 @@ use ringlet_call::{Buffer, DType, Device, Geometry, Lazy, Owner, fingerprint_of}
 /// No memory is mapped this low. It is where a view of a freed storage points.
 const LOWEST_ADDRESS: usize = 1 << 15;
 
+/// How long a call needs its arrays.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Hold {
+    /// The caller waits for it.
+    UntilTheReturn,
+    /// The caller may go on, and assign to a tensor's `data`, which would free its memory.
+    PastTheReturn,
+}
+
 /// What an exporter says of its array.
 struct Description<'a> {
     geometry: Geometry<'a>,
@@ -161,22 +170,24 @@ fn find_route(array: &Bound<'_, PyAny>) -> PyResult<Route> {
 
 /// The short way for a tensor or a NumPy array. `None` leaves it to [`buffer_of`].
 #[inline(always)]
-pub(crate) fn buffer_of_known_type(array: &Bound<'_, PyAny>) -> Option<Buffer> {
+pub(crate) fn buffer_of_known_type(array: &Bound<'_, PyAny>, hold: Hold) -> Option<Buffer> {
     match known_route(array)? {
         // SAFETY: the route shows the type, no Python code runs here, and an array keeps its
         // memory in place while there is a reference to it.
         Route::NumPy => unsafe { ndarray::describe(array)?.into_buffer(array).ok() },
-        Route::Exchange(exchange) => exchange.buffer(array).ok(),
+        Route::Exchange(exchange) => exchange.buffer(array, hold).ok(),
         _ => None,
     }
 }
 
 /// The error says what is wrong with the array, for the caller to name it.
-pub(crate) fn buffer_of(array: &Bound<'_, PyAny>) -> PyResult<Buffer> {
+pub(crate) fn buffer_of(array: &Bound<'_, PyAny>, hold: Hold) -> PyResult<Buffer> {
     match known_route(array).map_or_else(|| find_route(array), Ok)? {
         Route::View => array.cast::<View>()?.get().buffer(array.py()),
-        Route::NumPy => buffer_of_known_type(array).map_or_else(|| protocol::buffer(array), Ok),
-        Route::Exchange(exchange) => exchange.buffer(array),
+        Route::NumPy => {
+            buffer_of_known_type(array, hold).map_or_else(|| protocol::buffer(array), Ok)
+        }
+        Route::Exchange(exchange) => exchange.buffer(array, hold),
         Route::Protocol => protocol::buffer(array),
         Route::Capsule { on_own_stream } => dlpack::import(array, on_own_stream),
     }
