@@ -15,6 +15,7 @@ from plan import WORK, WORKLOADS, Job
 
 from ringlet import _core
 from ringlet._bench import report
+from ringlet._wording import format_size
 
 _LABELS = {
     "ringlet": "ringlet, torch.distributed",
@@ -106,7 +107,7 @@ class Record:
 def _label(job):
     if job.work in WORKLOADS:
         return f"{job.work}, {job.ranks} ranks"
-    return report.format_size(job.size) + ("" if job.dtype == "float32" else f", {job.dtype}")
+    return format_size(job.size) + ("" if job.dtype == "float32" else f", {job.dtype}")
 
 
 def _microseconds(rounds):

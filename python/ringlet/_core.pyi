@@ -3,6 +3,8 @@ from datetime import timedelta
 from socket import socket
 from typing import Any, Literal, Self, TypeAlias, final, overload
 
+from typing_extensions import disjoint_base
+
 import ringlet
 
 __all__ = [
@@ -154,6 +156,7 @@ _Parts: TypeAlias = Any
 _Stream: TypeAlias = Any
 _Op: TypeAlias = Literal["sum", "avg", "product", "min", "max", "band", "bor", "bxor"]
 
+@disjoint_base
 class Collectives:
     def __new__(cls, engine: Group, /, *_for_subclass: object) -> Self: ...
     @overload

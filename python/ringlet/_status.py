@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from ringlet._errors import Error
 from ringlet._member import Member, engine_of
+from ringlet._wording import format_size
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -102,13 +103,6 @@ def status(group: "ProcessGroup | Member | None" = None) -> Status:
         totals={name: Total(count, nbytes) for name, count, nbytes in fields["totals"]},
         error=fields["error"],
     )
-
-
-def format_size(nbytes: int) -> str:
-    for shift, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
-        if nbytes >> shift:
-            return f"{nbytes / (1 << shift):.4g} {unit}"
-    return f"{nbytes} B"
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -81,7 +81,11 @@ impl Settings {
     }
 
     fn parse(&mut self, name: &str, text: &str) -> Result<(), &'static str> {
+        let is_auto = text.eq_ignore_ascii_case("auto");
         match name {
+            "socket_ifname" if is_auto => self.node.socket_ifname = None,
+            "port_range" if is_auto => self.node.port_range = None,
+            "slot_size" if is_auto => self.slot_size = None,
             "transport" => {
                 self.node.tcp_only = match text.to_ascii_lowercase().as_str() {
                     "auto" => false,
@@ -159,6 +163,21 @@ mod tests {
     fn a_bad_value_names_its_source_and_what_is_allowed() {
         let error = resolve(&[], &[("RINGLET_TRANSPORT", "udp")]).unwrap_err();
         assert_eq!(error.to_string(), r#"RINGLET_TRANSPORT is "udp", but must be auto or tcp"#);
+    }
+
+    #[test]
+    fn the_values_that_are_printed_can_be_typed_in() {
+        let set = [
+            ("RINGLET_SOCKET_IFNAME", "a"),
+            ("RINGLET_PORT_RANGE", "7-9"),
+            ("RINGLET_SLOT_SIZE", "1K"),
+        ];
+        for settings in [Settings::default(), resolve(&[], &set).unwrap()] {
+            let values = settings.values();
+            let options: Vec<_> =
+                Settings::NAMES.into_iter().zip(values.iter().map(String::as_str)).collect();
+            assert_eq!(resolve(&options, &set), Ok(settings));
+        }
     }
 
     #[test]

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from ringlet._bench.timing import bus_factor
+from ringlet._wording import format_size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,14 +24,6 @@ class Result:
     def of(cls, backend: str, collective: str, size: int, seconds: float, ranks: int) -> "Result":
         rate = size / seconds
         return cls(backend, collective, size, seconds, rate, rate * bus_factor(collective, ranks))
-
-
-def format_size(size: float) -> str:
-    for unit in ("B", "KiB", "MiB"):
-        if size < 1024:
-            return f"{size:.4g} {unit}"
-        size /= 1024
-    return f"{size:.4g} GiB"
 
 
 def format_figure(value: float) -> str:

@@ -15,6 +15,7 @@ from ringlet import _core
 from ringlet._bench import report, timing
 from ringlet._errors import Error
 from ringlet._options import Options
+from ringlet._wording import format_size
 
 _DEFAULT_RANKS = 2
 
@@ -130,7 +131,7 @@ def _measure(
     results = []
     for number, (collective, size) in enumerate(cases, 1):
         if rank == 0:
-            report.show_progress(f"[{number}/{len(cases)}] {collective} {report.format_size(size)}")
+            report.show_progress(f"[{number}/{len(cases)}] {collective} {format_size(size)}")
         for name, library in libraries.items():
             seconds = timing.measure(library, collective, size, dtype)
             results.append(report.Result.of(name, collective, size, seconds, ranks))
