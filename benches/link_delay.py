@@ -11,6 +11,7 @@ import argparse
 import json
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import time
@@ -87,6 +88,7 @@ def main():
         "--delay", type=float, default=1, help="ms on each host's link, each way (default: 1)"
     )
     parser.add_argument("--sizes", default="8,1K,64K,256K,1M,4M,16M", help="(default: %(default)s)")
+    parser.add_argument("--rounds", type=int, default=7, help="(default: %(default)s)")
     arguments, options = parser.parse_known_args()
     if not all(map(shutil.which, TOOLS)):
         sys.exit("install vde-switch and vde-wirefilter, which make the delay")
@@ -95,16 +97,23 @@ def main():
     with namespaces.Network(arguments.hosts) as network:
         for host in network.hosts:
             delay_link(network, host, f"{arguments.delay:g}")
-        report = run_bench(network, [f"--sizes={arguments.sizes}", *options])
+        options = [f"--sizes={arguments.sizes}", *options]
+        reports = [run_bench(network, options) for _ in range(arguments.rounds)]
+    print(f"{arguments.hosts} hosts, {arguments.delay:g} ms on each link, {reports[0]['dtype']}")
+    print_medians(reports)
 
+
+def print_medians(reports):
     cases = {}
-    for row in report["results"]:
-        cases.setdefault((row["collective"], row["bytes"]), {})[row["backend"]] = row["seconds"]
-    print(f"{arguments.hosts} hosts, {arguments.delay:g} ms on each link, {report['dtype']}")
-    print(f"{'collective':<16}{'bytes':>12}{'ringlet, ms':>14}{'Gloo, ms':>12}{'Gloo/ringlet':>14}")
-    for (collective, size), seconds in cases.items():
-        ours, theirs = seconds["ringlet"] * 1e3, seconds["gloo"] * 1e3
-        print(f"{collective:<16}{size:>12}{ours:>14.1f}{theirs:>12.1f}{theirs / ours:>14.2f}")
+    for row in (row for report in reports for row in report["results"]):
+        case = cases.setdefault((row["collective"], row["bytes"]), {"ringlet": [], "gloo": []})
+        case[row["backend"]].append(row["seconds"] * 1e3)
+    print(f"{'collective':<16}{'bytes':>12}{'ringlet, ms':>14}{'Gloo, ms':>12}  Gloo/ringlet")
+    for (collective, size), case in cases.items():
+        ours, theirs = map(statistics.median, case.values())
+        ratios = [gloo / ringlet for ringlet, gloo in zip(*case.values(), strict=True)]
+        spread = f"{theirs / ours:.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        print(f"{collective:<16}{size:>12}{ours:>14.1f}{theirs:>12.1f}  {spread}")
 
 
 if __name__ == "__main__":

@@ -154,7 +154,7 @@ async fn reduce(
 /// A ring needs two connections, but P-1 rounds where pairs need one. Pairs win while the first
 /// step has connected them all anyway and the parts are too short to keep a ring's links busy.
 fn prefers_ring(wire: &Wire<'_>, parts: &[Span<'_>]) -> bool {
-    wire.hosts > wire.tuning.radix || (wire.hosts > 1 && longest(parts) >= wire.tuning.window())
+    wire.hosts > wire.tuning.radix || (wire.hosts > 1 && longest(parts) >= wire.tuning.segment)
 }
 
 fn longest(parts: &[Span<'_>]) -> usize {
