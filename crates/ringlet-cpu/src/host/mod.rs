@@ -12,6 +12,7 @@ mod outboxes;
 mod plan;
 mod rounds;
 mod spread;
+mod trial;
 
 use std::sync::Arc;
 

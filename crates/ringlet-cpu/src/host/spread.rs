@@ -5,12 +5,15 @@
 //! Cost: a rank writes its input once, whatever P is, and reads what it receives.
 //! Safe: rounds go on while any rank has more, so the sizes need not be known to all.
 
-use ringlet_call::{Cache, Exchange, Kind, Span};
+use std::time::Instant;
+
+use ringlet_call::{Exchange, Kind, Span};
 use ringlet_work::Rank;
 
 use super::LINE;
 use super::footprint::cache_for;
 use super::rounds::{PerRank, Rounds, Stop, wrong_length};
+use super::trial::Trial;
 
 pub(super) fn run(rounds: &mut Rounds<'_>, exchange: &Exchange<'_>) -> Result<(), Stop> {
     let (me, root) = (rounds.rank(), exchange.root);
@@ -31,16 +34,14 @@ pub(super) fn run(rounds: &mut Rounds<'_>, exchange: &Exchange<'_>) -> Result<()
     }
     let has_readers = exchange.kind != Kind::Gather || me != root;
     let cache = cache_for(exchange);
-    // Where data flows one way, a sender cannot write where it last read. Taking each line back
-    // from the readers is slower than memory, which a large message has to come from anyway.
-    let is_one_way = exchange.kind != Kind::AllGather;
-    let posting_cache = if is_one_way { cache } else { Cache::Keep };
     let step = piece_size(rounds, exchange.kind, unsent.len());
+    let is_one_way = exchange.kind != Kind::AllGather;
+    let mut trial = Trial::over(if is_one_way { unsent.len() / step } else { 0 });
 
     loop {
         let piece = unsent.take(step);
         if has_readers {
-            piece.read_through(posting_cache, rounds.open().1.post(piece.len()));
+            piece.read_through(trial.next(Instant::now), rounds.open().1.post(piece.len()));
         }
         rounds.publish(!unsent.is_empty());
         if !own_output.is_empty() {
