@@ -123,6 +123,7 @@ REFUSALS = [
     (ValueError, "`array` is needed", lambda c: c.all_reduce(None)),
     (ValueError, "`whole` is needed on rank 0", lambda c: c.scatter(ONES, None, 0)),
     (ValueError, "`op` is 'mean'.*'avg'", lambda c: c.all_reduce(ONES, "mean")),
+    (ValueError, "`op` is None.*'avg'", lambda c: c.all_reduce(ONES, None)),
     (TypeError, "`op`", lambda c: c.all_reduce(ONES, "band")),
     (ValueError, "`root` is 2", lambda c: c.reduce(ONES, 2)),
     (ValueError, "`dst` is -1", lambda c: c.send(ONES, -1)),

@@ -2,6 +2,7 @@
 #![allow(clippy::too_many_arguments, reason = "they are the arguments in Python")]
 
 use std::borrow::Cow;
+use std::fmt::Display;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
@@ -42,10 +43,17 @@ const OPS: [(&str, Op); 8] = [
 #[inline]
 fn op_named(name: &str) -> PyResult<Option<Op>> {
     let known = OPS.iter().find(|(known, _)| *known == name).map(|&(_, op)| Some(op));
-    known.ok_or_else(|| {
-        let names = OPS.map(|(known, _)| format!("'{known}'")).join(", ");
-        PyValueError::new_err(format!("`op` is '{name}', but must be one of {names}"))
-    })
+    known.ok_or_else(|| no_such_op(format_args!("'{name}'")))
+}
+
+#[cold]
+fn no_such_op(op: impl Display) -> PyErr {
+    let names = OPS.map(|(known, _)| format!("'{known}'")).join(", ");
+    PyValueError::new_err(format!("`op` is {op}, but must be one of {names}"))
+}
+
+fn op_name<'a>(op: &'a Bound<'_, PyAny>) -> PyResult<&'a str> {
+    op.extract().map_err(|_| no_such_op(format_args!("{op:?}")))
 }
 
 fn truth(value: &Bound<'_, PyAny>) -> PyResult<bool> {
@@ -88,7 +96,7 @@ impl Collectives {
     fn all_reduce<'py>(
         this: &Bound<'py, Self>,
         array: Argument<'_, 'py>,
-        op: &str,
+        #[pyo3(from_py_with = op_name)] op: &str,
         #[pyo3(from_py_with = truth)] async_op: bool,
         stream: Argument<'_, 'py>,
     ) -> Outcome<'py> {
@@ -102,7 +110,7 @@ impl Collectives {
         this: &Bound<'py, Self>,
         array: Argument<'_, 'py>,
         root: i64,
-        op: &str,
+        #[pyo3(from_py_with = op_name)] op: &str,
         #[pyo3(from_py_with = truth)] async_op: bool,
         stream: Argument<'_, 'py>,
     ) -> Outcome<'py> {
@@ -147,7 +155,7 @@ impl Collectives {
         this: &Bound<'py, Self>,
         part: Argument<'_, 'py>,
         whole: Argument<'_, 'py>,
-        op: &str,
+        #[pyo3(from_py_with = op_name)] op: &str,
         #[pyo3(from_py_with = truth)] async_op: bool,
         stream: Argument<'_, 'py>,
     ) -> Outcome<'py> {

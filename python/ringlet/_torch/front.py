@@ -31,7 +31,7 @@ def _view_of(tensor: object) -> _core.View | None:
         return None
     size = tensor.element_size()
     return _core.View(
-        tensor.untyped_storage(),
+        (tensor, tensor.untyped_storage()),
         address=tensor.data_ptr(),
         dtype=str(tensor.dtype).removeprefix("torch."),
         itemsize=size,

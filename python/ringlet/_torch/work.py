@@ -56,7 +56,7 @@ class Work(compat.WorkBase):  # type: ignore[misc]
 
     def source_rank(self) -> int:
         self.wait()
-        source = self.parts[0].source if self.parts else None
+        source = self.parts[0].source if self.parts and self.outputs else None
         if source is None:
             raise ValueError("only a receive has a source rank")
         return source

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use ringlet_call::{Cache, Exchange, Kind, Span};
 
-/// An output this small stays, on any machine.
+/// A message this small goes through the cache on any machine.
 const ALWAYS_KEPT: usize = 4 << 20;
 /// A virtual machine's few cores may report a whole socket's cache.
 const LARGEST_SHARE: usize = 16 << 20;

@@ -3,8 +3,8 @@
 //!
 //! A small message is sent at once, up to a window of bytes that the receiver has not asked for.
 //! A large one is only offered, and waits at the sender, so it neither fills the receiver's memory
-//! nor blocks other tags. A thread that waits moves messages itself, for as long as they do move;
-//! at all other times the group's courier does.
+//! nor blocks other tags. A thread that waits moves messages itself, while they move, for a tick
+//! at most; at all other times the group's courier does.
 
 mod courier;
 mod frame;

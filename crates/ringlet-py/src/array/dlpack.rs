@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PyCapsule, PyType};
+use pyo3::types::{IntoPyDict, PyCapsule, PyTuple, PyType};
 use pyo3::{ffi, intern};
 use ringlet_call::{Buffer, DType, Device, Geometry, Lazy};
 
@@ -84,22 +84,23 @@ impl Exchange {
         };
         let mut lazy = Lazy { negated: is(intern!(py, "is_neg"))?, conjugated: false };
         let mut tensor = self.export(array)?;
-        let is_on_host = matches!(tensor.device(), Ok(Device::Cpu));
-        let mut storage = None;
-        if hold == Hold::PastTheReturn && self.has_storage && is_on_host {
-            storage = Some(array.call_method0(intern!(py, "untyped_storage"))?);
+        let outlasts = hold == Hold::PastTheReturn || !matches!(tensor.device(), Ok(Device::Cpu));
+        let mut with_storage = None;
+        if outlasts && self.has_storage {
+            let storage = array.call_method0(intern!(py, "untyped_storage"))?;
+            with_storage = Some(PyTuple::new(py, [array, &storage])?.into_any());
         }
         if tensor.code == COMPLEX {
             lazy.conjugated = is(intern!(py, "is_conj"))?;
         }
-        if storage.is_some() || tensor.code == COMPLEX {
+        if with_storage.is_some() || tensor.code == COMPLEX {
             tensor = self.export(array)?;
         }
         // SAFETY: no Python code has run since the export, and the owner keeps the memory alive.
         unsafe {
             let mut description = tensor.describe()?;
             description.geometry.lazy = lazy;
-            description.into_buffer(storage.as_ref().unwrap_or(array))
+            description.into_buffer(with_storage.as_ref().unwrap_or(array))
         }
     }
 
@@ -146,7 +147,7 @@ pub(super) fn import(array: &Bound<'_, PyAny>, unordered: bool) -> PyResult<Buff
             }
         }
     };
-    // SAFETY: see above.
+    // SAFETY: the capsule keeps the memory alive until it is consumed, which it never is.
     unsafe { description.into_buffer(&capsule) }
 }
 

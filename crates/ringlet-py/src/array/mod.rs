@@ -19,7 +19,7 @@ const LOWEST_ADDRESS: usize = 1 << 15;
 /// How long a call needs its arrays.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Hold {
-    /// The caller waits for it.
+    /// The caller waits for it, unless it is on a GPU.
     UntilTheReturn,
     /// The caller may go on, and assign to a tensor's `data`, which would free its memory.
     PastTheReturn,
