@@ -203,13 +203,20 @@ impl Group {
         Ok(Call(Arc::new(call.map_err(|error| front.exception(py, &error))?)))
     }
 
-    /// `describe` and `run` in one step, for a call in place. Tells whether it ran, which it does
-    /// only on the CPU.
-    #[pyo3(signature = (form, array, op, /))]
-    fn perform(&self, form: &Form, array: &Bound<'_, PyAny>, op: usize) -> PyResult<bool> {
-        let op = Op::ALL.get(op).copied();
-        let arguments = Arguments { output: Some(array), op, ..Arguments::default() };
-        Ok(self.run_unless(false, array.py(), &form.0, &arguments)?.is_none())
+    /// `describe` and `run` in one step. Tells whether the call ran, which it does only on the CPU.
+    #[pyo3(signature = (form, output, input, op, root, /))]
+    fn perform(
+        &self,
+        form: &Form,
+        output: &Bound<'_, PyAny>,
+        input: &Bound<'_, PyAny>,
+        op: usize,
+        root: Option<i64>,
+    ) -> PyResult<bool> {
+        let (py, op) = (output.py(), Op::ALL.get(op).copied());
+        let (output, input) = (Some(output), Some(input));
+        let arguments = Arguments { output, input, op, peer: root, ..Arguments::default() };
+        Ok(self.run_unless(false, py, &form.0, &arguments)?.is_none())
     }
 
     /// Runs a call to its end. `timeout` replaces the group's.

@@ -77,7 +77,7 @@ def plot(results: Sequence[Result], caption: str, path: str) -> None:
 
     collectives = list(dict.fromkeys(result.collective for result in results if result.bytes))
     backends = list(dict.fromkeys(result.backend for result in results))
-    figure = Figure(figsize=(7.5, 4.2 * len(collectives)), dpi=110, layout="constrained")
+    figure = Figure(figsize=(9, 4.2 * len(collectives)), dpi=110, layout="constrained")
     panels = figure.subplots(len(collectives), squeeze=False)[:, 0]
     for collective, axes in zip(collectives, panels, strict=True):
         for backend in backends:
@@ -92,5 +92,5 @@ def plot(results: Sequence[Result], caption: str, path: str) -> None:
         axes.tick_params(axis="x", labelrotation=45)
         axes.set(title=f"{collective}, {caption}", ylabel="microseconds a call (lower is better)")
         axes.grid(alpha=0.3)
-        axes.legend(frameon=False, loc="lower right")
+        axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
     figure.savefig(path)

@@ -11,17 +11,15 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed import AllreduceOptions
 
 from ringlet._torch import compat, dispatch, operations
 from ringlet._torch.backend import Backend, derive
 from ringlet._torch.compat import dispatch_modes, profiler_enabled
 from ringlet._torch.monitored import monitored_barrier
-from ringlet._torch.operations import ALL_REDUCE, FACTORLESS_OPS
 from ringlet._torch.overloads import full_arguments
-from ringlet._torch.router import NO_TIMEOUT, Router
+from ringlet._torch.router import Router
+from ringlet._torch.shortcuts import PLAIN, shorten
 
-_PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 _Base: Any = dist.ProcessGroup
 
 
@@ -188,9 +186,9 @@ def _tensors_in(arguments: Sequence[Any]) -> list[torch.Tensor]:
 
 def _are_plain(argument: Any) -> bool:
     if type(argument) is not list:
-        return type(argument) in _PLAIN
+        return type(argument) in PLAIN
     for item in argument:  # noqa: SIM110 (a generator costs more than the loop)
-        if type(item) not in _PLAIN and not _are_plain(item):
+        if type(item) not in PLAIN and not _are_plain(item):
             return False
     return True
 
@@ -224,7 +222,7 @@ def _offer(name: str, operation: Callable[..., Any]) -> None:
     # pybind11 lets a call through to the dispatcher only from a frame with the method's name.
     method.__code__ = method.__code__.replace(co_name=name)
     compat.hide_from_compiler(method)  # type: ignore[arg-type]
-    setattr(Group, name, method)
+    setattr(Group, name, shorten(operation.__name__, method))
 
 
 def _offer_as_alias(older: str, newer: str) -> None:
@@ -246,34 +244,6 @@ for _older, _newer in compat.OLDER_SPELLINGS.items():
         _offer_as_alias(_older, _newer)
     elif hasattr(_Base, _older):
         _offer(_older, operations.OPERATIONS[_newer])
-_any_allreduce = Group.allreduce
-
-
-def allreduce(self: Group, *args: Any, **kwargs: Any) -> Any:
-    """A small all_reduce is mostly Python, so a blocking one on the CPU has a way of its own."""
-    if len(args) == 2 and not kwargs and (engine := self._shortcut) is not None:
-        tensors, opts = args
-        if (
-            type(opts) is AllreduceOptions
-            and type(tensors) is list
-            and len(tensors) == 1
-            and type(tensor := tensors[0]) in _PLAIN
-            and tensor.is_cpu
-            and not (opts.asyncOp or profiler_enabled() or dispatch_modes())
-            and opts.timeout <= NO_TIMEOUT
-            and (op := FACTORLESS_OPS.get(hash(opts.reduceOp))) is not None
-        ):
-            try:
-                if engine.perform(ALL_REDUCE, tensor, op):
-                    return None
-            except TypeError:
-                # Nothing was sent. The general way takes a sparse tensor, and refuses the rest.
-                pass
-    return _any_allreduce(self, *args, **kwargs)
-
-
-Group.allreduce = allreduce
-compat.hide_from_compiler(allreduce)  # type: ignore[arg-type]
 compat.hide_from_compiler(Group.barrier)  # type: ignore[arg-type]
 compat.intercept_shrunk_groups(
     Backend, lambda backend, theirs: Group(theirs.get_group_store(), backend.router)

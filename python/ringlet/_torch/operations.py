@@ -31,16 +31,16 @@ def _operation(function: _F) -> _F:
 
 ALL_REDUCE = _core.Form("all_reduce", output="tensor")
 _REDUCE = _core.Form("reduce", output="tensor", peer="dst")
-_BROADCAST = _core.Form("broadcast", output="tensor", peer="src")
+BROADCAST = _core.Form("broadcast", output="tensor", peer="src")
 _ALL_GATHER = _core.Form("all_gather", output="tensor_list", input="tensor")
-_ALL_GATHER_SINGLE = _core.Form("all_gather", output="output_tensor", input="input_tensor")
+ALL_GATHER_SINGLE = _core.Form("all_gather", output="output_tensor", input="input_tensor")
 _GATHER = _core.Form("gather", output="gather_list", input="tensor", peer="dst")
 _GATHER_SINGLE = _core.Form("gather", output="gather_tensor", input="tensor", peer="dst")
 _SCATTER = _core.Form("scatter", output="tensor", input="scatter_list", peer="src")
 _REDUCE_SCATTER = _core.Form("reduce_scatter", output="output", input="input_list")
-_REDUCE_SCATTER_SINGLE = _core.Form("reduce_scatter", output="output", input="input")
+REDUCE_SCATTER_SINGLE = _core.Form("reduce_scatter", output="output", input="input")
 _ALL_TO_ALL = _core.Form("all_to_all", output="output_tensor_list", input="input_tensor_list")
-_ALL_TO_ALL_SINGLE = _core.Form("all_to_all", output="output", input="input")
+ALL_TO_ALL_SINGLE = _core.Form("all_to_all", output="output", input="input")
 _SEND = _core.Form("send", input="tensor", peer="dst")
 _RECV = _core.Form("recv", output="tensor", peer="src")
 BARRIER = _core.Form("barrier")
@@ -114,7 +114,7 @@ def reduce(router: Router, tensors: list[Tensor], opts: Any) -> Any:
 
 @_operation
 def broadcast(router: Router, tensors: list[Tensor], opts: Any) -> Any:
-    call = router.engine.describe(_BROADCAST, _only(tensors, "tensors"), peer=opts.rootRank)
+    call = router.engine.describe(BROADCAST, _only(tensors, "tensors"), peer=opts.rootRank)
     return router.submit(call, tensors, opts)
 
 
@@ -140,14 +140,14 @@ def allgather_coalesced(
 
 @_operation
 def all_gather_single(router: Router, output: Tensor, input: Tensor, opts: Any) -> Any:
-    return router.submit(router.engine.describe(_ALL_GATHER_SINGLE, output, input), [output], opts)
+    return router.submit(router.engine.describe(ALL_GATHER_SINGLE, output, input), [output], opts)
 
 
 @_operation
 def all_gather_single_coalesced(
     router: Router, outputs: list[Tensor], inputs: list[Tensor], opts: Any
 ) -> Any:
-    calls = [router.engine.describe(_ALL_GATHER_SINGLE, *pair) for pair in _pairs(outputs, inputs)]
+    calls = [router.engine.describe(ALL_GATHER_SINGLE, *pair) for pair in _pairs(outputs, inputs)]
     return _coalesced(router, calls, outputs, opts)
 
 
@@ -184,7 +184,7 @@ def reduce_scatter(
 
 @_operation
 def reduce_scatter_single(router: Router, output: Tensor, input: Tensor, opts: Any) -> Any:
-    call = router.engine.describe(_REDUCE_SCATTER_SINGLE, output, input, *_op(opts, output))
+    call = router.engine.describe(REDUCE_SCATTER_SINGLE, output, input, *_op(opts, output))
     return router.submit(call, [output], opts)
 
 
@@ -193,7 +193,7 @@ def reduce_scatter_single_coalesced(
     router: Router, outputs: list[Tensor], inputs: list[Tensor], opts: Any
 ) -> Any:
     calls = [
-        router.engine.describe(_REDUCE_SCATTER_SINGLE, output, input, *_op(opts, output))
+        router.engine.describe(REDUCE_SCATTER_SINGLE, output, input, *_op(opts, output))
         for output, input in _pairs(outputs, inputs)
     ]
     return _coalesced(router, calls, outputs, opts)
@@ -215,7 +215,7 @@ def all_to_all_single(
     opts: Any,
 ) -> Any:
     call = router.engine.describe(
-        _ALL_TO_ALL_SINGLE,
+        ALL_TO_ALL_SINGLE,
         (output, output_rows) if len(output_rows) else output,
         (input, input_rows) if len(input_rows) else input,
     )
