@@ -40,6 +40,7 @@ def train(model: torch.nn.Module, group: dist.ProcessGroup, progress: torch.Tens
 
 
 def main(rank: int, address: str) -> None:
+    torch.set_num_threads(1)
     dist.init_process_group("ringlet", init_method=address, rank=rank, world_size=RANKS)
     torch.manual_seed(rank)
     model, group, progress = torch.nn.Linear(8, 1), dist.group.WORLD, torch.tensor(0)
@@ -62,7 +63,6 @@ def main(rank: int, address: str) -> None:
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
     fork = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as folder:
         ranks = [

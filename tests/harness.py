@@ -39,6 +39,8 @@ class Died:
 
 
 def _child(function, rank, pipe):
+    # After a fork torch rebuilds its thread pool with no lock, and aborts if threads race to it.
+    torch.set_num_threads(1)
     try:
         outcome = ("ok", function(rank))
     except BaseException:
