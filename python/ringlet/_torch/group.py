@@ -222,7 +222,7 @@ def _offer(name: str, operation: Callable[..., Any]) -> None:
     # pybind11 lets a call through to the dispatcher only from a frame with the method's name.
     method.__code__ = method.__code__.replace(co_name=name)
     compat.hide_from_compiler(method)  # type: ignore[arg-type]
-    setattr(Group, name, shorten(operation.__name__, method))
+    setattr(Group, name, shorten(operation.__name__, arity, method))
 
 
 def _offer_as_alias(older: str, newer: str) -> None:

@@ -62,9 +62,14 @@ _TYPES: dict[str, Any] = {
 }
 
 
+def options_of(operation: str) -> Any:
+    """The class of the operation's options, or None if it takes none."""
+    kind = _FORMS[operation][0]
+    return compat.options_class(kind) if kind else None
+
+
 def full_arguments(operation: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    kind, *forms = _FORMS[operation]
-    options = compat.options_class(kind) if kind else None
+    options, forms = options_of(operation), _FORMS[operation][1:]
     for form in forms:
         if (given := _bind(form.split(), args, kwargs, options)) is not None:
             break

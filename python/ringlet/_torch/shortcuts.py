@@ -11,27 +11,26 @@ import torch
 from ringlet._torch import compat, operations
 from ringlet._torch.compat import dispatch_modes, profiler_enabled
 from ringlet._torch.operations import FACTORLESS_OPS
+from ringlet._torch.overloads import options_of
 from ringlet._torch.router import NO_TIMEOUT
 from ringlet._torch.work import Work
 
 PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 
-# Each operation's form, its kind of options, and the number of its arguments.
-_WAYS = {
-    "allreduce": (operations.ALL_REDUCE, "Allreduce", 2),
-    "broadcast": (operations.BROADCAST, "Broadcast", 2),
-    "all_gather_single": (operations.ALL_GATHER_SINGLE, "Allgather", 3),
-    "reduce_scatter_single": (operations.REDUCE_SCATTER_SINGLE, "ReduceScatter", 3),
-    "all_to_all_single": (operations.ALL_TO_ALL_SINGLE, "AllToAll", 5),
+_FORMS = {
+    "allreduce": operations.ALL_REDUCE,
+    "broadcast": operations.BROADCAST,
+    "all_gather_single": operations.ALL_GATHER_SINGLE,
+    "reduce_scatter_single": operations.REDUCE_SCATTER_SINGLE,
+    "all_to_all_single": operations.ALL_TO_ALL_SINGLE,
 }
 
 
-def shorten(operation: str, general: Callable[..., Any]) -> Callable[..., Any]:
+def shorten(operation: str, arity: int, general: Callable[..., Any]) -> Callable[..., Any]:
     """A method of the group that runs what it can of `operation`, and passes on the rest."""
-    if operation not in _WAYS:
+    if operation not in _FORMS:
         return general
-    form, kind, arity = _WAYS[operation]
-    options = compat.options_class(kind)
+    form, options = _FORMS[operation], options_of(operation)
     reduces, is_rooted = hasattr(options, "reduceOp"), hasattr(options, "rootRank")
     # Its callers in C++ would crash on None.
     ended = Work((), []) if operation == "all_to_all_single" else None
