@@ -49,13 +49,16 @@ class _Pool:
         for _ in range(_QUIET_POLLS):
             if (token := self._completions.take()) is not None:
                 return token
-            with self._lock:
-                pending = [work for work, _ in self._callbacks.values()]
-                is_deaf = bool(pending) and self._lookout.is_main_thread_deaf()
-            while is_deaf and pending:
-                pending.pop().interrupt()
-            del pending
+            self._pass_on_ctrl_c()
         return None
+
+    def _pass_on_ctrl_c(self) -> None:
+        with self._lock:
+            if not (self._callbacks and self._lookout.is_main_thread_deaf()):
+                return
+            pending = [work for work, _ in self._callbacks.values()]
+        for work in reversed(pending):
+            work.interrupt()
 
     def _listen(self) -> None:
         # It serves all ranks, whichever of them started it.
