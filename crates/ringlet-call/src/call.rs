@@ -138,6 +138,15 @@ impl Call {
         self.output.parts()
     }
 
+    /// Whether the ranks' parts all have one length. Of a call with two such sides, the input's.
+    pub fn is_even(&self) -> bool {
+        self.cut_side().uneven_ends().is_empty()
+    }
+
+    fn cut_side(&self) -> &Side {
+        if self.input.part_count() == 0 { &self.output } else { &self.input }
+    }
+
     /// Whether writing the output could spoil input that is still needed. An engine then works
     /// from a copy of the input.
     pub fn input_overlaps_output(&self) -> bool {
@@ -176,8 +185,7 @@ impl Call {
     pub fn signature(&self) -> Signature {
         let sizes_known = !self.kind.is_pairwise() && self.kind != Kind::Collect;
         let has_data = self.kind != Kind::Barrier;
-        let cut = if self.input.part_count() == 0 { &self.output } else { &self.input };
-        let ends = if sizes_known { cut.uneven_ends() } else { &[] };
+        let ends = if sizes_known { self.cut_side().uneven_ends() } else { &[] };
         let divided = !ends.is_empty() || self.grouping != 0 || self.tag != 0;
         let count = self.bytes().checked_div(self.dtype.size()).unwrap_or(0) as u64;
         Signature {

@@ -9,7 +9,7 @@
 //!   strides and whether a side is a list, which they do not share, decide only the copies. All
 //!   inputs are staged before any output is written.
 
-use ringlet_call::{Call, Kind, Span, Spans};
+use ringlet_call::{Call, Kind, Span};
 use ringlet_work::{Error, Rank, Result};
 use smallvec::SmallVec;
 
@@ -79,9 +79,7 @@ impl Planner<'_> {
                 let data = if me == peer { self.read(input)? } else { self.write(output)? };
                 self.step(Verb::Broadcast, (data, data), call.bytes(), peer);
             }
-            Kind::AllGather if is_even(&call.outputs()) => {
-                self.whole(Verb::AllGather, input.len(), 0)?
-            }
+            Kind::AllGather if call.is_even() => self.whole(Verb::AllGather, input.len(), 0)?,
             Kind::AllGather => {
                 let own = self.read(input)?;
                 for (root, part) in call.outputs().into_iter().enumerate() {
@@ -94,7 +92,7 @@ impl Planner<'_> {
                     );
                 }
             }
-            Kind::ReduceScatter if is_even(&call.inputs()) => {
+            Kind::ReduceScatter if call.is_even() => {
                 self.whole(Verb::ReduceScatter, output.len(), 0)?;
             }
             Kind::ReduceScatter => {
@@ -201,10 +199,6 @@ impl Planner<'_> {
         }
         Ok(start)
     }
-}
-
-fn is_even(parts: &Spans<'_>) -> bool {
-    parts.iter().all(|part| part.len() == parts[0].len())
 }
 
 /// The address of a span that is one stretch of memory, as the chunks of one tensor are.
