@@ -96,13 +96,17 @@ def test_a_thousand_groups_leak_nothing(placement):
     def main(rank):
         store = dist.distributed_c10d._get_default_store()
         use_a_group(rank)
-        dist.barrier()
+        # The first long wait links the two nodes for good, and twice if both dial at once.
+        for late in range(2):
+            time.sleep(0.3 * (rank == late))
+            dist.barrier()
         before, keys = holdings(), store.num_keys()
+        # Or the next group's streams would be counted.
+        dist.barrier()
         for _ in range(1000):
             use_a_group(rank)
         dist.barrier()
-        # A long wait may have opened a second link between the two nodes.
-        eventually(lambda: all(n <= before[k] + (k == "fd") for k, n in holdings().items()))
+        eventually(lambda: all(n <= before[k] for k, n in holdings().items()))
         assert store.num_keys() == keys
         # A FileStore adds a key when its rank lets go of it.
         dist.barrier()
