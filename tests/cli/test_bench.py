@@ -1,10 +1,9 @@
 import json
-import os
-import signal
 
 import numpy as np
 import pytest
 
+from harness import die
 from ringlet._bench import timing
 from ringlet._bench.torch_library import TorchLibrary
 
@@ -76,7 +75,7 @@ def test_one_wrong_element_on_one_rank_fails_the_run(command, monkeypatch, colle
 
 def test_a_rank_that_dies_ends_the_run(command, monkeypatch):
     def bind(self, *_):
-        return self.barrier if self.rank == 0 else os.kill(os.getpid(), signal.SIGKILL)
+        return self.barrier if self.rank == 0 else die()
 
     monkeypatch.setattr(TorchLibrary, "bind", bind)
     status, _, errors = command("bench")

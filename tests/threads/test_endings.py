@@ -157,12 +157,8 @@ def test_ctrl_c_ends_all_ranks():
             os.kill(os.getpid(), signal.SIGINT)
         dist.recv(torch.ones(1), 1 - rank)
 
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            ringlet.run_threads(2, main)
-    finally:
-        signal.signal(signal.SIGINT, handler)
+    with pytest.raises(KeyboardInterrupt):
+        ringlet.run_threads(2, main)
 
 
 @pytest.mark.parametrize("backend", ["ringlet", "gloo"])
