@@ -6,9 +6,9 @@ use std::cell::Cell;
 use std::io::{IoSlice, Read};
 
 use libfuzzer_sys::fuzz_target;
-use ringlet_call::{DType, Exchange, Kind, Op, Reducer, Seat, Span, Spans};
+use ringlet_call::{DType, CollectiveArgs, OpType, Op, Reducer, RankInfo, Span, Spans};
 use ringlet_net::frame::Header;
-use ringlet_net::{Host, Links, Step, Tuning};
+use ringlet_net::{Host, Transport, Step, Tuning};
 use ringlet_work::Result;
 
 /// Whichever peer is read from says the next bytes, at most `longest` at a time.
@@ -17,7 +17,7 @@ struct Babble<'a> {
     longest: usize,
 }
 
-impl Links for Babble<'_> {
+impl Transport for Babble<'_> {
     fn send(&self, _: usize, bytes: &[IoSlice<'_>]) -> Result<usize> {
         Ok(bytes.iter().map(|part| part.len()).sum())
     }
@@ -33,14 +33,14 @@ impl Links for Babble<'_> {
 
 fuzz_target!(|data: &[u8]| {
     let Some((choices, said)) = data.split_first_chunk::<8>() else { return };
-    let [kind, size, rank, root, count, dtype, op, longest] = choices.map(usize::from);
+    let [op_type, size, rank, root, count, dtype, op, longest] = choices.map(usize::from);
     if let Some(bytes) = said.first_chunk()
         && let Ok(header) = Header::decode(bytes, count)
     {
         assert!(header.len as usize <= count && header.encode() == *bytes);
     }
 
-    let (kind, size) = (Kind::ALL[kind % Kind::ALL.len()], 2 + size % 8);
+    let (op_type, size) = (OpType::ALL[op_type % OpType::ALL.len()], 2 + size % 8);
     let dtype = DType::NAMED[dtype % DType::NAMED.len()];
     let part = count % 40 * dtype.size();
     let mut memory = vec![0; 2 * size * part];
@@ -48,15 +48,15 @@ fuzz_target!(|data: &[u8]| {
     let mut side = |for_each: bool| -> Spans<'_> {
         (0..if for_each { size } else { 1 }).map(|_| memory.take(part)).collect()
     };
-    let inputs = side(matches!(kind, Kind::ReduceScatter | Kind::Scatter | Kind::AllToAll));
-    let outputs = side(matches!(kind, Kind::AllGather | Kind::Gather | Kind::AllToAll));
+    let inputs = side(matches!(op_type, OpType::ReduceScatter | OpType::Scatter | OpType::AllToAll));
+    let outputs = side(matches!(op_type, OpType::AllGather | OpType::Gather | OpType::AllToAll));
     let reducer = Reducer::new(dtype, Op::ALL[op % Op::ALL.len()]).ok();
-    let exchange =
-        Exchange { reducer, root: root % size, ..Exchange::internal(kind, &inputs, &outputs) };
+    let collective =
+        CollectiveArgs { reducer, root: root % size, ..CollectiveArgs::internal(op_type, &inputs, &outputs) };
 
     let tuning = Tuning::with_segment(64);
     let (host, links) = (Host::new(tuning), Babble { rest: Cell::new(said), longest: longest + 1 });
-    let mut task = host.start(&links, Seat { rank: rank % size, size }, &exchange);
+    let mut task = host.start(&links, RankInfo { rank: rank % size, size }, &collective);
     while let Ok(Step::Again) = task.step() {}
     drop(task);
     assert!(host.buffered() <= 4 * tuning.window());

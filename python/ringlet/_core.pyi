@@ -70,7 +70,7 @@ class Front:
     ) -> Self: ...
 
 @final
-class Form:
+class OpSpec:
     def __new__(cls, kind: str, *, output: str = "", input: str = "", peer: str = "") -> Self: ...
 
 @final
@@ -133,7 +133,7 @@ class Group:
     def set_timeout(self, seconds: float) -> None: ...
     def describe(
         self,
-        form: Form,
+        form: OpSpec,
         output: object = None,
         input: object = None,
         op: int = 0,
@@ -142,7 +142,7 @@ class Group:
         tag: int = 0,
     ) -> Call: ...
     def perform(
-        self, form: Form, output: object, input: object, op: int, root: int | None, /
+        self, form: OpSpec, output: object, input: object, op: int, root: int | None, /
     ) -> bool: ...
     def run(self, call: Call, timeout: float | None = None) -> None: ...
     def start(self, calls: Sequence[Call], timeout: float | None = None) -> Work: ...

@@ -7,7 +7,9 @@ use ringlet_work::{Error, Rank, Result};
 use smallvec::SmallVec;
 
 use crate::side::Side;
-use crate::{Buffer, Device, Kind, Owner, Seat, Signature, Span, Stamp, fingerprint_of, overlap};
+use crate::{
+    Buffer, Device, Fingerprint, OpType, Owner, RankInfo, Signature, Span, overlap, stable_hash,
+};
 
 /// A span for each rank, or none where this rank has no such side.
 pub type Spans<'a> = SmallVec<[Span<'a>; 8]>;
@@ -26,8 +28,8 @@ pub enum Factor {
 /// Outputs never overlap one another. The input of this rank's own part may be the very span of
 /// that part's output; any other overlap is reported by [`Call::input_overlaps_output`].
 pub struct Call {
-    pub(crate) kind: Kind,
-    pub(crate) seat: Seat,
+    pub(crate) op_type: OpType,
+    pub(crate) rank_info: RankInfo,
     pub(crate) dtype: DType,
     pub(crate) device: Device,
     pub(crate) reducer: Option<Reducer>,
@@ -39,16 +41,16 @@ pub struct Call {
     /// A hash of the signatures of the calls that were coalesced into this one; else 0.
     pub(crate) grouping: u64,
     pub(crate) input_overlaps_output: bool,
-    pub(crate) is_shadow: bool,
+    pub(crate) is_metadata: bool,
     pub(crate) owners: SmallVec<[Owner; 2]>,
 }
 
 impl Call {
     /// A call with no arguments yet.
-    pub(crate) fn blank(kind: Kind, seat: Seat) -> Self {
+    pub(crate) fn blank(op_type: OpType, rank_info: RankInfo) -> Self {
         Self {
-            kind,
-            seat,
+            op_type,
+            rank_info,
             dtype: DType::U8,
             device: Device::Cpu,
             reducer: None,
@@ -59,19 +61,19 @@ impl Call {
             output: Side::default(),
             grouping: 0,
             input_overlaps_output: false,
-            is_shadow: false,
+            is_metadata: false,
             owners: SmallVec::new(),
         }
     }
 
     /// What the call does.
-    pub fn kind(&self) -> Kind {
-        self.kind
+    pub fn op_type(&self) -> OpType {
+        self.op_type
     }
 
     /// The place in the group that the call was checked for.
-    pub fn seat(&self) -> Seat {
-        self.seat
+    pub fn rank_info(&self) -> RankInfo {
+        self.rank_info
     }
 
     /// The type of every buffer.
@@ -165,63 +167,63 @@ impl Call {
 
     /// In a pairwise call, the elements that this rank sends to `rank`, if it sends to it.
     pub fn count_to(&self, rank: Rank) -> Option<u64> {
-        self.flows(self.seat.rank, rank).then(|| self.count_of(self.input.part(rank)))
+        self.flows(self.rank_info.rank, rank).then(|| self.count_of(self.input.part(rank)))
     }
 
     /// In a pairwise call, the elements that this rank expects from `rank`, if it expects any.
     pub fn count_from(&self, rank: Rank) -> Option<u64> {
-        self.flows(rank, self.seat.rank).then(|| self.count_of(self.output.part(rank)))
+        self.flows(rank, self.rank_info.rank).then(|| self.count_of(self.output.part(rank)))
     }
 
     fn flows(&self, source: Rank, destination: Rank) -> bool {
-        match self.kind {
-            Kind::Gather => self.peer == Some(destination),
-            Kind::Scatter => self.peer == Some(source),
-            kind => kind.is_pairwise(),
+        match self.op_type {
+            OpType::Gather => self.peer == Some(destination),
+            OpType::Scatter => self.peer == Some(source),
+            op_type => op_type.is_pairwise(),
         }
     }
 
     /// What must be the same on every rank.
     pub fn signature(&self) -> Signature {
-        let sizes_known = !self.kind.is_pairwise() && self.kind != Kind::Collect;
-        let has_data = self.kind != Kind::Barrier;
+        let sizes_known = !self.op_type.is_pairwise() && self.op_type != OpType::AllGatherUnsized;
+        let has_data = self.op_type != OpType::Barrier;
         let ends = if sizes_known { self.cut_side().uneven_ends() } else { &[] };
         let divided = !ends.is_empty() || self.grouping != 0 || self.tag != 0;
         let count = self.bytes().checked_div(self.dtype.size()).unwrap_or(0) as u64;
         Signature {
-            kind: self.kind,
+            op_type: self.op_type,
             dtype: has_data.then_some(self.dtype),
             op: self.reducer.map(|reducer| reducer.op()),
             root: self.peer,
             count: (has_data && sizes_known).then_some(count),
-            division: if divided { fingerprint_of((ends, self.grouping, self.tag)) } else { 0 },
+            division: if divided { stable_hash((ends, self.grouping, self.tag)) } else { 0 },
             cuda: self.device != Device::Cpu,
         }
     }
 
     /// This rank's claim about the call.
-    pub fn stamp(&self) -> Stamp {
-        let me = self.seat.rank;
+    pub fn fingerprint(&self) -> Fingerprint {
+        let me = self.rank_info.rank;
         let mut balance = 0u64;
-        let ranks = if self.kind.is_pairwise() { self.seat.size } else { 0 };
+        let ranks = if self.op_type.is_pairwise() { self.rank_info.size } else { 0 };
         for peer in (0..ranks).filter(|&peer| peer != me) {
-            let sent = self.count_to(peer).map_or(0, |count| fingerprint_of((me, peer, count)));
-            let due = self.count_from(peer).map_or(0, |count| fingerprint_of((peer, me, count)));
+            let sent = self.count_to(peer).map_or(0, |count| stable_hash((me, peer, count)));
+            let due = self.count_from(peer).map_or(0, |count| stable_hash((peer, me, count)));
             balance = balance.wrapping_add(sent).wrapping_sub(due);
         }
-        Stamp { fingerprint: fingerprint_of(self.signature()), balance }
+        Fingerprint { hash: stable_hash(self.signature()), balance }
     }
 
     /// The same call with its memory let go, for an engine that only compares it between ranks.
     /// Its spans must not be read or written.
     #[must_use]
-    pub fn shadow(&self) -> Self {
-        Self { is_shadow: true, factor: Factor::Scalar(1.0), ..self.without_owners() }
+    pub fn metadata(&self) -> Self {
+        Self { is_metadata: true, factor: Factor::Scalar(1.0), ..self.without_owners() }
     }
 
-    /// Whether this is a [`Call::shadow`].
-    pub fn is_shadow(&self) -> bool {
-        self.is_shadow
+    /// Whether this is a [`Call::metadata`].
+    pub fn is_metadata(&self) -> bool {
+        self.is_metadata
     }
 
     fn without_owners(&self) -> Self {
@@ -230,15 +232,15 @@ impl Call {
         Self { input, output, factor, owners: SmallVec::new(), ..*self }
     }
 
-    /// Joins the calls of one coalesced function, which share their kind, op and root, so that
-    /// all those of one element type become one exchange.
+    /// Joins the calls of one coalesced function, which share their operation, op and root, so that
+    /// all those of one element type become one collective.
     pub fn coalesce(calls: &[Arc<Self>]) -> Result<Vec<Arc<Self>>> {
         if calls.len() == 1 {
             return Ok(calls.to_vec());
         }
-        // Each exchange signs the whole list, so that lists which differ never match in part.
+        // Each collective signs the whole list, so that lists which differ never match in part.
         let signatures: Vec<_> = calls.iter().map(|call| call.signature()).collect();
-        let grouping = fingerprint_of(signatures);
+        let grouping = stable_hash(signatures);
         let mut by_type: Vec<Vec<Arc<Self>>> = Vec::new();
         for call in calls {
             match by_type.iter_mut().find(|like| like[0].dtype == call.dtype) {
@@ -251,9 +253,10 @@ impl Call {
 
     fn join(calls: Vec<Arc<Self>>, grouping: u64) -> Result<Arc<Self>> {
         let first = &calls[0];
-        let refuse = |complaint| Error::Value(format!("coalesced {}: {complaint}", first.kind));
-        let essence = |call: &Self| (call.kind, call.op(), call.peer, call.device, call.seat);
-        if calls.iter().any(|call| essence(call) != essence(first)) {
+        let refuse = |complaint| Error::Value(format!("coalesced {}: {complaint}", first.op_type));
+        let identity =
+            |call: &Self| (call.op_type, call.op(), call.peer, call.device, call.rank_info);
+        if calls.iter().any(|call| identity(call) != identity(first)) {
             return Err(refuse("the calls differ in device, kind or op; make them apart".into()));
         }
         let mut joined = Self {
@@ -273,9 +276,9 @@ impl Call {
 
     /// The input and the output of what this rank passes to itself, if it does.
     pub(crate) fn own_parts(&self) -> Option<(Span<'_>, Span<'_>)> {
-        let (reads, writes) = self.kind.arity(self.peer == Some(self.seat.rank));
-        let both = reads != crate::kind::Arity::None && writes != crate::kind::Arity::None;
-        both.then(|| (self.input.part(self.seat.rank), self.output.part(self.seat.rank)))
+        let (reads, writes) = self.op_type.arity(self.peer == Some(self.rank_info.rank));
+        let both = reads != crate::op_type::Arity::None && writes != crate::op_type::Arity::None;
+        both.then(|| (self.input.part(self.rank_info.rank), self.output.part(self.rank_info.rank)))
     }
 
     /// Refuses an output that overlaps itself, and notes an input that overlaps the output.
@@ -284,14 +287,14 @@ impl Call {
             return Err("overlaps itself: it holds the same memory twice, as an expanded tensor \
                         or a repeated list entry does; give every element its own memory");
         }
-        let me = self.seat.rank;
+        let me = self.rank_info.rank;
         let in_place = self.own_parts().is_some_and(|(input, output)| input.is_same(&output));
         self.input_overlaps_output = if !in_place {
             overlap::may_meet(&self.input.pieces, &self.output.pieces)
         } else if self.input.part_count() == 0 {
             false
         } else {
-            let for_peers = (0..self.seat.size).filter(|&rank| rank != me);
+            let for_peers = (0..self.rank_info.size).filter(|&rank| rank != me);
             let rest: Vec<_> =
                 for_peers.flat_map(|rank| self.input.part(rank).to_pieces()).collect();
             overlap::may_meet(&rest, &self.output.pieces)

@@ -7,13 +7,13 @@ use ringlet_kernels::{DType, Op};
 use ringlet_work::Rank;
 use serde::{Deserialize, Serialize};
 
-use crate::Kind;
+use crate::OpType;
 
 /// All of a collective that must be the same on every rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Signature {
     /// What the call does.
-    pub kind: Kind,
+    pub op_type: OpType,
     /// Absent for a barrier.
     pub dtype: Option<DType>,
     /// Absent unless the call reduces.
@@ -38,41 +38,46 @@ impl fmt::Display for Signature {
             (self.division != 0).then(|| format!("sizes that hash to {:08x}", self.division >> 32)),
             self.cuda.then(|| "cuda".to_owned()),
         ];
-        write!(f, "{}({})", self.kind, facts.into_iter().flatten().collect::<Vec<_>>().join(", "))
+        write!(
+            f,
+            "{}({})",
+            self.op_type,
+            facts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+        )
     }
 }
 
 /// One rank's claim about a call, or several ranks' claims merged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Stamp {
-    /// A hash of the signature, never 0; 0 after merging stamps that differ.
-    pub fingerprint: u64,
+pub struct Fingerprint {
+    /// A hash of the signature, never 0; 0 after merging fingerprints that differ.
+    pub hash: u64,
     /// Checksums of (source, destination, count), those sent minus those received.
     pub balance: u64,
 }
 
-impl Stamp {
-    /// The stamp of a step that an engine takes on its own account, the same on every rank.
-    pub const INTERNAL: Self = Self { fingerprint: 1, balance: 0 };
+impl Fingerprint {
+    /// The fingerprint of a step that an engine takes on its own account, the same on every rank.
+    pub const INTERNAL: Self = Self { hash: 1, balance: 0 };
 
-    /// Merges in any order, but each rank's stamp must be counted exactly once.
+    /// Merges in any order, but each rank's fingerprint must be counted exactly once.
     #[must_use]
     pub fn merge(self, other: Self) -> Self {
-        let same = self.fingerprint == other.fingerprint;
+        let same = self.hash == other.hash;
         Self {
-            fingerprint: if same { self.fingerprint } else { 0 },
+            hash: if same { self.hash } else { 0 },
             balance: self.balance.wrapping_add(other.balance),
         }
     }
 
-    /// Whether the ranks made the same call, once all their stamps are merged.
-    pub fn is_unanimous(self) -> bool {
-        self.fingerprint != 0 && self.balance == 0
+    /// Whether the ranks made the same call, once all their fingerprints are merged.
+    pub fn is_agreed(self) -> bool {
+        self.hash != 0 && self.balance == 0
     }
 }
 
 /// A hash that is the same in every process, and quick on a few integers. Never 0 or 1.
-pub fn fingerprint_of(value: impl Hash) -> u64 {
+pub fn stable_hash(value: impl Hash) -> u64 {
     let mut mixer = Mixer(0x243F_6A88_85A3_08D3);
     value.hash(&mut mixer);
     mixer.finish().max(2)

@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use ringlet_call::{
-    Buffer, Call, DType, Device, Form, Geometry, Kind, Lazy, Operand, Owner, Request, Seat,
+    Buffer, Call, CallArgs, DType, Device, Geometry, Lazy, OpSpec, OpType, Operand, Owner, RankInfo,
 };
 
 /// Room for any [`Shape`] around the middle.
@@ -31,7 +31,7 @@ impl Shape {
         starts.into_iter().flat_map(|start| start as usize..start as usize + self.size).collect()
     }
 
-    fn call(&self, kind: Kind, memory: &mut [u8; MEMORY]) -> ringlet_work::Result<Call> {
+    fn call(&self, op_type: OpType, memory: &mut [u8; MEMORY]) -> ringlet_work::Result<Call> {
         let address = memory.as_mut_ptr().expose_provenance() + MEMORY / 2;
         let (shape, strides) = (&self.extents, &self.strides);
         let geometry = Geometry { address, shape, strides, unit: 1, lazy: Lazy::default() };
@@ -39,10 +39,11 @@ impl Shape {
         // SAFETY: every offset lies within `memory`, which each test keeps, untouched, for as
         // long as it uses the call.
         let buffer = unsafe { Buffer::new(geometry, dtype, Device::Cpu, true, Owner::new(())) };
-        let form = Form { kind, output: "array".into(), input: "".into(), peer: "peer".into() };
+        let spec =
+            OpSpec { op_type, output: "array".into(), input: "".into(), peer: "peer".into() };
         let (output, input) = (Operand::Whole(buffer), Operand::InPlace);
-        Request { output, input, peer: Some(1), ..Request::default() }
-            .check(&form, Seat { rank: 0, size: 2 })
+        CallArgs { output, input, peer: Some(1), ..CallArgs::default() }
+            .check(&spec, RankInfo { rank: 0, size: 2 })
     }
 }
 
@@ -75,7 +76,7 @@ proptest! {
         let mut memory = std::array::from_fn(|index| (index * 31 + index / 256) as u8);
         let offsets = shape.offsets().into_iter().skip(from).take(len);
         let expected: Vec<_> = offsets.map(|at| memory[at]).collect();
-        let call = shape.call(Kind::Send, &mut memory).unwrap();
+        let call = shape.call(OpType::Send, &mut memory).unwrap();
         let window = call.input().window(from, len);
         let mut packed = vec![0; window.len()];
         window.read(&mut packed);
@@ -89,7 +90,7 @@ proptest! {
     ) {
         let (offsets, mut memory) = (shape.offsets(), [0; MEMORY]);
         let overlaps = offsets.iter().collect::<HashSet<_>>().len() < offsets.len();
-        let call = shape.call(Kind::Recv, &mut memory);
+        let call = shape.call(OpType::Recv, &mut memory);
         prop_assert_eq!(call.is_err(), overlaps);
         if let Ok(call) = call {
             let values: Vec<_> = (0..offsets.len()).map(|index| (index % 255 + 1) as u8).collect();

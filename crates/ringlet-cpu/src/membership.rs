@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use ringlet_call::{Seat, fingerprint_of};
-use ringlet_work::{Error, Rank, Result, Site, TICK, fork};
+use ringlet_call::{RankInfo, stable_hash};
+use ringlet_work::{CallSite, Error, Rank, Result, TICK, fork};
 
 use crate::node::{Desk, Fate, Fault, GroupId, Message, Node, Peer};
 use crate::region::Parcel;
@@ -30,7 +30,7 @@ pub(crate) struct Membership {
     pub(crate) desk: Arc<Desk>,
     pub(crate) id: GroupId,
     pub(crate) name: String,
-    pub(crate) seat: Seat,
+    pub(crate) rank_info: RankInfo,
     /// Each rank's number in the node.
     pub(crate) peers: Arc<[Peer]>,
     pub(crate) global_ranks: Vec<Rank>,
@@ -55,14 +55,14 @@ impl Membership {
         let Some(rank) = peers.iter().position(|&peer| peer == node.me) else {
             return Err(Error::Value(format!("this rank is not a member of group {name:?}")));
         };
-        let (id, desk) = node.open_desk(fingerprint_of((&name, &peers, salt)), peers.clone());
+        let (id, desk) = node.open_desk(stable_hash((&name, &peers, salt)), peers.clone());
         node.group_opened();
         Ok(Self {
             node,
             desk,
             id,
             name,
-            seat: Seat { rank, size: peers.len() },
+            rank_info: RankInfo { rank, size: peers.len() },
             waited_micros: peers.iter().map(|_| AtomicU64::new(0)).collect(),
             peers,
             global_ranks,
@@ -96,11 +96,11 @@ impl Membership {
     }
 
     pub(crate) fn is_on_one_host(&self) -> bool {
-        (0..self.seat.size).all(|rank| self.shares_host_with(rank))
+        (0..self.rank_info.size).all(|rank| self.shares_host_with(rank))
     }
 
     pub(crate) fn others(&self) -> impl Iterator<Item = Rank> + use<> {
-        (0..self.seat.rank).chain(self.seat.rank + 1..self.seat.size)
+        (0..self.rank_info.rank).chain(self.rank_info.rank + 1..self.rank_info.size)
     }
 
     pub(crate) fn rank_of(&self, peer: Peer) -> Option<Rank> {
@@ -111,8 +111,8 @@ impl Membership {
         ranks.iter().map(|&rank| self.global_ranks[rank]).collect()
     }
 
-    pub(crate) fn site(&self, call: &str, seq: Option<u64>) -> Site {
-        Site { group: self.name.clone(), call: call.into(), seq: seq.filter(|&seq| seq > 0) }
+    pub(crate) fn site(&self, call: &str, seq: Option<u64>) -> CallSite {
+        CallSite { group: self.name.clone(), call: call.into(), seq: seq.filter(|&seq| seq > 0) }
     }
 
     pub(crate) fn send(&self, rank: Rank, message: Message, memory: Option<Parcel>) {
@@ -142,7 +142,7 @@ impl Membership {
     }
 
     pub(crate) fn aborted(&self, why: &str) -> Error {
-        let rank = self.global_ranks[self.seat.rank];
+        let rank = self.global_ranks[self.rank_info.rank];
         Error::Aborted { group: self.name.clone(), rank, why: why.into() }
     }
 
@@ -164,11 +164,12 @@ impl Membership {
     pub(crate) fn watch(&self, ranks: &[Rank]) {
         let fresh: Vec<_> = {
             let mut papers = self.desk.papers();
-            let is_fresh =
-                |&rank: &Rank| rank != self.seat.rank && papers.watched.insert(self.peers[rank]);
+            let is_fresh = |&rank: &Rank| {
+                rank != self.rank_info.rank && papers.watched.insert(self.peers[rank])
+            };
             ranks.iter().copied().filter(is_fresh).collect()
         };
-        fresh.into_iter().for_each(|rank| self.send(rank, Message::Watch, None));
+        fresh.into_iter().for_each(|rank| self.send(rank, Message::Subscribe, None));
     }
 
     /// Why `rank` will never do its part of collective `seq`, or of anything if that is `None`.

@@ -9,6 +9,6 @@ pub(crate) struct Ticket {
     pub(crate) work: Arc<Work>,
     /// The sender of the message that a receive matched.
     pub(crate) source: OnceLock<Rank>,
-    /// Every rank's bytes, after a `Kind::Collect`.
+    /// Every rank's bytes, after a `OpType::AllGatherUnsized`.
     pub(crate) collected: OnceLock<Vec<Vec<u8>>>,
 }

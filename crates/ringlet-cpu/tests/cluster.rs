@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use ringlet_call::{DType, Kind, Op};
+use ringlet_call::{DType, Op, OpType};
 use ringlet_cpu::{Charter, Group, Patience, Rendezvous, Settings};
 use ringlet_kernels::narrow;
 use ringlet_work::{Error, Result, UNINTERRUPTED};
@@ -99,14 +99,14 @@ fn small_narrow_floats_round_once_and_all_ranks_get_the_same_bits_at_any_size() 
     let results = Mutex::new(Vec::new());
     on_each_rank(PLACEMENTS[2], |group, rank| {
         for seed in 0..20 {
-            let small = Case::new(Kind::AllReduce, 5, 8);
+            let small = Case::new(OpType::AllReduce, 5, 8);
             let small = Case { dtype: DType::F8E4M3, exact: false, seed, ..small };
             let party = small.party(rank);
             group.run(&party.call, Patience::default()).unwrap();
             small.checker()(rank, &party);
         }
         let outputs = [7, 100, 9000].map(|count| {
-            let party = Case { exact: false, ..Case::new(Kind::AllReduce, 5, count) }.party(rank);
+            let party = Case { exact: false, ..Case::new(OpType::AllReduce, 5, count) }.party(rank);
             group.run(&party.call, Patience::default()).unwrap();
             party.outputs[0].1.packed()
         });
@@ -121,7 +121,7 @@ fn the_float16_average_of_40000_is_40000() {
     narrow(DType::F16, &40000f32.to_ne_bytes(), &mut element);
     on_each_rank(PLACEMENTS[2], |group, rank| {
         for count in [1, 100, 5000] {
-            let case = Case::new(Kind::AllReduce, 5, count);
+            let case = Case::new(OpType::AllReduce, 5, count);
             let party = Case { dtype: DType::F16, op: Op::Avg, ..case }.party(rank);
             party.call.input().write(&element.repeat(count));
             group.run(&party.call, Patience::default()).unwrap();
@@ -134,11 +134,14 @@ fn the_float16_average_of_40000_is_40000() {
 fn every_rank_names_the_odd_one_out_whether_it_leads_follows_or_is_alone() {
     let placement = [0, 1, 1, 2, 2];
     on_each_rank(&placement, |parent, rank| {
-        for (kind, odd) in KINDS.into_iter().flat_map(|kind| [0, 1, 2].map(|odd| (kind, odd))) {
-            let usual = Case { root: 4, ..Case::new(kind, 5, if odd == 1 { 2 } else { 3000 }) };
-            let other_kind = if kind == Kind::Barrier { Kind::AllToAll } else { Kind::Barrier };
-            let resized = (kind != Kind::Barrier).then_some(Case { count: 300, ..usual });
-            for unusual in resized.into_iter().chain([Case { kind: other_kind, ..usual }]) {
+        for (op_type, odd) in
+            KINDS.into_iter().flat_map(|op_type| [0, 1, 2].map(|odd| (op_type, odd)))
+        {
+            let usual = Case { root: 4, ..Case::new(op_type, 5, if odd == 1 { 2 } else { 3000 }) };
+            let other_kind =
+                if op_type == OpType::Barrier { OpType::AllToAll } else { OpType::Barrier };
+            let resized = (op_type != OpType::Barrier).then_some(Case { count: 300, ..usual });
+            for unusual in resized.into_iter().chain([Case { op_type: other_kind, ..usual }]) {
                 let group =
                     parent.child(&[0, 1, 2, 3, 4], parent.charter(), UNINTERRUPTED).unwrap();
                 let party = if rank == odd { unusual } else { usual }.party(rank);

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use ringlet_call::Call;
-use ringlet_work::{Deadline, Error, Rank, Result, Site};
+use ringlet_work::{CallSite, Deadline, Error, Rank, Result};
 use smallvec::SmallVec;
 
 use crate::flight::Flight;
@@ -28,7 +28,7 @@ const UNMATCHED: &str = "the GPU has not finished this message. On CUDA a pair's
 /// A flight, and what is known of it so far.
 pub(crate) struct Tracked {
     pub(crate) flight: Arc<Flight>,
-    shadows: SmallVec<[Call; 1]>,
+    metadata_list: SmallVec<[Call; 1]>,
     /// The comparisons under way.
     answers: Vec<Answer>,
     /// The ranks at the other end, if it holds only messages.
@@ -42,12 +42,12 @@ pub(crate) struct Tracked {
 impl Tracked {
     pub(crate) fn new(
         flight: Arc<Flight>,
-        shadows: SmallVec<[Call; 1]>,
+        metadata_list: SmallVec<[Call; 1]>,
         timeout: Duration,
     ) -> Self {
         Self {
             flight,
-            shadows,
+            metadata_list,
             answers: Vec::new(),
             correspondents: None,
             landed: false,
@@ -57,10 +57,11 @@ impl Tracked {
     }
 
     fn start_comparing(&mut self, peers: &dyn Peers, lone: bool) -> Result<()> {
-        let other_end = |shadow: &Call| shadow.peer().filter(|_| shadow.kind().is_message());
-        self.correspondents = self.shadows.iter().map(other_end).collect();
-        for shadow in self.shadows.drain(..) {
-            self.answers.push(compare(peers, shadow, lone, self.timeout)?);
+        let other_end =
+            |metadata: &Call| metadata.peer().filter(|_| metadata.op_type().is_message());
+        self.correspondents = self.metadata_list.iter().map(other_end).collect();
+        for metadata in self.metadata_list.drain(..) {
+            self.answers.push(compare(peers, metadata, lone, self.timeout)?);
         }
         Ok(())
     }
@@ -121,7 +122,7 @@ pub(crate) enum Trouble {
     /// A cause, as it is to be reported.
     Fault(Error),
     /// An error from NCCL or the driver, which may be the echo of a fault elsewhere.
-    Symptom(Error, Box<Site>),
+    Symptom(Error, Box<CallSite>),
 }
 
 /// Returns whether any flight of `lane` is unfinished.
@@ -203,7 +204,7 @@ fn check_health(
     peers: &dyn Peers,
     lane: &Lane,
     needed: &[Rank],
-    site: &Site,
+    site: &CallSite,
 ) -> Result<(), Trouble> {
     if let Some(lost) = peers.lost_among(needed) {
         return Err(Trouble::Fault(placed_at(site.clone(), lost)));

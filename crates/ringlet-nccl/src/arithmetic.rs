@@ -24,9 +24,9 @@ impl Arithmetic {
     /// For `call`, on a GPU of this major compute capability.
     pub(crate) fn of(call: &Call, generation: i32) -> Result<Self> {
         let Some(op) = call.reducer().map(|reducer| reducer.op()) else { return Ok(Self::BYTES) };
-        let (kind, dtype) = (call.kind(), call.dtype());
+        let (op_type, dtype) = (call.op_type(), call.dtype());
         let refuse = |what: String, remedy| {
-            Error::Type(format!("{kind}: NCCL cannot {what}; {remedy}, or reduce it on the CPU"))
+            Error::Type(format!("{op_type}: NCCL cannot {what}; {remedy}, or reduce it on the CPU"))
         };
         let real = dtype.component().unwrap_or(dtype);
         let nccl_type = match nccl_type(real) {
@@ -90,7 +90,7 @@ fn premultiplier(call: &Call, real: DType) -> Result<Operator> {
         }
         Factor::Tensor(factor) => Err(Error::Type(format!(
             "{}: `op` has a factor of {}, but NCCL needs one of {real}; convert it",
-            call.kind(),
+            call.op_type(),
             factor.dtype()
         ))),
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ringlet_call::{Call, Kind};
+use ringlet_call::{Call, OpType};
 use ringlet_work::{Error, Result};
 use smallvec::SmallVec;
 
@@ -15,7 +15,7 @@ pub(crate) struct Batch {
     /// One for each call.
     pub(crate) arithmetic: SmallVec<[Arithmetic; 1]>,
     /// What the ranks compare.
-    pub(crate) shadows: SmallVec<[Call; 1]>,
+    pub(crate) metadata_list: SmallVec<[Call; 1]>,
     /// Whether some output covers an input, so that all inputs are copied first.
     pub(crate) stage_inputs: bool,
 }
@@ -23,32 +23,34 @@ pub(crate) struct Batch {
 impl Batch {
     pub(crate) fn new(calls: Hold, arithmetic: SmallVec<[Arithmetic; 1]>) -> Result<Self> {
         check_messages_to_self(&calls)?;
-        let (mut shadows, mut stage_inputs) = (SmallVec::new(), false);
+        let (mut metadata_list, mut stage_inputs) = (SmallVec::new(), false);
         let mut compare = |call: &Call| {
             stage_inputs |= call.input_overlaps_output();
-            shadows.push(call.shadow());
+            metadata_list.push(call.metadata());
         };
-        let essence =
-            |call: &Call| (call.kind(), call.reducer().map(|reducer| reducer.op()), call.peer());
-        for alike in calls.chunk_by(|a, b| !a.kind().is_message() && essence(a) == essence(b)) {
+        let identity =
+            |call: &Call| (call.op_type(), call.reducer().map(|reducer| reducer.op()), call.peer());
+        for alike in calls.chunk_by(|a, b| !a.op_type().is_message() && identity(a) == identity(b))
+        {
             match alike {
                 [call] => compare(call),
                 // As one, because NCCL runs calls that are grouped otherwise than those that are not.
                 _ => Call::coalesce(alike)?.iter().for_each(|call| compare(call)),
             }
         }
-        Ok(Self { calls, arithmetic, shadows, stage_inputs })
+        Ok(Self { calls, arithmetic, metadata_list, stage_inputs })
     }
 }
 
 /// NCCL copies from a rank to itself only if the send and the receive are in one group.
 fn check_messages_to_self(calls: &[Arc<Call>]) -> Result<()> {
-    let sizes = |kind| {
-        let to_self =
-            move |call: &&Arc<Call>| call.kind() == kind && call.peer() == Some(call.seat().rank);
+    let sizes = |op_type| {
+        let to_self = move |call: &&Arc<Call>| {
+            call.op_type() == op_type && call.peer() == Some(call.rank_info().rank)
+        };
         calls.iter().filter(to_self).map(|call| (call.bytes(), call.dtype()))
     };
-    if sizes(Kind::Send).eq(sizes(Kind::Recv)) {
+    if sizes(OpType::Send).eq(sizes(OpType::Recv)) {
         return Ok(());
     }
     let message = "NCCL cannot pass a message from a rank to itself, unless the send and a receive \

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use ringlet_call::{Call, Device, Kind};
+use ringlet_call::{Call, Device, OpType};
 use ringlet_work::{Deadline, Error, Interrupt, Rank, Result, Work};
 use smallvec::SmallVec;
 
@@ -49,7 +49,7 @@ pub struct Engine {
 impl Engine {
     /// It does not wait for the peers.
     pub fn new(gpu: &'static Gpu, peers: Box<dyn Peers>) -> Result<Self> {
-        let pairs = (0..peers.seat().size).map(|_| Slot::default()).collect();
+        let pairs = (0..peers.rank_info().size).map(|_| Slot::default()).collect();
         let dog = Watchdog::start(gpu, peers)?;
         Ok(Self { dog, whole_group: Slot::default(), pairs })
     }
@@ -84,7 +84,7 @@ impl Engine {
         launch: &Launch,
         interrupt: Interrupt<'_>,
     ) -> Result<Pending> {
-        let partner = call.peer().filter(|_| call.kind().is_message());
+        let partner = call.peer().filter(|_| call.op_type().is_message());
         self.enqueue(Hold::from_buf([call]), partner, launch, interrupt)
     }
 
@@ -110,7 +110,7 @@ impl Engine {
     ) -> Result<Pending> {
         let _inside = self.enter()?;
         let batch = self.check(calls)?;
-        let lane = self.lane(partner, batch.calls[0].kind().name(), interrupt)?;
+        let lane = self.lane(partner, batch.calls[0].op_type().name(), interrupt)?;
         let flight = lane.launch(&self.dog, batch, launch, interrupt)?;
         Ok(Pending { dog: self.dog.clone(), flight, partner })
     }
@@ -127,8 +127,8 @@ impl Engine {
     fn check(&self, calls: Hold) -> Result<Batch> {
         let mut arithmetic = SmallVec::new();
         for call in &calls {
-            if call.kind() != Kind::Barrier {
-                self.check_device(call.kind().name(), call.device())?;
+            if call.op_type() != OpType::Barrier {
+                self.check_device(call.op_type().name(), call.device())?;
             }
             arithmetic.push(admit(call, self.dog.gpu.generation)?);
         }

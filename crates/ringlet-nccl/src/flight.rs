@@ -4,8 +4,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use ringlet_call::{Call, Kind};
-use ringlet_work::{Result, Site, Work};
+use ringlet_call::{Call, OpType};
+use ringlet_work::{CallSite, Result, Work};
 use smallvec::SmallVec;
 
 use crate::ffi::{Event, OwnedStream, Stream};
@@ -16,7 +16,7 @@ pub(crate) type Hold = SmallVec<[Arc<Call>; 1]>;
 pub(crate) struct Flight {
     /// It succeeds when the GPU is done and the ranks are known to have agreed.
     pub(crate) work: Work,
-    pub(crate) kind: Kind,
+    pub(crate) op_type: OpType,
     /// Its number among the group's collectives on the GPU.
     pub(crate) seq: Option<u64>,
     /// The caller's stream at the launch.
@@ -35,8 +35,8 @@ pub(crate) struct Flight {
 }
 
 impl Flight {
-    pub(crate) fn site(&self, group: &str) -> Site {
-        Site { group: group.to_owned(), call: self.kind.to_string(), seq: self.seq }
+    pub(crate) fn site(&self, group: &str) -> CallSite {
+        CallSite { group: group.to_owned(), call: self.op_type.to_string(), seq: self.seq }
     }
 
     pub(crate) fn stream(&self) -> Stream {

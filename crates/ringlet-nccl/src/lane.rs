@@ -10,8 +10,8 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use ringlet_call::Kind;
-use ringlet_work::{Deadline, Interrupt, Rank, Result, Site, Work};
+use ringlet_call::OpType;
+use ringlet_work::{CallSite, Deadline, Interrupt, Rank, Result, Work};
 
 use crate::airspace::{Airspace, Tracked};
 use crate::batch::Batch;
@@ -57,7 +57,7 @@ impl Lane {
     pub(crate) fn open(
         dog: &Watchdog,
         partner: Option<Rank>,
-        site: &Site,
+        site: &CallSite,
         interrupt: Interrupt<'_>,
     ) -> Result<Self> {
         Ok(Self {
@@ -78,8 +78,8 @@ impl Lane {
         launch: &Launch,
         interrupt: Interrupt<'_>,
     ) -> Result<Arc<Flight>> {
-        let (gpu, origin, kind) = (dog.gpu, launch.stream, batch.calls[0].kind());
-        self.await_room(dog, kind, interrupt)?;
+        let (gpu, origin, op_type) = (dog.gpu, launch.stream, batch.calls[0].op_type());
+        self.await_room(dog, op_type, interrupt)?;
         let mut turn = self.turn.lock();
         let captured = gpu.is_capturing(origin)?;
         // NCCL may be called from another thread, to which a per-thread stream means nothing.
@@ -98,12 +98,12 @@ impl Lane {
             Ok(plan) => plan,
             Err(error) => return loans.repay().and(Err(error)),
         };
-        let seq = (!kind.is_message()).then_some(turn.collectives + 1);
+        let seq = (!op_type.is_message()).then_some(turn.collectives + 1);
         turn.collectives +=
-            batch.shadows.iter().filter(|call| !call.kind().is_message()).count() as u64;
+            batch.metadata_list.iter().filter(|call| !call.op_type().is_message()).count() as u64;
         let flight = Arc::new(Flight {
             work: Work::default(),
-            kind,
+            op_type,
             seq,
             origin,
             side,
@@ -116,7 +116,7 @@ impl Lane {
         flight.work.start();
         // Tracked first, since NCCL may wait for a peer that never comes.
         let timeout = launch.timeout.unwrap_or_else(|| dog.peers.timeout());
-        dog.track(self, Tracked::new(flight.clone(), batch.shadows, timeout))?;
+        dog.track(self, Tracked::new(flight.clone(), batch.metadata_list, timeout))?;
         let enqueued = self.enqueue(dog, &mut turn, plan, loans, interrupt);
         let ended = gpu.record(stream).map(|end| drop(flight.end.set(end)));
         enqueued
@@ -137,7 +137,7 @@ impl Lane {
     }
 
     /// It needs no deadline of its own: the oldest flight has one.
-    fn await_room(&self, dog: &Watchdog, kind: Kind, interrupt: Interrupt<'_>) -> Result<()> {
+    fn await_room(&self, dog: &Watchdog, op_type: OpType, interrupt: Interrupt<'_>) -> Result<()> {
         let has_room = || self.airspace.aloft() < MOST_ALOFT;
         if has_room() {
             return Ok(());
@@ -148,7 +148,7 @@ impl Lane {
         };
         poll(Deadline::after(Duration::MAX), interrupt, ready)
             .unwrap_or(Ok(()))
-            .map_err(|error| dog.give_up(error, dog.peers.site(kind.to_string()), self.partner))
+            .map_err(|error| dog.give_up(error, dog.peers.site(op_type.to_string()), self.partner))
     }
 
     fn plan(&self, batch: &Batch, loans: &mut Loans) -> Result<Plan> {
@@ -158,7 +158,7 @@ impl Lane {
             Planner { plan: &mut plan, loans, call, arithmetic, stage_input }.run()?;
         }
         if let Some(partner) = self.partner {
-            let rank_in_pair = usize::from(partner > batch.calls[0].seat().rank);
+            let rank_in_pair = usize::from(partner > batch.calls[0].rank_info().rank);
             plan.steps.iter_mut().for_each(|step| step.peer = rank_in_pair);
         }
         Ok(plan)

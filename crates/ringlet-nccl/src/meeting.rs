@@ -3,8 +3,8 @@
 
 use std::time::Duration;
 
-use ringlet_call::{Kind, Seat};
-use ringlet_work::{Deadline, Interrupt, Rank, Result, Site};
+use ringlet_call::{OpType, RankInfo};
+use ringlet_work::{CallSite, Deadline, Interrupt, Rank, Result};
 
 use crate::ffi::{Comm, UniqueId};
 use crate::notes::{Note, Topic};
@@ -21,14 +21,16 @@ const STUCK_IN_INIT: &str = "every rank came, but NCCL could not connect them; N
 pub(crate) fn join(
     dog: &Watchdog,
     partner: Option<Rank>,
-    site: &Site,
+    site: &CallSite,
     interrupt: Interrupt<'_>,
 ) -> Result<Comm> {
-    let (gpu, Seat { rank, size }) = (dog.gpu, dog.peers.seat());
-    let seat = partner
-        .map_or(Seat { rank, size }, |partner| Seat { rank: usize::from(rank > partner), size: 2 });
+    let (gpu, RankInfo { rank, size }) = (dog.gpu, dog.peers.rank_info());
+    let rank_info = partner.map_or(RankInfo { rank, size }, |partner| RankInfo {
+        rank: usize::from(rank > partner),
+        size: 2,
+    });
     let others = dog.peers.others(partner);
-    let id = agree_on_id(dog, partner, seat.rank == 0, site, interrupt)?;
+    let id = agree_on_id(dog, partner, rank_info.rank == 0, site, interrupt)?;
     let deadline = Deadline::after(dog.peers.timeout());
     let go_on = || {
         dog.go_on(interrupt)?;
@@ -40,14 +42,14 @@ pub(crate) fn join(
             None => Ok(()),
         }
     };
-    errand(move || Comm::join(gpu, id, seat), go_on)
+    errand(move || Comm::join(gpu, id, rank_info), go_on)
 }
 
 fn agree_on_id(
     dog: &Watchdog,
     partner: Option<Rank>,
     leads: bool,
-    site: &Site,
+    site: &CallSite,
     interrupt: Interrupt<'_>,
 ) -> Result<UniqueId> {
     let peers = &*dog.peers;
@@ -55,12 +57,12 @@ fn agree_on_id(
     let theirs = Note::new(ours.bytes());
     let (answers, deadline) = match partner {
         None => (
-            vec![theirs.pass(peers, Kind::Broadcast, 0, Topic::Id)?],
+            vec![theirs.pass(peers, OpType::Broadcast, 0, Topic::Id)?],
             Deadline::after(Duration::MAX),
         ),
         Some(partner) => {
-            let sent = ours.pass(peers, Kind::Send, partner, Topic::Id)?;
-            let received = theirs.pass(peers, Kind::Recv, partner, Topic::Id)?;
+            let sent = ours.pass(peers, OpType::Send, partner, Topic::Id)?;
+            let received = theirs.pass(peers, OpType::Recv, partner, Topic::Id)?;
             (vec![sent, received], Deadline::after(peers.timeout()))
         }
     };

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
 
 use ringlet_call::{
-    Buffer, Call, DType, Device, Form, Geometry, Kind, Lazy, Operand, Owner, Request,
+    Buffer, Call, CallArgs, DType, Device, Geometry, Lazy, OpSpec, OpType, Operand, Owner,
 };
 use ringlet_work::{Error, Rank, Result};
 
@@ -47,7 +47,7 @@ impl<const N: usize> Note<N> {
     pub(crate) fn pass(
         &self,
         peers: &dyn Peers,
-        kind: Kind,
+        op_type: OpType,
         peer: Rank,
         topic: Topic,
     ) -> Result<Answer> {
@@ -59,44 +59,44 @@ impl<const N: usize> Note<N> {
         let buffer = unsafe {
             Buffer::new(geometry, DType::U8, Device::Cpu, true, Owner::new(self.0.clone()))
         };
-        let request = Request {
+        let request = CallArgs {
             output: Operand::Whole(buffer),
             input: Operand::InPlace,
             peer: Some(peer as i64),
             tag: topic.tag(),
-            ..Request::default()
+            ..CallArgs::default()
         };
-        let form = Form { kind, output: "".into(), input: "".into(), peer: "".into() };
-        peers.start(request.check(&form, peers.seat())?, peers.timeout())
+        let spec = OpSpec { op_type, output: "".into(), input: "".into(), peer: "".into() };
+        peers.start(request.check(&spec, peers.rank_info())?, peers.timeout())
     }
 }
 
-/// Starts to compare the call that `shadow` stands for with what the other ranks called.
+/// Starts to compare the call that `metadata` stands for with what the other ranks called.
 pub(crate) fn compare(
     peers: &dyn Peers,
-    shadow: Call,
+    metadata: Call,
     lone: bool,
     timeout: Duration,
 ) -> Result<Answer> {
-    match shadow.peer().filter(|_| shadow.kind().is_message()) {
-        Some(peer) => compare_message(peers, &shadow, peer, lone),
-        None => peers.start(shadow, timeout),
+    match metadata.peer().filter(|_| metadata.op_type().is_message()) {
+        Some(peer) => compare_message(peers, &metadata, peer, lone),
+        None => peers.start(metadata, timeout),
     }
 }
 
 /// Each end tells the other its size and type.
-fn compare_message(peers: &dyn Peers, shadow: &Call, peer: Rank, lone: bool) -> Result<Answer> {
-    let count = shadow.bytes().checked_div(shadow.dtype().size()).unwrap_or(0);
-    let claim = format!("{count} elements of {}", shadow.dtype());
+fn compare_message(peers: &dyn Peers, metadata: &Call, peer: Rank, lone: bool) -> Result<Answer> {
+    let count = metadata.bytes().checked_div(metadata.dtype().size()).unwrap_or(0);
+    let claim = format!("{count} elements of {}", metadata.dtype());
     let mut ours = [b' '; 64];
     ours.iter_mut().zip(claim.bytes()).for_each(|(slot, byte)| *slot = byte);
-    let (sends, theirs) = (shadow.kind() == Kind::Send, Note::new(ours));
+    let (sends, theirs) = (metadata.op_type() == OpType::Send, Note::new(ours));
     let topic = |from_sender| Topic::Message { lone, from_sender };
-    let told = Note::new(ours).pass(peers, Kind::Send, peer, topic(sends))?;
-    let heard = theirs.pass(peers, Kind::Recv, peer, topic(!sends))?;
+    let told = Note::new(ours).pass(peers, OpType::Send, peer, topic(sends))?;
+    let heard = theirs.pass(peers, OpType::Recv, peer, topic(!sends))?;
 
-    let (me, peer) = (peers.global_rank(shadow.seat().rank), peers.global_rank(peer));
-    let site = peers.site(shadow.kind().to_string());
+    let (me, peer) = (peers.global_rank(metadata.rank_info().rank), peers.global_rank(peer));
+    let site = peers.site(metadata.op_type().to_string());
     let judge = move || {
         if theirs.bytes() == ours {
             return Ok(());

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use ringlet_call::{Call, Seat};
-use ringlet_work::{Deadline, Error, Rank, Result, Site};
+use ringlet_call::{Call, RankInfo};
+use ringlet_work::{CallSite, Deadline, Error, Rank, Result};
 
 /// How a call on the CPU side ended, once it has. Asking never waits.
 pub type Answer = Box<dyn Fn() -> Option<Result<()>> + Send + Sync>;
@@ -13,12 +13,12 @@ pub trait Peers: Send + Sync {
     /// The group's name.
     fn name(&self) -> &str;
     /// This rank's place in the group.
-    fn seat(&self) -> Seat;
+    fn rank_info(&self) -> RankInfo;
     /// What errors call `rank` of this group.
     fn global_rank(&self, rank: Rank) -> Rank;
     /// How long a call may wait for a peer.
     fn timeout(&self) -> Duration;
-    /// Starts a call on host memory, or a [`Call::shadow`], in the background.
+    /// Starts a call on host memory, or a [`Call::metadata`], in the background.
     fn start(&self, call: Call, timeout: Duration) -> Result<Answer>;
     /// Tells of one of `ranks` that has died. One that left in good order does not count: its
     /// GPU had finished all that it was asked to do.
@@ -32,19 +32,19 @@ pub trait Peers: Send + Sync {
 impl dyn Peers + '_ {
     /// The other ranks of the lane with this `partner`.
     pub(crate) fn others(&self, partner: Option<Rank>) -> Vec<Rank> {
-        let seat = self.seat();
-        let everyone = || (0..seat.size).filter(|&rank| rank != seat.rank).collect();
+        let rank_info = self.rank_info();
+        let everyone = || (0..rank_info.size).filter(|&rank| rank != rank_info.rank).collect();
         partner.map_or_else(everyone, |partner| vec![partner])
     }
 
     /// Where an error is said to have happened, for a call that has no number.
-    pub(crate) fn site(&self, call: impl Into<String>) -> Site {
-        Site { group: self.name().to_owned(), call: call.into(), seq: None }
+    pub(crate) fn site(&self, call: impl Into<String>) -> CallSite {
+        CallSite { group: self.name().to_owned(), call: call.into(), seq: None }
     }
 
     pub(crate) fn timed_out(
         &self,
-        site: Site,
+        site: CallSite,
         ranks: &[Rank],
         after: Deadline,
         why: &str,
@@ -62,13 +62,13 @@ impl dyn Peers + '_ {
 
     /// The error for a group that this rank gives up.
     pub(crate) fn aborted(&self, why: &str) -> Error {
-        let rank = self.global_rank(self.seat().rank);
+        let rank = self.global_rank(self.rank_info().rank);
         Error::Aborted { group: self.name().to_owned(), rank, why: why.to_owned() }
     }
 }
 
 /// `error`, as having happened in the user's call and not in the engine's own traffic.
-pub(crate) fn placed_at(place: Site, mut error: Error) -> Error {
+pub(crate) fn placed_at(place: CallSite, mut error: Error) -> Error {
     if let Error::Mismatch { site, .. }
     | Error::PeerLost { site, .. }
     | Error::PeerTimeout { site, .. } = &mut error

@@ -5,11 +5,11 @@
 //!   each output that NCCL could not write where it lies.
 //! Cost: contiguous buffers need no copy. A side that is strided, or a list that NCCL wants in
 //!   one piece, costs one copy and scratch memory of its size.
-//! Safe: the NCCL steps follow from the kind and the sizes alone, which the ranks share. Addresses,
+//! Safe: the NCCL steps follow from the operation and the sizes alone, which the ranks share. Addresses,
 //!   strides and whether a side is a list, which they do not share, decide only the copies. All
 //!   inputs are staged before any output is written.
 
-use ringlet_call::{Call, Kind, Span};
+use ringlet_call::{Call, OpType, Span};
 use ringlet_work::{Error, Rank, Result};
 use smallvec::SmallVec;
 
@@ -39,12 +39,12 @@ pub(crate) struct Plan {
 
 /// Refuses what NCCL cannot do, and says how it does the rest.
 pub(crate) fn admit(call: &Call, generation: i32) -> Result<Arithmetic> {
-    let refuse = |what| Err(Error::Value(format!("{}: NCCL cannot {what}", call.kind())));
-    match (call.kind(), call.peer()) {
-        (Kind::Collect, _) => {
+    let refuse = |what| Err(Error::Value(format!("{}: NCCL cannot {what}", call.op_type())));
+    match (call.op_type(), call.peer()) {
+        (OpType::AllGatherUnsized, _) => {
             refuse("reduce a sparse tensor; make it dense, or move it to the CPU")
         }
-        (Kind::Recv, None) => {
+        (OpType::Recv, None) => {
             refuse("receive from any source; name the source, or use a CPU tensor")
         }
         _ => Arithmetic::of(call, generation),
@@ -64,23 +64,23 @@ pub(crate) struct Planner<'a> {
 impl Planner<'_> {
     pub(crate) fn run(mut self) -> Result<()> {
         let call = self.call;
-        let (me, peer) = (call.seat().rank, call.peer().unwrap_or(0));
+        let (me, peer) = (call.rank_info().rank, call.peer().unwrap_or(0));
         let (input, output) = (call.input(), call.output());
-        match call.kind() {
-            Kind::Barrier => {
+        match call.op_type() {
+            OpType::Barrier => {
                 let byte = self.loans.gpu.spare_byte;
                 self.step(Verb::AllReduce, (byte, byte), 1, 0);
             }
-            Kind::AllReduce => self.whole(Verb::AllReduce, input.len(), 0)?,
-            Kind::Reduce => self.whole(Verb::Reduce, input.len(), peer)?,
-            Kind::Send => self.whole(Verb::Send, input.len(), peer)?,
-            Kind::Recv => self.whole(Verb::Recv, output.len(), peer)?,
-            Kind::Broadcast => {
+            OpType::AllReduce => self.whole(Verb::AllReduce, input.len(), 0)?,
+            OpType::Reduce => self.whole(Verb::Reduce, input.len(), peer)?,
+            OpType::Send => self.whole(Verb::Send, input.len(), peer)?,
+            OpType::Recv => self.whole(Verb::Recv, output.len(), peer)?,
+            OpType::Broadcast => {
                 let data = if me == peer { self.read(input)? } else { self.write(output)? };
                 self.step(Verb::Broadcast, (data, data), call.bytes(), peer);
             }
-            Kind::AllGather if call.is_even() => self.whole(Verb::AllGather, input.len(), 0)?,
-            Kind::AllGather => {
+            OpType::AllGather if call.is_even() => self.whole(Verb::AllGather, input.len(), 0)?,
+            OpType::AllGather => {
                 let own = self.read(input)?;
                 for (root, part) in call.outputs().into_iter().enumerate() {
                     let to = self.write(part)?;
@@ -92,10 +92,10 @@ impl Planner<'_> {
                     );
                 }
             }
-            Kind::ReduceScatter if call.is_even() => {
+            OpType::ReduceScatter if call.is_even() => {
                 self.whole(Verb::ReduceScatter, output.len(), 0)?;
             }
-            Kind::ReduceScatter => {
+            OpType::ReduceScatter => {
                 let own = self.write(output)?;
                 for (root, part) in call.inputs().into_iter().enumerate() {
                     let from = self.read(part)?;
@@ -107,9 +107,9 @@ impl Planner<'_> {
                     );
                 }
             }
-            Kind::Gather | Kind::Scatter | Kind::AllToAll => self.pairwise()?,
+            OpType::Gather | OpType::Scatter | OpType::AllToAll => self.pairwise()?,
             // `admit` has refused it already; asking again gives that error in place of a panic.
-            Kind::Collect => return admit(call, 0).map(drop),
+            OpType::AllGatherUnsized => return admit(call, 0).map(drop),
         }
         Ok(())
     }
@@ -130,14 +130,14 @@ impl Planner<'_> {
     fn pairwise(&mut self) -> Result<()> {
         let call = self.call;
         let (inputs, outputs) = (call.inputs(), call.outputs());
-        for peer in 0..call.seat().size {
+        for peer in 0..call.rank_info().size {
             let sent =
                 call.count_to(peer).map(|_| inputs.get(peer).copied().unwrap_or(call.input()));
             let due =
                 call.count_from(peer).map(|_| outputs.get(peer).copied().unwrap_or(call.output()));
             let (sent, due) = (sent.unwrap_or_default(), due.unwrap_or_default());
             let (from, to) = (self.read(sent)?, self.write(due)?);
-            if peer != call.seat().rank {
+            if peer != call.rank_info().rank {
                 self.step(Verb::Send, (from, 0), sent.len(), peer);
                 self.step(Verb::Recv, (0, to), due.len(), peer);
             } else if from != to && !sent.is_empty() {
@@ -150,7 +150,7 @@ impl Planner<'_> {
     /// Empty steps are left out, by every rank that would take part in them.
     fn step(&mut self, verb: Verb, (send, recv): (usize, usize), len: usize, peer: Rank) {
         let Arithmetic { dtype, unit, operator } = self.arithmetic;
-        let scales_alone = self.call.seat().size == 1 && operator.scales();
+        let scales_alone = self.call.rank_info().size == 1 && operator.scales();
         let rest = if scales_alone { len % LONE_BLOCK } else { 0 };
         for (start, len) in [(0, len - rest), (len - rest, rest)] {
             if len > 0 {

@@ -12,7 +12,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use ringlet_work::{Deadline, Error, Interrupt, Rank, Result, Site, TICK, UNINTERRUPTED};
+use ringlet_work::{CallSite, Deadline, Error, Interrupt, Rank, Result, TICK, UNINTERRUPTED};
 
 use crate::airspace::{self, Tracked, Trouble};
 use crate::ffi::Gpu;
@@ -119,7 +119,7 @@ impl Watchdog {
     }
 
     /// Breaks the group after `error` in the middle of a call, and returns what to raise.
-    pub(crate) fn give_up(&self, error: Error, site: Site, partner: Option<Rank>) -> Error {
+    pub(crate) fn give_up(&self, error: Error, site: CallSite, partner: Option<Rank>) -> Error {
         match error {
             Error::Interrupted => {
                 self.fail(self.peers.aborted(&format!("it was interrupted in {}", site.call)));
@@ -132,7 +132,7 @@ impl Watchdog {
                 let cause = || self.fault().or_else(lost).map(Ok);
                 let cause = poll(Deadline::after(CAUSE_MAY_FOLLOW), UNINTERRUPTED, cause)
                     .and_then(Result::ok);
-                let me = self.peers.global_rank(self.peers.seat().rank);
+                let me = self.peers.global_rank(self.peers.rank_info().rank);
                 self.fail(
                     cause.unwrap_or_else(|| {
                         Error::System(format!("{site}, on rank {me}: {symptom}"))

@@ -1,11 +1,11 @@
 //! The frames of a collective's first step: a header, then a payload.
 //!
-//! Nothing else between hosts has a frame. Once the stamps are unanimous, both ends of a stream
+//! Nothing else between hosts has a frame. Once the fingerprints are unanimous, both ends of a stream
 //! know the length of all that follows.
 
 use std::fmt;
 
-use ringlet_call::Stamp;
+use ringlet_call::Fingerprint;
 
 /// Opens every frame, so that a stream that has lost its place is noticed.
 const MARK: [u8; 4] = *b"rlF1";
@@ -13,8 +13,8 @@ const MARK: [u8; 4] = *b"rlF1";
 /// On the wire: the mark, then the length, the fingerprint and the balance, in little-endian.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {
-    /// The merged stamps of the hosts that the sender speaks for.
-    pub stamp: Stamp,
+    /// The merged fingerprints of the hosts that the sender speaks for.
+    pub fingerprint: Fingerprint,
     /// The bytes of payload that follow.
     pub len: u32,
 }
@@ -42,8 +42,8 @@ impl Header {
         let mut bytes = [0; Self::SIZE];
         bytes[..4].copy_from_slice(&MARK);
         bytes[4..8].copy_from_slice(&self.len.to_le_bytes());
-        bytes[8..16].copy_from_slice(&self.stamp.fingerprint.to_le_bytes());
-        bytes[16..].copy_from_slice(&self.stamp.balance.to_le_bytes());
+        bytes[8..16].copy_from_slice(&self.fingerprint.hash.to_le_bytes());
+        bytes[16..].copy_from_slice(&self.fingerprint.balance.to_le_bytes());
         bytes
     }
 
@@ -59,8 +59,8 @@ impl Header {
         if len as usize > limit {
             return Err(Malformed::TooLong { len, limit });
         }
-        let [fingerprint, balance] = [8, 16].map(|at| u64::from_le_bytes(field(bytes, at)));
-        Ok(Self { stamp: Stamp { fingerprint, balance }, len })
+        let [hash, balance] = [8, 16].map(|at| u64::from_le_bytes(field(bytes, at)));
+        Ok(Self { fingerprint: Fingerprint { hash, balance }, len })
     }
 }
 
@@ -81,7 +81,8 @@ mod tests {
 
     #[test]
     fn a_header_is_read_back_unless_it_is_unmarked_or_too_long() {
-        let header = Header { stamp: Stamp { fingerprint: u64::MAX - 1, balance: 7 }, len: 300 };
+        let header =
+            Header { fingerprint: Fingerprint { hash: u64::MAX - 1, balance: 7 }, len: 300 };
         let mut bytes = header.encode();
         assert_eq!(Header::decode(&bytes, 300), Ok(header));
         assert_eq!(Header::decode(&bytes, 299), Err(Malformed::TooLong { len: 300, limit: 299 }));

@@ -2,7 +2,7 @@
 //!
 //! The algorithms own no socket and no clock. Each is an `async fn`, which makes it a state
 //! machine with no runtime behind it: a driver steps a [`Task`], and the task moves bytes through
-//! the driver's [`Links`] until none will move. [`Tcp`] is the driver for real networks, and the
+//! the driver's [`Transport`] until none will move. [`Tcp`] is the driver for real networks, and the
 //! tests have one that runs 1,024 hosts on one thread in virtual time.
 
 pub mod address;
@@ -18,4 +18,4 @@ pub use algorithm::Host;
 pub use task::{Step, Task};
 pub use tcp::{Dialer, Tcp};
 pub use tuning::Tuning;
-pub use wire::Links;
+pub use wire::Transport;

@@ -1,7 +1,7 @@
 //! Runs an algorithm a step at a time, and the parts of one algorithm side by side.
 //!
 //! There is no reactor. A part that cannot move bytes is pending, and its driver knows from its
-//! [`crate::Links`] what it tried. The waker has one meaning: step again without waiting.
+//! [`crate::Transport`] what it tried. The waker has one meaning: step again without waiting.
 
 use std::cell::Cell;
 use std::future::poll_fn;

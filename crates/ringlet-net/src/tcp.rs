@@ -7,20 +7,20 @@ use std::net::TcpStream;
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
-use ringlet_call::{Exchange, Seat, Span, Stamp, Transport};
+use ringlet_call::{CollectiveArgs, Collectives, Fingerprint, RankInfo, Span};
 use ringlet_work::fork::Guarded;
-use ringlet_work::{Deadline, Error, Rank, Result, TICK, Watch};
+use ringlet_work::{Deadline, Error, Monitor, Rank, Result, TICK};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use smallvec::SmallVec;
 use socket2::SockRef;
 
-use crate::{Host, Links, Step, Task, Tuning};
+use crate::{Host, Step, Task, Transport, Tuning};
 
 /// How long to keep trying before sleeping: a few round trips within a data centre.
 const SPIN: Duration = Duration::from_micros(200);
 
-/// How long a closed stream waits for the [`Watch`] to learn why. A peer that gave up because of
+/// How long a closed stream waits for the [`Monitor`] to learn why. A peer that gave up because of
 /// another rank's fault closes its streams too, and must not get the blame.
 const GRACE: Duration = Duration::from_secs(5);
 
@@ -39,9 +39,9 @@ pub trait Dialer: Send {
 
 /// A group's streams, and the collectives over them.
 ///
-/// As a [`Transport`] it takes every rank of the group for a host.
+/// As a [`Collectives`] it takes every rank of the group for a host.
 pub struct Tcp {
-    seat: Seat,
+    rank_info: RankInfo,
     spins: bool,
     host: Host,
     streams: RefCell<Streams>,
@@ -68,23 +68,24 @@ impl Read for Socket {
 
 impl Tcp {
     /// `spins` says whether this rank has a core to itself, and so may spin before it sleeps.
-    pub fn new(seat: Seat, dialer: Box<dyn Dialer>, tuning: Tuning, spins: bool) -> Self {
+    pub fn new(rank_info: RankInfo, dialer: Box<dyn Dialer>, tuning: Tuning, spins: bool) -> Self {
         let streams = RefCell::new(Streams { dialer, open: BTreeMap::new() });
-        Self { seat, spins, host: Host::new(tuning), streams }
+        Self { rank_info, spins, host: Host::new(tuning), streams }
     }
 
-    /// Like [`Transport::run`] among `team` alone, which holds this rank. The exchange's root and
+    /// Like [`Collectives::run`] among `team` alone, which holds this rank. The collective's root and
     /// parts go by position in `team`.
     pub fn run_among(
         &mut self,
         team: &[Rank],
-        exchange: &Exchange<'_>,
-        watch: &mut dyn Watch,
-    ) -> Result<Stamp> {
-        let position = team.iter().position(|&rank| rank == self.seat.rank);
+        collective: &CollectiveArgs<'_>,
+        watch: &mut dyn Monitor,
+    ) -> Result<Fingerprint> {
+        let position = team.iter().position(|&rank| rank == self.rank_info.rank);
         let rank = position.ok_or_else(|| Error::System("a rank is not in its team".into()))?;
         let driver = Driver::new(self, Some(team));
-        driver.drive(self.host.start(&driver, Seat { rank, size: team.len() }, exchange), watch)
+        driver
+            .drive(self.host.start(&driver, RankInfo { rank, size: team.len() }, collective), watch)
     }
 
     /// Sends `sends[peer]` to each rank and fills `receives[peer]` from it. The ranks must have
@@ -93,17 +94,21 @@ impl Tcp {
         &mut self,
         sends: &[Span<'_>],
         receives: &[Span<'_>],
-        watch: &mut dyn Watch,
+        watch: &mut dyn Monitor,
     ) -> Result<()> {
         let driver = Driver::new(self, None);
-        driver.drive(self.host.start_swap(&driver, self.seat, sends, receives), watch)
+        driver.drive(self.host.start_swap(&driver, self.rank_info, sends, receives), watch)
     }
 }
 
-impl Transport for Tcp {
-    fn run(&mut self, exchange: &Exchange<'_>, watch: &mut dyn Watch) -> Result<Stamp> {
+impl Collectives for Tcp {
+    fn run(
+        &mut self,
+        collective: &CollectiveArgs<'_>,
+        watch: &mut dyn Monitor,
+    ) -> Result<Fingerprint> {
         let driver = Driver::new(self, None);
-        driver.drive(self.host.start(&driver, self.seat, exchange), watch)
+        driver.drive(self.host.start(&driver, self.rank_info, collective), watch)
     }
 }
 
@@ -122,7 +127,7 @@ impl<'a> Driver<'a> {
         Self { tcp, team, wants: RefCell::default(), moved: Cell::new(false) }
     }
 
-    fn drive<T>(&self, mut task: Task<'_, T>, watch: &mut dyn Watch) -> Result<T> {
+    fn drive<T>(&self, mut task: Task<'_, T>, watch: &mut dyn Monitor) -> Result<T> {
         let mut last_moved = Instant::now();
         let mut last_report = last_moved;
         let mut blocked = false;
@@ -147,9 +152,9 @@ impl<'a> Driver<'a> {
                 last_report = now;
             }
             if matches!(step, Step::Stuck) && !self.spin(last_moved)? {
-                let nap = self.report(watch, now - last_moved)?;
+                let max_sleep = self.report(watch, now - last_moved)?;
                 (blocked, last_report) = (true, now);
-                self.wait(nap)?;
+                self.wait(max_sleep)?;
             }
         }
     }
@@ -168,26 +173,26 @@ impl<'a> Driver<'a> {
     }
 
     /// Tells the watch who is missing. Returns how long to sleep.
-    fn report(&self, watch: &mut dyn Watch, stuck_for: Duration) -> Result<Duration> {
+    fn report(&self, watch: &mut dyn Monitor, stuck_for: Duration) -> Result<Duration> {
         let mut peers: SmallVec<[Rank; 8]> =
             self.wants.borrow().iter().map(|want| want.0).collect();
         peers.sort_unstable();
         peers.dedup();
-        let nap = watch.blocked(&peers)?;
+        let max_sleep = watch.blocked(&peers)?;
         let streams = self.tcp.streams.borrow();
         for &peer in &peers {
             match streams.open.get(&peer).and_then(|stream| stream.closed.as_ref()) {
-                Some((how, grace)) if grace.expired() => return Err(watch.severed(peer, how)),
+                Some((how, grace)) if grace.expired() => return Err(watch.disconnected(peer, how)),
                 _ => {}
             }
         }
         // Asking for one stream may have drained the news of another, so look again soon.
         let dialing = peers.iter().any(|peer| !streams.open.contains_key(peer));
-        Ok(nap.min(TICK).min(if dialing { stuck_for.max(SPIN) } else { TICK }))
+        Ok(max_sleep.min(TICK).min(if dialing { stuck_for.max(SPIN) } else { TICK }))
     }
 
-    /// Whether something that the task wants became ready within `nap`.
-    fn wait(&self, nap: Duration) -> Result<bool> {
+    /// Whether something that the task wants became ready within `max_sleep`.
+    fn wait(&self, max_sleep: Duration) -> Result<bool> {
         let streams = self.tcp.streams.borrow();
         let mut ready = SmallVec::<[PollFd<'_>; 8]>::new();
         for (peer, flags) in self.wants.borrow().iter() {
@@ -197,8 +202,8 @@ impl<'a> Driver<'a> {
                 Some(stream) => ready.push(PollFd::new(&stream.reader.get_ref().0, *flags)),
             }
         }
-        let nap = Timespec { tv_sec: 0, tv_nsec: nap.subsec_nanos().into() };
-        match poll(&mut ready, Some(&nap)) {
+        let max_sleep = Timespec { tv_sec: 0, tv_nsec: max_sleep.subsec_nanos().into() };
+        match poll(&mut ready, Some(&max_sleep)) {
             Ok(count) => Ok(count > 0),
             Err(Errno::INTR) => Ok(false),
             Err(cause) => Err(Error::system("wait for the network", cause)),
@@ -239,7 +244,7 @@ impl<'a> Driver<'a> {
     }
 }
 
-impl Links for Driver<'_> {
+impl Transport for Driver<'_> {
     fn send(&self, peer: usize, bytes: &[IoSlice<'_>]) -> Result<usize> {
         // A host program may not ignore SIGPIPE.
         let no_signal = rustix::net::SendFlags::NOSIGNAL.bits() as i32;

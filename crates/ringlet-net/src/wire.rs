@@ -16,7 +16,7 @@ use crate::task::pause;
 ///
 /// Both methods return the number of bytes moved, and are never asked to move none. A return of
 /// 0 means that the task is waiting for this peer, whether it is slow, not yet connected or gone.
-pub trait Links {
+pub trait Transport {
     /// Takes some of `bytes` for `peer`.
     fn send(&self, peer: usize, bytes: &[IoSlice<'_>]) -> Result<usize>;
 
@@ -26,7 +26,7 @@ pub trait Links {
 
 /// All that an algorithm has to work with.
 pub(crate) struct Wire<'a> {
-    pub(crate) links: &'a dyn Links,
+    pub(crate) links: &'a dyn Transport,
     pub(crate) scratch: &'a Scratch,
     pub(crate) tuning: Tuning,
     /// This host.

@@ -7,10 +7,12 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::thread;
 use std::time::Duration;
 
-use ringlet_call::{DType, Exchange, Kind, Op, Reducer, Seat, Span, Stamp, Transport};
+use ringlet_call::{
+    CollectiveArgs, Collectives, DType, Fingerprint, Op, OpType, RankInfo, Reducer, Span,
+};
 use ringlet_net::{Dialer, Tcp, Tuning};
 use ringlet_work::fork::Guarded;
-use ringlet_work::{Error, Rank, Result, TICK, Watch};
+use ringlet_work::{Error, Monitor, Rank, Result, TICK};
 use rustix::event::{EventfdFlags, eventfd};
 
 /// Streams that are connected already.
@@ -49,8 +51,8 @@ fn meshes(size: usize) -> Vec<Mesh> {
 }
 
 fn tcp(rank: Rank, mesh: Mesh) -> Tcp {
-    let seat = Seat { rank, size: mesh.streams.len() };
-    Tcp::new(seat, Box::new(mesh), Tuning::default(), rank == 0)
+    let rank_info = RankInfo { rank, size: mesh.streams.len() };
+    Tcp::new(rank_info, Box::new(mesh), Tuning::default(), rank == 0)
 }
 
 /// Ends a call once it has been told `patience` times who is missing.
@@ -63,7 +65,7 @@ fn witness(patience: usize) -> Witness {
     Witness { patience, missing: Vec::new() }
 }
 
-impl Watch for Witness {
+impl Monitor for Witness {
     fn blocked(&mut self, peers: &[Rank]) -> Result<Duration> {
         self.missing = peers.to_vec();
         self.patience = self.patience.checked_sub(1).ok_or(Error::Interrupted)?;
@@ -73,9 +75,9 @@ impl Watch for Witness {
     fn resumed(&mut self) {}
 }
 
-fn sum<'a>(data: &'a [Span<'a>]) -> Exchange<'a> {
+fn sum<'a>(data: &'a [Span<'a>]) -> CollectiveArgs<'a> {
     let reducer = Reducer::new(DType::U8, Op::Sum).ok();
-    Exchange { reducer, ..Exchange::internal(Kind::AllReduce, data, data) }
+    CollectiveArgs { reducer, ..CollectiveArgs::internal(OpType::AllReduce, data, data) }
 }
 
 #[test]
@@ -87,8 +89,9 @@ fn ranks_reduce_any_size_and_leave_as_soon_as_they_are_done() {
                     let mut tcp = tcp(rank, mesh);
                     for len in [0, 1, 5000, 700_001, 11 << 20] {
                         let mut data: Vec<_> = (0..len).map(|i| (i % 251 + rank) as u8).collect();
-                        let stamp = tcp.run(&sum(&[Span::of(&mut data)]), &mut witness(100_000));
-                        assert_eq!(stamp, Ok(Stamp::INTERNAL));
+                        let fingerprint =
+                            tcp.run(&sum(&[Span::of(&mut data)]), &mut witness(100_000));
+                        assert_eq!(fingerprint, Ok(Fingerprint::INTERNAL));
                         let total = |i: usize| (i % 251 * size + size * (size - 1) / 2) as u8;
                         assert!(data.into_iter().eq((0..len).map(total)));
                     }

@@ -5,26 +5,26 @@ use std::sync::Arc;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyFloat, PyInt, PyList, PyTuple};
-use ringlet_call::{Buffer, Device, Factor, Kind, Op, Operand, Request};
+use ringlet_call::{Buffer, CallArgs, Device, Factor, Op, OpType, Operand};
 
 use crate::array::{Hold, buffer_of, buffer_of_known_type};
 use crate::front::Front;
 
-/// A function of a front end: its kind, and the names of its arguments for errors. One that names
+/// A function of a front end: its operation, and the names of its arguments for errors. One that names
 /// no input works in place on its output.
 #[pyclass(frozen, module = "ringlet._core")]
-pub(crate) struct Form(pub(crate) ringlet_call::Form);
+pub(crate) struct OpSpec(pub(crate) ringlet_call::OpSpec);
 
 #[pymethods]
-impl Form {
+impl OpSpec {
     #[new]
-    #[pyo3(signature = (kind, *, output = "", input = "", peer = ""))]
-    fn new(kind: &str, output: &str, input: &str, peer: &str) -> PyResult<Self> {
-        let Some(&kind) = Kind::ALL.iter().find(|known| known.name() == kind) else {
-            return Err(PyValueError::new_err(format!("there is no call named {kind:?}")));
+    #[pyo3(signature = (op_type, *, output = "", input = "", peer = ""))]
+    fn new(op_type: &str, output: &str, input: &str, peer: &str) -> PyResult<Self> {
+        let Some(&op_type) = OpType::ALL.iter().find(|known| known.name() == op_type) else {
+            return Err(PyValueError::new_err(format!("there is no call named {op_type:?}")));
         };
-        Ok(Self(ringlet_call::Form {
-            kind,
+        Ok(Self(ringlet_call::OpSpec {
+            op_type,
             output: output.to_owned().into(),
             input: input.to_owned().into(),
             peer: peer.to_owned().into(),
@@ -47,7 +47,7 @@ impl Call {
         }
     }
 
-    /// Joins calls of one kind into one for each element type.
+    /// Joins calls of one operation into one for each element type.
     #[staticmethod]
     fn coalesce(calls: Vec<PyRef<'_, Self>>) -> PyResult<Vec<Self>> {
         let joined = ringlet_call::Call::coalesce(&Self::unwrap_all(&calls));
@@ -77,21 +77,21 @@ pub(crate) struct Arguments<'a, 'py> {
 
 /// Reads the arguments of one function of a front end.
 pub(crate) struct Reader<'a> {
-    pub(crate) form: &'a ringlet_call::Form,
+    pub(crate) spec: &'a ringlet_call::OpSpec,
     pub(crate) front: &'a Front,
     pub(crate) hold: Hold,
 }
 
 impl Reader<'_> {
     #[inline]
-    pub(crate) fn request(&self, arguments: &Arguments<'_, '_>) -> PyResult<Request> {
+    pub(crate) fn request(&self, arguments: &Arguments<'_, '_>) -> PyResult<CallArgs> {
         let Arguments { output, input, op, factor, peer, tag } = *arguments;
-        Ok(Request {
-            output: self.operand(output, &self.form.output)?,
-            input: if self.form.input.is_empty() {
+        Ok(CallArgs {
+            output: self.operand(output, &self.spec.output)?,
+            input: if self.spec.input.is_empty() {
                 Operand::InPlace
             } else {
-                self.operand(input, &self.form.input)?
+                self.operand(input, &self.spec.input)?
             },
             op,
             factor: factor.map(|factor| self.factor(factor)).transpose()?,
@@ -118,7 +118,7 @@ impl Reader<'_> {
             let (array, rows): (Bound<'_, PyAny>, Vec<i64>) = pair.extract().map_err(|_| {
                 let complaint =
                     "must be an array, a list of arrays, or an array and its row counts";
-                PyTypeError::new_err(format!("{}: `{name}` {complaint}", self.form.kind))
+                PyTypeError::new_err(format!("{}: `{name}` {complaint}", self.spec.op_type))
             })?;
             return Ok(Operand::Split(self.buffer(&array, name)?, rows));
         }
@@ -142,8 +142,8 @@ impl Reader<'_> {
             None => Err(error),
         };
         buffer_of(array, self.hold).or_else(second_opinion).map_err(|error| {
-            let kind = self.form.kind;
-            let message = format!("{kind}: `{name}` cannot be used: {}", error.value(py));
+            let op_type = self.spec.op_type;
+            let message = format!("{op_type}: `{name}` cannot be used: {}", error.value(py));
             if error.is_instance_of::<PyTypeError>(py) {
                 PyTypeError::new_err(message)
             } else {

@@ -8,26 +8,26 @@ use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use ringlet_call::{Form, Kind, Op};
+use ringlet_call::{Op, OpSpec, OpType};
 
 use crate::call::{Argument, Arguments};
 use crate::group::Group;
 
-const fn form(kind: Kind, output: &'static str, input: &'static str) -> Form {
+const fn spec(op_type: OpType, output: &'static str, input: &'static str) -> OpSpec {
     let (output, input, peer) =
         (Cow::Borrowed(output), Cow::Borrowed(input), Cow::Borrowed("root"));
-    Form { kind, output, input, peer }
+    OpSpec { op_type, output, input, peer }
 }
 
-static ALL_REDUCE: Form = form(Kind::AllReduce, "array", "");
-static REDUCE: Form = form(Kind::Reduce, "array", "");
-static BROADCAST: Form = form(Kind::Broadcast, "array", "");
-static ALL_GATHER: Form = form(Kind::AllGather, "out", "part");
-static REDUCE_SCATTER: Form = form(Kind::ReduceScatter, "part", "whole");
-static ALL_TO_ALL: Form = form(Kind::AllToAll, "out", "whole");
-static GATHER: Form = form(Kind::Gather, "out", "part");
-static SCATTER: Form = form(Kind::Scatter, "part", "whole");
-static BARRIER: Form = form(Kind::Barrier, "", "");
+static ALL_REDUCE: OpSpec = spec(OpType::AllReduce, "array", "");
+static REDUCE: OpSpec = spec(OpType::Reduce, "array", "");
+static BROADCAST: OpSpec = spec(OpType::Broadcast, "array", "");
+static ALL_GATHER: OpSpec = spec(OpType::AllGather, "out", "part");
+static REDUCE_SCATTER: OpSpec = spec(OpType::ReduceScatter, "part", "whole");
+static ALL_TO_ALL: OpSpec = spec(OpType::AllToAll, "out", "whole");
+static GATHER: OpSpec = spec(OpType::Gather, "out", "part");
+static SCATTER: OpSpec = spec(OpType::Scatter, "part", "whole");
+static BARRIER: OpSpec = spec(OpType::Barrier, "", "");
 
 const OPS: [(&str, Op); 8] = [
     ("sum", Op::Sum),
@@ -70,13 +70,13 @@ type Outcome<'py> = PyResult<Option<Bound<'py, PyAny>>>;
 #[inline]
 fn perform<'py>(
     this: &Bound<'py, Collectives>,
-    form: &Form,
+    spec: &OpSpec,
     arguments: &Arguments<'_, 'py>,
     async_op: bool,
     stream: Argument<'_, 'py>,
 ) -> Outcome<'py> {
     let py = this.py();
-    let Some(call) = this.get().0.get().run_unless(async_op, py, form, arguments)? else {
+    let Some(call) = this.get().0.get().run_unless(async_op, py, spec, arguments)? else {
         return Ok(None);
     };
     let rest = (call, async_op, stream, arguments.output, arguments.input);

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
-use ringlet_call::{Device, Seat};
+use ringlet_call::{Device, RankInfo};
 use ringlet_cpu::Status;
 use ringlet_nccl::{Answer, Engine, Gpu, Launch, Libraries, Peers, Pending, Search, Stream};
 use ringlet_work::{Error, Rank, Result};
@@ -29,7 +29,7 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 struct CpuSide {
     group: Arc<ringlet_cpu::Group>,
     /// Compares the GPU's collectives and does nothing else, so its numbers and status are theirs.
-    shadows: Arc<ringlet_cpu::Group>,
+    metadata_list: Arc<ringlet_cpu::Group>,
     notes: Arc<ringlet_cpu::Group>,
     charter: ringlet_cpu::Charter,
 }
@@ -40,10 +40,10 @@ pub(crate) fn add_gpu_calls(status: &mut Status, gpu: Status) {
     status.recent.extend(gpu.recent);
     status.waits.extend(gpu.waits);
     status.peers.iter_mut().zip(gpu.peers).for_each(|((_, waited), (_, more))| *waited += more);
-    for (kind, calls, bytes) in gpu.totals {
-        match status.totals.iter_mut().find(|total| total.0 == kind) {
-            Some(total) => *total = (kind, total.1 + calls, total.2 + bytes),
-            None => status.totals.push((kind, calls, bytes)),
+    for (op_type, calls, bytes) in gpu.totals {
+        match status.totals.iter_mut().find(|total| total.0 == op_type) {
+            Some(total) => *total = (op_type, total.1 + calls, total.2 + bytes),
+            None => status.totals.push((op_type, calls, bytes)),
         }
     }
 }
@@ -53,8 +53,8 @@ impl Peers for CpuSide {
         &self.charter.name
     }
 
-    fn seat(&self) -> Seat {
-        self.group.seat()
+    fn rank_info(&self) -> RankInfo {
+        self.group.rank_info()
     }
 
     fn global_rank(&self, rank: Rank) -> Rank {
@@ -66,21 +66,21 @@ impl Peers for CpuSide {
     }
 
     fn start(&self, call: ringlet_call::Call, timeout: Duration) -> Result<Answer> {
-        let sibling = if call.is_shadow() { &self.shadows } else { &self.notes };
+        let sibling = if call.is_metadata() { &self.metadata_list } else { &self.notes };
         let pending = sibling.start(vec![Arc::new(call)], Some(timeout))?;
         Ok(Box::new(move || pending.work().outcome()))
     }
 
     fn lost_among(&self, ranks: &[Rank]) -> Option<Error> {
-        self.shadows.lost_among(ranks)
+        self.metadata_list.lost_among(ranks)
     }
 
     fn fault(&self) -> Option<Error> {
-        [&self.group, &self.shadows, &self.notes].into_iter().find_map(|group| group.fault())
+        [&self.group, &self.metadata_list, &self.notes].into_iter().find_map(|group| group.fault())
     }
 
     fn fail(&self, error: Error) {
-        [&self.group, &self.shadows, &self.notes]
+        [&self.group, &self.metadata_list, &self.notes]
             .into_iter()
             .fold(error, |cause, group| group.fail(cause));
     }
@@ -144,11 +144,13 @@ impl CudaEngine {
         let (engine, peers) = front.get().wait(py, |_| {
             // First, as a sibling that is made and dropped tells the peers that this rank has left.
             let gpu = Gpu::get(libraries.0, gpu)?;
-            let (shadows, notes) = (cpu.sibling("shadows")?.into(), cpu.sibling("notes")?.into());
-            let peers = CpuSide { group: cpu.clone(), shadows, notes, charter: cpu.charter() };
+            let (metadata_list, notes) =
+                (cpu.sibling("shadows")?.into(), cpu.sibling("notes")?.into());
+            let peers =
+                CpuSide { group: cpu.clone(), metadata_list, notes, charter: cpu.charter() };
             Ok((Engine::new(gpu, Box::new(peers.clone()))?, peers))
         })?;
-        group.gpu_calls.get_or_init(|| peers.shadows.clone());
+        group.gpu_calls.get_or_init(|| peers.metadata_list.clone());
         Ok(Self { engine, peers, front, stream_ordered_memory })
     }
 
@@ -195,7 +197,7 @@ impl CudaEngine {
     fn close(&self, py: Python<'_>, results_matter: bool) -> PyResult<()> {
         self.front.get().wait(py, |interrupt| {
             self.engine.close(results_matter, interrupt);
-            self.peers.shadows.close(interrupt);
+            self.peers.metadata_list.close(interrupt);
             self.peers.notes.close(interrupt);
             Ok(())
         })

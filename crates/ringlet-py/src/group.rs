@@ -10,7 +10,7 @@ use ringlet_cpu::{Patience, Settings};
 use ringlet_work::Interrupt;
 
 use crate::array::Hold;
-use crate::call::{Arguments, Call, Form, Reader};
+use crate::call::{Arguments, Call, OpSpec, Reader};
 use crate::front::{Front, duration};
 use crate::rendezvous::PyStore;
 use crate::work::Work;
@@ -58,13 +58,13 @@ impl Group {
         &self,
         deferred: bool,
         py: Python<'_>,
-        form: &ringlet_call::Form,
+        spec: &ringlet_call::OpSpec,
         arguments: &Arguments<'_, '_>,
     ) -> PyResult<Option<Call>> {
         let front = self.front.get();
         let hold = if deferred { Hold::PastTheReturn } else { Hold::UntilTheReturn };
         let checked =
-            Reader { form, front, hold }.request(arguments)?.check(form, self.engine.seat());
+            Reader { spec, front, hold }.request(arguments)?.check(spec, self.engine.rank_info());
         if let Ok(call) = &checked
             && !deferred
             && call.device() == Device::Cpu
@@ -152,12 +152,12 @@ impl Group {
 
     #[getter]
     fn rank(&self) -> usize {
-        self.engine.seat().rank
+        self.engine.rank_info().rank
     }
 
     #[getter]
     fn size(&self) -> usize {
-        self.engine.seat().size
+        self.engine.rank_info().size
     }
 
     #[getter]
@@ -183,12 +183,12 @@ impl Group {
 
     /// Checks a call. An operand is an array, a list with one for each rank, or a pair of an
     /// array and the rows that each rank has of it. `op` is an index into `OPS`.
-    #[pyo3(signature = (form, output = None, input = None, op = 0, factor = None, peer = None, tag = 0))]
+    #[pyo3(signature = (spec, output = None, input = None, op = 0, factor = None, peer = None, tag = 0))]
     #[allow(clippy::too_many_arguments, reason = "one for each thing that a call can have")]
     fn describe(
         &self,
         py: Python<'_>,
-        form: &Form,
+        spec: &OpSpec,
         output: Option<&Bound<'_, PyAny>>,
         input: Option<&Bound<'_, PyAny>>,
         op: usize,
@@ -196,18 +196,18 @@ impl Group {
         peer: Option<i64>,
         tag: i64,
     ) -> PyResult<Call> {
-        let (form, front, op) = (&form.0, self.front.get(), Op::ALL.get(op).copied());
+        let (spec, front, op) = (&spec.0, self.front.get(), Op::ALL.get(op).copied());
         let arguments = Arguments { output, input, op, factor, peer, tag };
-        let reader = Reader { form, front, hold: Hold::PastTheReturn };
-        let call = reader.request(&arguments)?.check(form, self.engine.seat());
+        let reader = Reader { spec, front, hold: Hold::PastTheReturn };
+        let call = reader.request(&arguments)?.check(spec, self.engine.rank_info());
         Ok(Call(Arc::new(call.map_err(|error| front.exception(py, &error))?)))
     }
 
     /// `describe` and `run` in one step. Tells whether the call ran, which it does only on the CPU.
-    #[pyo3(signature = (form, output, input, op, root, /))]
+    #[pyo3(signature = (spec, output, input, op, root, /))]
     fn perform(
         &self,
-        form: &Form,
+        spec: &OpSpec,
         output: &Bound<'_, PyAny>,
         input: &Bound<'_, PyAny>,
         op: usize,
@@ -216,7 +216,7 @@ impl Group {
         let (py, op) = (output.py(), Op::ALL.get(op).copied());
         let (output, input) = (Some(output), Some(input));
         let arguments = Arguments { output, input, op, peer: root, ..Arguments::default() };
-        Ok(self.run_unless(false, py, &form.0, &arguments)?.is_none())
+        Ok(self.run_unless(false, py, &spec.0, &arguments)?.is_none())
     }
 
     /// Runs a call to its end. `timeout` replaces the group's.
@@ -268,13 +268,14 @@ impl Group {
         }
         let records = |records: Vec<ringlet_cpu::Record>| -> Vec<_> {
             let tuple = |r: ringlet_cpu::Record| {
-                (r.kind.name(), r.seq, r.dtype.to_string(), r.bytes, r.peer)
+                (r.op_type.name(), r.seq, r.dtype.to_string(), r.bytes, r.peer)
             };
             records.into_iter().map(tuple).collect()
         };
         let peers =
             status.peers.iter().map(|(transport, waited)| (*transport, waited.as_secs_f64()));
-        let totals = status.totals.iter().map(|(kind, calls, bytes)| (kind.name(), *calls, *bytes));
+        let totals =
+            status.totals.iter().map(|(op_type, calls, bytes)| (op_type.name(), *calls, *bytes));
         let waits = status.waits.into_iter().map(|w| (w.ranks, w.duration.as_secs_f64()));
         let fields = PyDict::new(py);
         fields.set_item("peers", peers.collect::<Vec<_>>())?;

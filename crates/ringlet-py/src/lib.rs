@@ -24,7 +24,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(sigint::count_interrupts, module)?)?;
     module.add_class::<array::View>()?;
     module.add_class::<call::Call>()?;
-    module.add_class::<call::Form>()?;
+    module.add_class::<call::OpSpec>()?;
     module.add_class::<collectives::Collectives>()?;
     module.add_class::<front::Front>()?;
     module.add_class::<group::Charter>()?;

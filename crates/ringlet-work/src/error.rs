@@ -28,7 +28,7 @@ pub enum Error {
          order, with the same sizes, types, op and root.",
         Lines(calls)
     )]
-    Mismatch { site: Box<Site>, ranks: Vec<Rank>, calls: Vec<String> },
+    Mismatch { site: Box<CallSite>, ranks: Vec<Rank>, calls: Vec<String> },
 
     /// A rank that the call needs is gone.
     #[error(
@@ -36,7 +36,7 @@ pub enum Error {
          without it through ringlet.shrink().",
         RankList(ranks)
     )]
-    PeerLost { site: Box<Site>, ranks: Vec<Rank>, how: String },
+    PeerLost { site: Box<CallSite>, ranks: Vec<Rank>, how: String },
 
     /// A rank that the call needs did not come in time.
     #[error(
@@ -44,7 +44,7 @@ pub enum Error {
          the same order, or raise `timeout=`.",
         waited.as_millis(), RankList(ranks), Lines(doing)
     )]
-    PeerTimeout { site: Box<Site>, ranks: Vec<Rank>, waited: Duration, doing: Vec<String> },
+    PeerTimeout { site: Box<CallSite>, ranks: Vec<Rank>, waited: Duration, doing: Vec<String> },
 
     /// A rank gave the group up.
     #[error("group {group:?} was aborted by rank {rank}: {why}. Make a new group to go on.")]
@@ -84,7 +84,7 @@ impl Error {
 
 /// The call in which something happened.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Site {
+pub struct CallSite {
     /// The group's name.
     pub group: String,
     /// What was called, such as `all_reduce`.
@@ -93,7 +93,7 @@ pub struct Site {
     pub seq: Option<u64>,
 }
 
-impl fmt::Display for Site {
+impl fmt::Display for CallSite {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "group {:?}: {}", self.group, self.call)?;
         self.seq.map_or(Ok(()), |seq| write!(f, " #{seq}"))

@@ -6,8 +6,8 @@ pub mod units;
 mod wait;
 mod work;
 
-pub use error::{Error, RankList, Result, Site};
-pub use wait::{Deadline, Interrupt, TICK, UNINTERRUPTED, Watch};
+pub use error::{CallSite, Error, RankList, Result};
+pub use wait::{Deadline, Interrupt, Monitor, TICK, UNINTERRUPTED};
 pub use work::{State, Work};
 
 /// A position in a group, from 0.

@@ -47,14 +47,14 @@ impl Deadline {
     }
 
     /// How long to sleep before the next look around.
-    pub fn next_nap(&self) -> Duration {
+    pub fn next_sleep(&self) -> Duration {
         self.remaining().min(TICK)
     }
 }
 
 /// Decides for a transport whether it goes on waiting. Transports know nothing of timeouts,
 /// signals or faults: they report to this when spinning has not been enough.
-pub trait Watch {
+pub trait Monitor {
     /// The call cannot go on without `peers` (ranks in the group). Returns how long the
     /// transport may sleep before it reports again, or the error that ends the call.
     ///
@@ -62,12 +62,12 @@ pub trait Watch {
     /// so that a call whose data has all arrived succeeds even if the sender is gone.
     fn blocked(&mut self, peers: &[Rank]) -> Result<Duration>;
 
-    /// The call moves again, after one or more reports of [`Watch::blocked`].
+    /// The call moves again, after one or more reports of [`Monitor::blocked`].
     fn resumed(&mut self);
 
     /// The error for a connection to `peer` that ended some seconds ago, as `how` says, while
-    /// [`Watch::blocked`] has found no fault to explain it.
-    fn severed(&mut self, peer: Rank, how: &str) -> Error {
+    /// [`Monitor::blocked`] has found no fault to explain it.
+    fn disconnected(&mut self, peer: Rank, how: &str) -> Error {
         Error::System(format!("lost the connection to the group's rank {peer}: {how}"))
     }
 }

@@ -115,15 +115,15 @@ impl Work {
         }
     }
 
-    /// Sleeps until the operation ends, for at most `nap`. It may return early.
-    pub fn nap(&self, nap: Duration) -> Option<Result<()>> {
+    /// Sleeps until the operation ends, for at most `max_sleep`. It may return early.
+    pub fn wait_for(&self, max_sleep: Duration) -> Option<Result<()>> {
         let mut inner = self.lock();
         if let Some(outcome) = inner.state.outcome() {
             return Some(outcome);
         }
         inner.sleepers += 1;
         let (mut inner, _) =
-            self.finished.wait_timeout(inner, nap).unwrap_or_else(PoisonError::into_inner);
+            self.finished.wait_timeout(inner, max_sleep).unwrap_or_else(PoisonError::into_inner);
         inner.sleepers -= 1;
         inner.state.outcome()
     }
@@ -132,7 +132,7 @@ impl Work {
     /// interrupt, the operation itself goes on.
     pub fn wait(&self, deadline: Deadline, interrupt: Interrupt<'_>) -> Option<Result<()>> {
         loop {
-            if let Some(outcome) = self.nap(deadline.next_nap()) {
+            if let Some(outcome) = self.wait_for(deadline.next_sleep()) {
                 return Some(outcome);
             }
             if interrupt() {

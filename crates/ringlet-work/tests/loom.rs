@@ -38,7 +38,7 @@ fn no_waiter_misses_the_end() {
     loom::model(|| {
         let work = Arc::new(Work::default());
         let waiters = [work.clone(), work.clone()]
-            .map(|work| thread::spawn(move || work.nap(Duration::from_secs(1))));
+            .map(|work| thread::spawn(move || work.wait_for(Duration::from_secs(1))));
         work.finish(Ok(()));
         for waiter in waiters {
             assert_eq!(waiter.join().unwrap(), Some(Ok(())));

@@ -9,8 +9,8 @@ from ringlet._arrays.cuda import CudaSide, Stream
 from ringlet._arrays.work import Work
 from ringlet._options import Options, make_charter
 
-_SEND = _core.Form("send", input="array", peer="dst")
-_RECV = _core.Form("recv", output="array", peer="src")
+_SEND = _core.OpSpec("send", input="array", peer="dst")
+_RECV = _core.OpSpec("recv", output="array", peer="src")
 
 
 class Communicator(_core.Collectives):

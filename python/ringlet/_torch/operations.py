@@ -29,21 +29,21 @@ def _operation(function: _F) -> _F:
     return function
 
 
-ALL_REDUCE = _core.Form("all_reduce", output="tensor")
-_REDUCE = _core.Form("reduce", output="tensor", peer="dst")
-BROADCAST = _core.Form("broadcast", output="tensor", peer="src")
-_ALL_GATHER = _core.Form("all_gather", output="tensor_list", input="tensor")
-ALL_GATHER_SINGLE = _core.Form("all_gather", output="output_tensor", input="input_tensor")
-_GATHER = _core.Form("gather", output="gather_list", input="tensor", peer="dst")
-_GATHER_SINGLE = _core.Form("gather", output="gather_tensor", input="tensor", peer="dst")
-_SCATTER = _core.Form("scatter", output="tensor", input="scatter_list", peer="src")
-_REDUCE_SCATTER = _core.Form("reduce_scatter", output="output", input="input_list")
-REDUCE_SCATTER_SINGLE = _core.Form("reduce_scatter", output="output", input="input")
-_ALL_TO_ALL = _core.Form("all_to_all", output="output_tensor_list", input="input_tensor_list")
-ALL_TO_ALL_SINGLE = _core.Form("all_to_all", output="output", input="input")
-_SEND = _core.Form("send", input="tensor", peer="dst")
-_RECV = _core.Form("recv", output="tensor", peer="src")
-BARRIER = _core.Form("barrier")
+ALL_REDUCE = _core.OpSpec("all_reduce", output="tensor")
+_REDUCE = _core.OpSpec("reduce", output="tensor", peer="dst")
+BROADCAST = _core.OpSpec("broadcast", output="tensor", peer="src")
+_ALL_GATHER = _core.OpSpec("all_gather", output="tensor_list", input="tensor")
+ALL_GATHER_SINGLE = _core.OpSpec("all_gather", output="output_tensor", input="input_tensor")
+_GATHER = _core.OpSpec("gather", output="gather_list", input="tensor", peer="dst")
+_GATHER_SINGLE = _core.OpSpec("gather", output="gather_tensor", input="tensor", peer="dst")
+_SCATTER = _core.OpSpec("scatter", output="tensor", input="scatter_list", peer="src")
+_REDUCE_SCATTER = _core.OpSpec("reduce_scatter", output="output", input="input_list")
+REDUCE_SCATTER_SINGLE = _core.OpSpec("reduce_scatter", output="output", input="input")
+_ALL_TO_ALL = _core.OpSpec("all_to_all", output="output_tensor_list", input="input_tensor_list")
+ALL_TO_ALL_SINGLE = _core.OpSpec("all_to_all", output="output", input="input")
+_SEND = _core.OpSpec("send", input="tensor", peer="dst")
+_RECV = _core.OpSpec("recv", output="tensor", peer="src")
+BARRIER = _core.OpSpec("barrier")
 
 # A ReduceOp hashes to its kind's value, in a tenth of the time that asking for that takes.
 _OP_CODES = {getattr(ReduceOp.RedOpType, name).value: code for code, name in enumerate(_core.OPS)}

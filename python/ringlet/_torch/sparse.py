@@ -11,7 +11,7 @@ from ringlet import _core
 from ringlet._torch import compat
 from ringlet._torch.work import Work
 
-_COLLECT = _core.Form("sparse all_reduce", input="tensor")
+_COLLECT = _core.OpSpec("sparse all_reduce", input="tensor")
 _DTYPES = {
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),

@@ -7,13 +7,13 @@
 //! Cost: each host receives from the network each byte that it lacks once. No buffer is needed.
 //! Safe: a leader sends from its own outputs, and only what an earlier step has filled.
 
-use ringlet_call::{Exchange, Joined, Kind, Span, Spans, Stamp};
+use ringlet_call::{CollectiveArgs, Concat, Fingerprint, OpType, Span, Spans};
 
 use super::steps::{self, Steps, Stop};
 
-pub(super) fn broadcast(steps: &mut Steps<'_>, call: &Exchange<'_>) -> Result<(), Stop> {
+pub(super) fn broadcast(steps: &mut Steps<'_>, call: &CollectiveArgs<'_>) -> Result<(), Stop> {
     let placement = steps.placement;
-    let data = if placement.seat.rank == call.root { call.input() } else { call.output() };
+    let data = if placement.rank_info.rank == call.root { call.input() } else { call.output() };
     let (source, place) = placement.locate(call.root);
     if placement.host == source && place != 0 {
         steps.within(steps::broadcast(&data, place))?;
@@ -23,30 +23,34 @@ pub(super) fn broadcast(steps: &mut Steps<'_>, call: &Exchange<'_>) -> Result<()
     steps.within(steps::broadcast(&data, 0))
 }
 
-pub(super) fn all_gather(steps: &mut Steps<'_>, call: &Exchange<'_>) -> Result<(), Stop> {
+pub(super) fn all_gather(steps: &mut Steps<'_>, call: &CollectiveArgs<'_>) -> Result<(), Stop> {
     let placement = steps.placement;
     let parts_of = |host: usize| placement.hosts[host].iter().map(|&rank| call.outputs[rank]);
     let near: Spans<'_> = parts_of(placement.host).collect();
-    steps.within(Exchange::internal(Kind::AllGather, &[call.input()], &near))?;
+    steps.within(CollectiveArgs::internal(OpType::AllGather, &[call.input()], &near))?;
 
     let hosts = 0..placement.hosts.len();
-    let joined: Vec<_> = hosts.clone().map(|host| Joined::new(parts_of(host))).collect();
-    let by_host: Spans<'_> = joined.iter().map(Joined::span).collect();
-    steps.across(Exchange::internal(Kind::AllGather, &[by_host[placement.host]], &by_host))?;
+    let joined: Vec<_> = hosts.clone().map(|host| Concat::new(parts_of(host))).collect();
+    let by_host: Spans<'_> = joined.iter().map(Concat::span).collect();
+    steps.across(CollectiveArgs::internal(
+        OpType::AllGather,
+        &[by_host[placement.host]],
+        &by_host,
+    ))?;
 
-    let remote = Joined::new(hosts.filter(|&host| host != placement.host).flat_map(parts_of));
+    let remote = Concat::new(hosts.filter(|&host| host != placement.host).flat_map(parts_of));
     steps.within(steps::broadcast(&remote.span(), 0))
 }
 
-pub(super) fn pairwise(steps: &mut Steps<'_>, call: &Exchange<'_>) -> Result<(), Stop> {
+pub(super) fn pairwise(steps: &mut Steps<'_>, call: &CollectiveArgs<'_>) -> Result<(), Stop> {
     fn take<'a>(parts: &mut [Span<'a>], ranks: &[usize]) -> Spans<'a> {
         ranks.iter().map(|&rank| std::mem::take(&mut parts[rank])).collect()
     }
     let neighbours = steps.placement.neighbours();
-    let (mut sends, mut receives) = call.by_peer(steps.placement.seat);
+    let (mut sends, mut receives) = call.by_peer(steps.placement.rank_info);
     let (to_neighbours, from_neighbours) =
         (take(&mut sends, neighbours), take(&mut receives, neighbours));
-    steps.across(Exchange::barrier(Stamp::INTERNAL))?;
-    steps.within(Exchange::internal(Kind::AllToAll, &to_neighbours, &from_neighbours))?;
+    steps.across(CollectiveArgs::barrier(Fingerprint::INTERNAL))?;
+    steps.within(CollectiveArgs::internal(OpType::AllToAll, &to_neighbours, &from_neighbours))?;
     Ok(steps.swap(&sends, &receives)?)
 }

@@ -10,9 +10,9 @@ mod placement;
 mod reduce;
 mod steps;
 
-use ringlet_call::{Exchange, Kind, Stamp, Transport};
+use ringlet_call::{CollectiveArgs, Collectives, Fingerprint, OpType};
 use ringlet_net::{Tcp, Tuning};
-use ringlet_work::{Error, Rank, Result, Watch};
+use ringlet_work::{Error, Monitor, Rank, Result};
 
 use self::dialer::NodeDialer;
 use self::placement::Placement;
@@ -22,16 +22,16 @@ use crate::membership::Membership;
 /// `open_host` makes the transport among the given ranks, which are those on this host.
 pub(crate) fn open(
     group: &Membership,
-    open_host: impl FnOnce(&[Rank]) -> Result<Box<dyn Transport>>,
-) -> Result<Box<dyn Transport>> {
+    open_host: impl FnOnce(&[Rank]) -> Result<Box<dyn Collectives>>,
+) -> Result<Box<dyn Collectives>> {
     let usual = Tuning::default();
     let tuning = group.settings.slot_size.filter(|&slot| slot < usual.segment);
     let tuning = tuning.map_or(usual, Tuning::with_segment);
     let dialer = Box::new(NodeDialer::new(group)?);
-    let tcp = Tcp::new(group.seat, dialer, tuning, !group.spin().is_crowded());
+    let tcp = Tcp::new(group.rank_info, dialer, tuning, !group.spin().is_crowded());
     let hosts = group.peers.iter().map(|&peer| group.node.host_of(peer));
-    let placement = Placement::new(hosts, group.seat.rank);
-    if placement.hosts.len() == group.seat.size {
+    let placement = Placement::new(hosts, group.rank_info.rank);
+    if placement.hosts.len() == group.rank_info.size {
         return Ok(Box::new(tcp));
     }
     let host = open_host(placement.neighbours())?;
@@ -41,26 +41,30 @@ pub(crate) fn open(
 struct Cluster {
     placement: Placement,
     tuning: Tuning,
-    host: Box<dyn Transport>,
+    host: Box<dyn Collectives>,
     tcp: Tcp,
     /// Where a leader keeps its host's partial results, if it has no output to keep them in.
     stage: Vec<u8>,
 }
 
-impl Transport for Cluster {
-    fn run(&mut self, exchange: &Exchange<'_>, watch: &mut dyn Watch) -> Result<Stamp> {
+impl Collectives for Cluster {
+    fn run(
+        &mut self,
+        collective: &CollectiveArgs<'_>,
+        watch: &mut dyn Monitor,
+    ) -> Result<Fingerprint> {
         let Self { placement, tuning, host, tcp, stage } = self;
-        let mut steps = Steps::new(placement, host.as_mut(), tcp, watch, exchange.stamp);
-        let outcome = match (exchange.kind, exchange.reducer) {
-            (Kind::Barrier, _) => Ok(()),
-            (Kind::Broadcast, _) => copy::broadcast(&mut steps, exchange),
-            (Kind::AllGather, _) => copy::all_gather(&mut steps, exchange),
-            (kind, _) if kind.is_pairwise() => copy::pairwise(&mut steps, exchange),
-            (_, Some(reducer)) => reduce::run(&mut steps, exchange, reducer, *tuning, stage),
-            (kind, None) => return Err(Error::System(format!("{kind} is not a collective"))),
+        let mut steps = Steps::new(placement, host.as_mut(), tcp, watch, collective.fingerprint);
+        let outcome = match (collective.op_type, collective.reducer) {
+            (OpType::Barrier, _) => Ok(()),
+            (OpType::Broadcast, _) => copy::broadcast(&mut steps, collective),
+            (OpType::AllGather, _) => copy::all_gather(&mut steps, collective),
+            (op_type, _) if op_type.is_pairwise() => copy::pairwise(&mut steps, collective),
+            (_, Some(reducer)) => reduce::run(&mut steps, collective, reducer, *tuning, stage),
+            (op_type, None) => return Err(Error::System(format!("{op_type} is not a collective"))),
         };
         match outcome.and_then(|()| steps.settle()) {
-            Ok(()) => Ok(Stamp { balance: 0, ..exchange.stamp }),
+            Ok(()) => Ok(Fingerprint { balance: 0, ..collective.fingerprint }),
             Err(Stop::Disagreed(merged)) => Ok(merged),
             Err(Stop::Failed(error)) => Err(error),
         }

@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 
-use ringlet_call::Seat;
+use ringlet_call::RankInfo;
 use ringlet_work::Rank;
 
 pub(super) struct Placement {
-    pub(super) seat: Seat,
+    pub(super) rank_info: RankInfo,
     /// Each host's ranks, in order. Hosts go by their first ranks.
     pub(super) hosts: Vec<Vec<Rank>>,
     /// This rank's host.
@@ -40,7 +40,7 @@ impl Placement {
         // The ranks in lanes do all their host's adding, so they must be a fair share of it.
         let lanes = if 2 * fewest >= most { fewest } else { 1 };
         Self {
-            seat: Seat { rank, size },
+            rank_info: RankInfo { rank, size },
             hosts,
             host,
             place,

@@ -9,7 +9,7 @@
 //!   ranks get equal bits. Small narrow floats are widened first and round once. Large ones stay
 //!   narrow and round twice: on their host, and at the end. AVG divides once, at the end.
 
-use ringlet_call::{Exchange, Joined, Kind, Op, Reducer, Span, Spans};
+use ringlet_call::{CollectiveArgs, Concat, Op, OpType, Reducer, Span, Spans};
 use ringlet_kernels::{narrow, widen};
 use ringlet_net::Tuning;
 
@@ -18,7 +18,7 @@ use super::steps::{Steps, Stop, broadcast};
 
 pub(super) fn run(
     steps: &mut Steps<'_>,
-    call: &Exchange<'_>,
+    call: &CollectiveArgs<'_>,
     reducer: Reducer,
     tuning: Tuning,
     stage: &mut Vec<u8>,
@@ -30,11 +30,11 @@ pub(super) fn run(
             .run(steps, call, tuning, stage);
     }
     let mut packed = vec![0; len];
-    Joined::new(call.inputs.iter().copied()).span().read(&mut packed);
+    Concat::new(call.inputs.iter().copied()).span().read(&mut packed);
     let (mut inputs, mut output) = (vec![0; len * growth], vec![0; call.output().len() * growth]);
     widen(reducer.dtype(), &packed, &mut inputs);
     let parts = cut(Span::of(&mut inputs), call.inputs.iter().map(|part| part.len() * growth));
-    let wide = Exchange { inputs: &parts, outputs: &[Span::of(&mut output)], ..*call };
+    let wide = CollectiveArgs { inputs: &parts, outputs: &[Span::of(&mut output)], ..*call };
     run(steps, &wide, reducer.widened(), tuning, stage)?;
     let packed = &mut packed[..call.output().len()];
     narrow(reducer.dtype(), &output, packed);
@@ -51,9 +51,14 @@ fn cut(mut whole: Span<'_>, lens: impl Iterator<Item = usize>) -> Spans<'_> {
 struct Level(Reducer, f64);
 
 impl Level {
-    fn step<'a>(self, kind: Kind, inputs: &'a [Span<'a>], output: &'a Span<'a>) -> Exchange<'a> {
-        let step = Exchange::internal(kind, inputs, std::slice::from_ref(output));
-        Exchange { reducer: Some(self.0), factor: self.1, ..step }
+    fn step<'a>(
+        self,
+        op_type: OpType,
+        inputs: &'a [Span<'a>],
+        output: &'a Span<'a>,
+    ) -> CollectiveArgs<'a> {
+        let step = CollectiveArgs::internal(op_type, inputs, std::slice::from_ref(output));
+        CollectiveArgs { reducer: Some(self.0), factor: self.1, ..step }
     }
 }
 
@@ -65,7 +70,7 @@ struct Reduction {
 
 impl Reduction {
     fn new(placement: &Placement, reducer: Reducer, factor: f64) -> Self {
-        let (dtype, ranks) = (reducer.dtype(), placement.seat.size as f64);
+        let (dtype, ranks) = (reducer.dtype(), placement.rank_info.size as f64);
         let (within, across) = match reducer.op() {
             // A host's sum might overflow the narrow type, where the average would not. Dividing
             // it by a power of two adds no rounding.
@@ -83,13 +88,13 @@ impl Reduction {
     fn run(
         &self,
         steps: &mut Steps<'_>,
-        call: &Exchange<'_>,
+        call: &CollectiveArgs<'_>,
         tuning: Tuning,
         stage: &mut Vec<u8>,
     ) -> Result<(), Stop> {
         let Placement { hosts, lanes, .. } = steps.placement;
         let len: usize = call.inputs.iter().map(Span::len).sum();
-        if call.kind == Kind::AllReduce {
+        if call.op_type == OpType::AllReduce {
             let fills_lanes = *lanes > 1 && len >= lanes * hosts.len() * tuning.segment;
             let all_reduce = if fills_lanes { Self::in_lanes } else { Self::through_leaders };
             return all_reduce(self, steps, call.input(), call.output());
@@ -103,8 +108,8 @@ impl Reduction {
         for offset in (0..longest).step_by(piece) {
             let (stage, output) = (Span::of(stage), call.output().window(offset, piece));
             let input = |rank: usize| call.inputs[rank].window(offset, piece);
-            match call.kind {
-                Kind::Reduce => self.reduce(steps, input(0), stage, output, call.root)?,
+            match call.op_type {
+                OpType::Reduce => self.reduce(steps, input(0), stage, output, call.root)?,
                 _ => self.reduce_scatter(steps, input, stage, output)?,
             }
         }
@@ -117,8 +122,8 @@ impl Reduction {
         input: Span<'_>,
         output: Span<'_>,
     ) -> Result<(), Stop> {
-        steps.within(self.within.step(Kind::Reduce, &[input], &output))?;
-        steps.across(self.across.step(Kind::AllReduce, &[output], &output))?;
+        steps.within(self.within.step(OpType::Reduce, &[input], &output))?;
+        steps.across(self.across.step(OpType::AllReduce, &[output], &output))?;
         steps.within(broadcast(&output, 0))
     }
 
@@ -133,12 +138,12 @@ impl Reduction {
         let lanes = |whole| cut(whole, placement.neighbours().iter().map(|_| width));
         let outputs = lanes(output);
         let own = outputs[placement.place];
-        steps.within(self.within.step(Kind::ReduceScatter, &lanes(input), &own))?;
+        steps.within(self.within.step(OpType::ReduceScatter, &lanes(input), &own))?;
         steps.settle()?;
         if !own.is_empty() {
-            steps.along_lane(&self.across.step(Kind::AllReduce, &[own], &own))?;
+            steps.along_lane(&self.across.step(OpType::AllReduce, &[own], &own))?;
         }
-        steps.within(Exchange::internal(Kind::AllGather, &[own], &outputs))
+        steps.within(CollectiveArgs::internal(OpType::AllGather, &[own], &outputs))
     }
 
     fn reduce(
@@ -151,15 +156,18 @@ impl Reduction {
     ) -> Result<(), Stop> {
         let placement = steps.placement;
         let (host, place) = placement.locate(root);
-        let sum = if placement.seat.rank == root && place == 0 { output } else { stage };
+        let sum = if placement.rank_info.rank == root && place == 0 { output } else { stage };
         let sum = sum.window(0, input.len());
-        steps.within(self.within.step(Kind::Reduce, &[input], &sum))?;
-        steps.across(Exchange { root: host, ..self.across.step(Kind::Reduce, &[sum], &sum) })?;
+        steps.within(self.within.step(OpType::Reduce, &[input], &sum))?;
+        steps.across(CollectiveArgs {
+            root: host,
+            ..self.across.step(OpType::Reduce, &[sum], &sum)
+        })?;
         if placement.host != host || place == 0 {
             return Ok(());
         }
         let lens = placement.neighbours().iter().map(|&rank| usize::from(rank == root) * sum.len());
-        steps.within(Exchange::internal(Kind::Scatter, &cut(sum, lens), &[output]))
+        steps.within(CollectiveArgs::internal(OpType::Scatter, &cut(sum, lens), &[output]))
     }
 
     /// `input` gives each rank's part.
@@ -171,16 +179,16 @@ impl Reduction {
         output: Span<'_>,
     ) -> Result<(), Stop> {
         let placement = steps.placement;
-        let by_host = Joined::new(placement.hosts.iter().flatten().map(|&rank| input(rank)));
+        let by_host = Concat::new(placement.hosts.iter().flatten().map(|&rank| input(rank)));
         let sums = stage.window(0, by_host.span().len());
-        steps.within(self.within.step(Kind::Reduce, &[by_host.span()], &sums))?;
+        steps.within(self.within.step(OpType::Reduce, &[by_host.span()], &sums))?;
 
         let len = |&rank: &usize| input(rank).len();
         let chunks = cut(sums, placement.hosts.iter().map(|ranks| ranks.iter().map(len).sum()));
         let own = chunks[placement.host];
-        steps.across(self.across.step(Kind::ReduceScatter, &chunks, &own))?;
+        steps.across(self.across.step(OpType::ReduceScatter, &chunks, &own))?;
 
         let parts = cut(own, placement.neighbours().iter().map(len));
-        steps.within(Exchange::internal(Kind::Scatter, &parts, &[output]))
+        steps.within(CollectiveArgs::internal(OpType::Scatter, &parts, &[output]))
     }
 }

@@ -2,8 +2,8 @@
 //! disagree.
 
 use ringlet_call::{
-    Call, Exchange, Kind, Span, Spans, Stamp, Testimony, Transport, explain_mismatch,
-    fingerprint_of,
+    Call, CollectiveArgs, Collectives, Fingerprint, MismatchReport, OpType, Span, Spans,
+    explain_mismatch, stable_hash,
 };
 use ringlet_work::{Error, Result};
 
@@ -14,13 +14,13 @@ use crate::watcher::Watcher;
 
 #[derive(Default)]
 pub(super) struct Engine {
-    transport: Option<Box<dyn Transport>>,
+    transport: Option<Box<dyn Collectives>>,
 }
 
 /// A transport and the watch of the call that is using it.
 struct Session<'a, 'w> {
     group: &'a Membership,
-    transport: &'a mut dyn Transport,
+    transport: &'a mut dyn Collectives,
     watcher: &'a mut Watcher<'w>,
 }
 
@@ -39,8 +39,8 @@ impl Engine {
 
     /// Waits for all members, and checks that their settings let them work together.
     pub(super) fn convene(&mut self, group: &Membership, watcher: &mut Watcher<'_>) -> Result<()> {
-        let stamp = Stamp { fingerprint: fingerprint_of(group.settings.slot_size), balance: 0 };
-        if self.session(group, watcher)?.agrees(&Exchange::barrier(stamp))? {
+        let fingerprint = Fingerprint { hash: stable_hash(group.settings.slot_size), balance: 0 };
+        if self.session(group, watcher)?.agrees(&CollectiveArgs::barrier(fingerprint))? {
             return Ok(());
         }
         Err(Error::Value(format!(
@@ -57,69 +57,74 @@ impl Engine {
         watcher: &mut Watcher<'_>,
     ) -> Result<()> {
         let mut session = self.session(group, watcher)?;
-        let agreed = match call.kind() {
-            Kind::Collect => session.collect(call, ticket)?,
-            _ if call.input_overlaps_output() && !call.is_shadow() => {
+        let agreed = match call.op_type() {
+            OpType::AllGatherUnsized => session.collect(call, ticket)?,
+            _ if call.input_overlaps_output() && !call.is_metadata() => {
                 session.run_from_copy(call)?
             }
-            _ => session.agrees(&Exchange::of(call, &mut Default::default()))?,
+            _ => session.agrees(&CollectiveArgs::of(call, &mut Default::default()))?,
         };
         if agreed { Ok(()) } else { Err(session.explain(call)?) }
     }
 }
 
 impl Session<'_, '_> {
-    fn agrees(&mut self, exchange: &Exchange<'_>) -> Result<bool> {
-        Ok(self.transport.run(exchange, self.watcher)?.is_unanimous())
+    fn agrees(&mut self, collective: &CollectiveArgs<'_>) -> Result<bool> {
+        Ok(self.transport.run(collective, self.watcher)?.is_agreed())
     }
 
     fn run_from_copy(&mut self, call: &Call) -> Result<bool> {
         let mut copy = zeroed(call.input().len())?;
         call.input().read(&mut copy);
         let (mut rest, mut room) = (Span::of(&mut copy), Default::default());
-        let exchange = Exchange::of(call, &mut room);
-        let inputs: Spans<'_> = exchange.inputs.iter().map(|part| rest.take(part.len())).collect();
-        self.agrees(&Exchange { inputs: &inputs, ..exchange })
+        let collective = CollectiveArgs::of(call, &mut room);
+        let inputs: Spans<'_> =
+            collective.inputs.iter().map(|part| rest.take(part.len())).collect();
+        self.agrees(&CollectiveArgs { inputs: &inputs, ..collective })
     }
 
     /// Gathers the sizes, and then the bytes.
     fn collect(&mut self, call: &Call, ticket: Option<&Ticket>) -> Result<bool> {
         let own_len = (call.input().len() as u64).to_le_bytes();
-        let Some(lens) = self.gather_records(own_len, call.stamp())? else { return Ok(false) };
+        let Some(lens) = self.gather_records(own_len, call.fingerprint())? else {
+            return Ok(false);
+        };
         let parts = lens.into_iter().map(|len| zeroed(u64::from_le_bytes(len) as usize));
         let mut parts = parts.collect::<Result<Vec<_>>>()?;
         let outputs: Vec<_> = parts.iter_mut().map(|part| Span::of(part)).collect();
         let agreed =
-            self.agrees(&Exchange::internal(Kind::AllGather, &[call.input()], &outputs))?;
+            self.agrees(&CollectiveArgs::internal(OpType::AllGather, &[call.input()], &outputs))?;
         ticket.map(|ticket| ticket.collected.set(parts));
         Ok(agreed)
     }
 
-    /// `None` if the ranks' stamps differ.
+    /// `None` if the ranks' fingerprints differ.
     fn gather_records<const N: usize>(
         &mut self,
         mut own: [u8; N],
-        stamp: Stamp,
+        fingerprint: Fingerprint,
     ) -> Result<Option<Vec<[u8; N]>>> {
-        let mut all = vec![[0; N]; self.group.seat.size];
+        let mut all = vec![[0; N]; self.group.rank_info.size];
         let (input, outputs) = ([Span::of(&mut own)], spans(&mut all));
-        let gather = Exchange::internal(Kind::AllGather, &input, &outputs);
-        let agreed = self.agrees(&Exchange { stamp, ..gather })?;
+        let gather = CollectiveArgs::internal(OpType::AllGather, &input, &outputs);
+        let agreed = self.agrees(&CollectiveArgs { fingerprint, ..gather })?;
         Ok(agreed.then_some(all))
     }
 
     /// Every rank comes here from the same call, so they can go on to compare their calls in full.
     #[cold]
     fn explain(&mut self, call: &Call) -> Result<Error> {
-        let size = self.group.seat.size;
+        let size = self.group.rank_info.size;
         let mut offered = Vec::new();
         // Only ranks that made the same call have sizes to compare, which takes every pair.
-        if self.agrees(&Exchange::barrier(Stamp { balance: 0, ..call.stamp() }))? {
+        if self
+            .agrees(&CollectiveArgs::barrier(Fingerprint { balance: 0, ..call.fingerprint() }))?
+        {
             let count_to = |rank| call.count_to(rank).unwrap_or(0).to_le_bytes();
             let mut to_send: Vec<_> = (0..size).map(count_to).collect();
             offered.resize(size, [0; 8]);
-            self.agrees(&Exchange::internal(
-                Kind::AllToAll,
+            self.agrees(&CollectiveArgs::internal(
+                OpType::AllToAll,
                 &spans(&mut to_send),
                 &spans(&mut offered),
             ))?;
@@ -128,12 +133,11 @@ impl Session<'_, '_> {
 
         let garbled = |cause| Error::system("compare the ranks' calls, which differ", cause);
         let mut own = [0; 128];
-        postcard::to_slice(&Testimony::new(call, &offered), &mut own).map_err(garbled)?;
-        let records = self.gather_records(own, Stamp::INTERNAL)?.unwrap_or_default();
-        let testimonies =
-            records.iter().map(|record| postcard::from_bytes(record).map_err(garbled));
-        let testimonies = testimonies.collect::<Result<Vec<Testimony>>>()?;
-        Ok(explain_mismatch(self.watcher.site(), &testimonies, &self.group.global_ranks))
+        postcard::to_slice(&MismatchReport::new(call, &offered), &mut own).map_err(garbled)?;
+        let records = self.gather_records(own, Fingerprint::INTERNAL)?.unwrap_or_default();
+        let reports = records.iter().map(|record| postcard::from_bytes(record).map_err(garbled));
+        let reports = reports.collect::<Result<Vec<MismatchReport>>>()?;
+        Ok(explain_mismatch(self.watcher.site(), &reports, &self.group.global_ranks))
     }
 }
 

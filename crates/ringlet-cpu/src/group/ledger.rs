@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use ringlet_call::{Call, DType, Kind};
+use ringlet_call::{Call, DType, OpType};
 use ringlet_work::{Error, Rank};
 
 use super::queue::Queue;
@@ -18,7 +18,7 @@ pub struct Record {
     /// Its number among the group's collectives; absent for a message.
     pub seq: Option<u64>,
     /// What it does.
-    pub kind: Kind,
+    pub op_type: OpType,
     /// The type of its elements.
     pub dtype: DType,
     /// The size of its message.
@@ -29,7 +29,13 @@ pub struct Record {
 
 impl Record {
     pub(crate) fn of(call: &Call, seq: Option<u64>) -> Self {
-        Self { seq, kind: call.kind(), dtype: call.dtype(), bytes: call.bytes(), peer: call.peer() }
+        Self {
+            seq,
+            op_type: call.op_type(),
+            dtype: call.dtype(),
+            bytes: call.bytes(),
+            peer: call.peer(),
+        }
     }
 }
 
@@ -39,8 +45,8 @@ pub(crate) struct Ledger {
     /// The last calls that succeeded, as a ring.
     recent: [Option<Record>; REMEMBERED],
     ended: usize,
-    /// Calls and bytes, by kind.
-    totals: [(u64, u64); Kind::ALL.len()],
+    /// Calls and bytes, by operation.
+    totals: [(u64, u64); OpType::ALL.len()],
 }
 
 impl Ledger {
@@ -59,7 +65,7 @@ impl Ledger {
     pub(crate) fn add(&mut self, record: Record) {
         self.recent[self.ended % REMEMBERED] = Some(record);
         self.ended += 1;
-        let (calls, bytes) = &mut self.totals[record.kind as usize];
+        let (calls, bytes) = &mut self.totals[record.op_type as usize];
         (*calls, *bytes) = (*calls + 1, *bytes + record.bytes as u64);
     }
 
@@ -86,8 +92,8 @@ pub struct Status {
     pub pending: Vec<Record>,
     /// The last collectives that succeeded, oldest first, and then the last messages.
     pub recent: Vec<Record>,
-    /// Calls and bytes, for each kind that has been used.
-    pub totals: Vec<(Kind, u64, u64)>,
+    /// Calls and bytes, for each operation that has been used.
+    pub totals: Vec<(OpType, u64, u64)>,
     /// The waits that are going on.
     pub waits: Vec<Wait>,
     /// The first cause, if the group is broken.
@@ -99,26 +105,26 @@ impl Status {
         let ((collectives, queued), (messages, posted)) = (queue.books(), mail.books());
         let peer = |rank: Rank| {
             let transport = match group.shares_host_with(rank) {
-                _ if rank == group.seat.rank => "self",
+                _ if rank == group.rank_info.rank => "self",
                 true => "shm",
                 false => "tcp",
             };
             (transport, Duration::from_micros(group.waited_micros[rank].load(Relaxed)))
         };
-        let total = |&kind: &Kind| {
-            let ledger = if kind.is_message() { &messages } else { &collectives };
-            let (calls, bytes) = ledger.totals[kind as usize];
-            (calls > 0).then_some((kind, calls, bytes))
+        let total = |&op_type: &OpType| {
+            let ledger = if op_type.is_message() { &messages } else { &collectives };
+            let (calls, bytes) = ledger.totals[op_type as usize];
+            (calls > 0).then_some((op_type, calls, bytes))
         };
         let stalls = group.desk.papers().stalls.clone();
         let waits = stalls
             .into_values()
             .map(|stall| Wait { ranks: stall.ranks, duration: stall.since.elapsed() });
         Self {
-            peers: (0..group.seat.size).map(peer).collect(),
+            peers: (0..group.rank_info.size).map(peer).collect(),
             pending: collectives.running.into_iter().chain(queued).chain(posted).collect(),
             recent: collectives.oldest_first().chain(messages.oldest_first()).collect(),
-            totals: Kind::ALL.iter().filter_map(total).collect(),
+            totals: OpType::ALL.iter().filter_map(total).collect(),
             waits: waits.collect(),
             error: group.check().err(),
         }

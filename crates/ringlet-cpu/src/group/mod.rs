@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, Ordering::AcqRel};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use ringlet_call::{Call, Device, Seat};
+use ringlet_call::{Call, Device, RankInfo};
 use ringlet_work::{Deadline, Error, Interrupt, Rank, Result, TICK, UNINTERRUPTED};
 
 pub(crate) use self::ledger::Ledger;
@@ -99,8 +99,8 @@ impl Group {
 
     /// Makes a group with the same members and its own order of calls, without waiting for them.
     pub fn sibling(&self, purpose: &str) -> Result<Self> {
-        let ranks: Vec<_> = (0..self.seat().size).collect();
-        let salt = ringlet_call::fingerprint_of((self.membership.id, purpose));
+        let ranks: Vec<_> = (0..self.rank_info().size).collect();
+        let salt = ringlet_call::stable_hash((self.membership.id, purpose));
         self.offspring(&ranks, self.charter(), salt)
     }
 
@@ -117,7 +117,7 @@ impl Group {
             }
             _ => Err(Error::Value(format!(
                 "`ranks` is {ranks:?}, but must be distinct ranks from 0 to {}",
-                self.seat().size - 1
+                self.rank_info().size - 1
             ))),
         }
     }
@@ -134,8 +134,8 @@ impl Group {
     }
 
     /// This rank and the number of ranks.
-    pub fn seat(&self) -> Seat {
-        self.membership.seat
+    pub fn rank_info(&self) -> RankInfo {
+        self.membership.rank_info
     }
 
     /// What the group was made with, and its timeout now.
@@ -167,7 +167,7 @@ impl Group {
     #[inline]
     pub fn run_now(&self, call: &Call, patience: Patience<'_>) -> Option<Result<()>> {
         match self.check_call(call) {
-            Ok(()) if call.kind().is_message() => None,
+            Ok(()) if call.op_type().is_message() => None,
             Ok(()) => self.queue.run_now(call, patience),
             refused => Some(refused),
         }
@@ -176,7 +176,7 @@ impl Group {
     /// Starts one message, or collectives that end together. `timeout` replaces the group's.
     pub fn start(&self, mut calls: Vec<Arc<Call>>, timeout: Option<Duration>) -> Result<Pending> {
         calls.iter().try_for_each(|call| self.check_call(call))?;
-        if !calls.iter().any(|call| call.kind().is_message()) {
+        if !calls.iter().any(|call| call.op_type().is_message()) {
             return self.queue.start(calls, timeout);
         }
         match calls.pop() {
@@ -190,12 +190,12 @@ impl Group {
     #[inline]
     fn check_call(&self, call: &Call) -> Result<()> {
         self.membership.check_process()?;
-        if call.seat() != self.seat() {
+        if call.rank_info() != self.rank_info() {
             return Err(Error::Value("the call was described for another group".into()));
         }
-        if call.device() != Device::Cpu && !call.is_shadow() {
-            let (kind, device) = (call.kind(), call.device());
-            return Err(Error::Value(format!("{kind}: the CPU engine cannot reach {device}")));
+        if call.device() != Device::Cpu && !call.is_metadata() {
+            let (op_type, device) = (call.op_type(), call.device());
+            return Err(Error::Value(format!("{op_type}: the CPU engine cannot reach {device}")));
         }
         self.membership.check()
     }
@@ -259,10 +259,10 @@ impl Group {
         let limit = FLUSH_TIME.min(self.timeout());
         let backlog = || (self.queue.backlog(), self.mail.backlog());
         let (mut last, mut deadline) = (backlog(), Deadline::after(limit));
-        let mut nap = TICK / 256;
+        let mut max_sleep = TICK / 256;
         while last != (0, 0) && !deadline.expired() && self.fault().is_none() && !interrupt() {
-            std::thread::sleep(nap);
-            nap = (nap * 2).min(TICK / 4);
+            std::thread::sleep(max_sleep);
+            max_sleep = (max_sleep * 2).min(TICK / 4);
             if std::mem::replace(&mut last, backlog()) != last {
                 deadline = Deadline::after(limit);
             }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringlet_call::Kind;
+use ringlet_call::OpType;
 use ringlet_work::{Deadline, Error, Rank, Result, Work};
 
 use super::Patience;
@@ -21,7 +21,7 @@ enum Origin {
 /// An operation in flight, or its outcome. Dropping this does not stop it.
 pub struct Pending {
     origin: Origin,
-    kind: Kind,
+    op_type: OpType,
     ticket: Arc<Ticket>,
 }
 
@@ -29,12 +29,12 @@ impl Pending {
     pub(super) fn of_collective(
         queue: Arc<Queue>,
         ticket: Arc<Ticket>,
-        kind: Option<Kind>,
+        op_type: Option<OpType>,
         seq: u64,
     ) -> Self {
         Self {
             origin: Origin::Collective { queue, seq },
-            kind: kind.unwrap_or(Kind::Barrier),
+            op_type: op_type.unwrap_or(OpType::Barrier),
             ticket,
         }
     }
@@ -42,10 +42,10 @@ impl Pending {
     pub(crate) fn of_message(
         mail: Arc<Mail>,
         ticket: Arc<Ticket>,
-        kind: Kind,
+        op_type: OpType,
         peer: Option<Rank>,
     ) -> Self {
-        Self { origin: Origin::Message { mail, peer }, kind, ticket }
+        Self { origin: Origin::Message { mail, peer }, op_type, ticket }
     }
 
     fn group(&self) -> &Membership {
@@ -65,7 +65,7 @@ impl Pending {
         self.ticket.source.get().copied()
     }
 
-    /// Every rank's bytes, once a [`Kind::Collect`] has succeeded.
+    /// Every rank's bytes, once a [`OpType::AllGatherUnsized`] has succeeded.
     pub fn collected(&self) -> Option<&[Vec<u8>]> {
         self.ticket.collected.get().map(Vec::as_slice)
     }
@@ -86,7 +86,7 @@ impl Pending {
         }
         match &self.origin {
             Origin::Collective { queue, seq } => self.await_collective(queue, *seq, patience),
-            Origin::Message { mail, peer } => mail.wait(self.work(), self.kind, *peer, patience),
+            Origin::Message { mail, peer } => mail.wait(self.work(), self.op_type, *peer, patience),
         }
     }
 
@@ -102,7 +102,7 @@ impl Pending {
             Some(outcome) => outcome,
             None => {
                 let watcher =
-                    Watcher::new(&queue.group, self.kind.name(), Some(seq), None, interrupt);
+                    Watcher::new(&queue.group, self.op_type.name(), Some(seq), None, interrupt);
                 let error = watcher.timed_out(&queue.group.others().collect::<Vec<_>>(), limit);
                 self.work().outcome().unwrap_or(Err(error))
             }

@@ -135,7 +135,7 @@ impl Queue {
         let pending = Pending::of_collective(
             self.clone(),
             ticket.clone(),
-            calls.first().map(|c| c.kind()),
+            calls.first().map(|c| c.op_type()),
             seq,
         );
         line.jobs.push_back(Job { calls, seq, timeout, ticket });
@@ -204,10 +204,10 @@ impl Queue {
     ) -> Result<()> {
         let group = &*self.group;
         group.check()?;
-        group.desk.enter(call.kind(), seq);
+        group.desk.enter(call.op_type(), seq);
         let mut watcher = Watcher::new(
             group,
-            call.kind().name(),
+            call.op_type().name(),
             Some(seq),
             patience.timeout,
             patience.interrupt,

@@ -39,7 +39,7 @@ fn vote(group: &Membership, timeout: Duration, interrupt: Interrupt<'_>) -> Resu
     if let Some(verdict) = group.desk.papers().verdict.clone() {
         return Ok(verdict);
     }
-    let mut ballot = Ballot::new(group.seat.rank, group.seat.size);
+    let mut ballot = Ballot::new(group.rank_info.rank, group.rank_info.size);
     let mut deadline = Deadline::after(timeout);
     let hear = |ballot: &mut Ballot, notes: Vec<_>| {
         for (peer, note) in notes {
@@ -101,7 +101,7 @@ fn survivors(
             let doing = vec![format!("{} is alive, but has not called shrink", RankList(&ranks))];
             Err(Error::PeerTimeout { site, ranks, waited, doing })
         }
-        Verdict::Survivors { ranks, .. } if !ranks.contains(&group.seat.rank) => {
+        Verdict::Survivors { ranks, .. } if !ranks.contains(&group.rank_info.rank) => {
             let how = "they could not all reach this rank, and go on without it".into();
             Err(Error::PeerLost { site, ranks: labels(&ranks), how })
         }

@@ -1,18 +1,18 @@
 //! Picks how a group's collectives travel, at the first of them.
 
-use ringlet_call::Transport;
-use ringlet_work::{Rank, Result, Watch};
+use ringlet_call::Collectives;
+use ringlet_work::{Monitor, Rank, Result};
 
 use crate::cluster;
 use crate::host::{Alone, Host, Plan};
 use crate::membership::Membership;
 use crate::node::Message;
 
-pub(super) fn open(group: &Membership, watch: &mut dyn Watch) -> Result<Box<dyn Transport>> {
+pub(super) fn open(group: &Membership, watch: &mut dyn Monitor) -> Result<Box<dyn Collectives>> {
     if !group.is_on_one_host() {
         return cluster::open(group, |ranks| open_host(group, ranks, watch));
     }
-    open_host(group, &(0..group.seat.size).collect::<Vec<_>>(), watch)
+    open_host(group, &(0..group.rank_info.size).collect::<Vec<_>>(), watch)
 }
 
 /// The transport among `ranks`, which are all the group's ranks on this host, in order. It numbers
@@ -20,14 +20,14 @@ pub(super) fn open(group: &Membership, watch: &mut dyn Watch) -> Result<Box<dyn 
 fn open_host(
     group: &Membership,
     ranks: &[Rank],
-    watch: &mut dyn Watch,
-) -> Result<Box<dyn Transport>> {
+    watch: &mut dyn Monitor,
+) -> Result<Box<dyn Collectives>> {
     let [leader, followers @ ..] = ranks else { return Ok(Box::new(Alone::default())) };
     if followers.is_empty() {
         return Ok(Box::new(Alone::default()));
     }
     let plan = Plan::new(ranks.len(), group.settings.slot_size, group.spin());
-    let region = if *leader == group.seat.rank {
+    let region = if *leader == group.rank_info.rank {
         let parcel = group.node.allocate(plan.bytes())?;
         followers
             .iter()
@@ -42,6 +42,6 @@ fn open_host(
             }
         }
     };
-    let place = ranks.partition_point(|&rank| rank < group.seat.rank);
+    let place = ranks.partition_point(|&rank| rank < group.rank_info.rank);
     Ok(Box::new(Host::new(region, plan, place, group.spin())?))
 }

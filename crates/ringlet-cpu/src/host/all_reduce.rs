@@ -9,7 +9,7 @@
 //! Safe: both add in rank order in the accumulator type, so the bits are the same on every rank
 //!   and at every size. In place, a slice is overwritten only after it has been dealt.
 
-use ringlet_call::{Exchange, Fold, Kind, Reducer, Span, Terms};
+use ringlet_call::{CollectiveArgs, Fold, OpType, Reducer, Span, Terms};
 use ringlet_work::Rank;
 
 use super::LINE;
@@ -21,11 +21,11 @@ pub(super) fn run(
     rounds: &mut Rounds<'_>,
     fold: &mut Fold,
     reducer: &Reducer,
-    exchange: &Exchange<'_>,
+    collective: &CollectiveArgs<'_>,
 ) -> Result<(), Stop> {
-    let input = exchange.input();
-    let wants_result = exchange.kind == Kind::AllReduce || exchange.root == rounds.rank();
-    let output = wants_result.then(|| exchange.output());
+    let input = collective.input();
+    let wants_result = collective.op_type == OpType::AllReduce || collective.root == rounds.rank();
+    let output = wants_result.then(|| collective.output());
     if is_small(rounds, input.len()) {
         add_all(rounds, fold, reducer, input, output)
     } else {

@@ -3,10 +3,10 @@
 //! Steps: in each round a rank puts the next piece of every part in that peer's cell, and takes
 //!   what its peers have put in its own.
 //! Cost: a rank writes what it sends and reads what it receives, once each.
-//! Safe: the stamps show that each pair agrees on its sizes, and rounds go on while any rank has
+//! Safe: the fingerprints show that each pair agrees on its sizes, and rounds go on while any rank has
 //!   more, so the sizes need not be known to all. reduce_scatter adds in rank order.
 
-use ringlet_call::{Exchange, Fold, Kind, Reducer, Span, Terms};
+use ringlet_call::{CollectiveArgs, Fold, OpType, Reducer, Span, Terms};
 
 use super::footprint::cache_for;
 use super::rounds::{PerRank, Rounds, Stop};
@@ -25,16 +25,19 @@ fn deal(rounds: &mut Rounds<'_>, parts: &[Span<'_>], offset: usize) {
 }
 
 /// scatter is an all_to_all in which only the root sends.
-pub(super) fn all_to_all(rounds: &mut Rounds<'_>, exchange: &Exchange<'_>) -> Result<(), Stop> {
+pub(super) fn all_to_all(
+    rounds: &mut Rounds<'_>,
+    collective: &CollectiveArgs<'_>,
+) -> Result<(), Stop> {
     let (me, width) = (rounds.rank(), rounds.plan().cell);
-    let is_scatter = exchange.kind == Kind::Scatter;
-    let inputs = if is_scatter && me != exchange.root { &[] } else { exchange.inputs };
+    let is_scatter = collective.op_type == OpType::Scatter;
+    let inputs = if is_scatter && me != collective.root { &[] } else { collective.inputs };
     let output_from = |rank| match is_scatter {
-        true if rank == exchange.root => exchange.output(),
+        true if rank == collective.root => collective.output(),
         true => Span::default(),
-        false => exchange.outputs[rank],
+        false => collective.outputs[rank],
     };
-    let cache = cache_for(exchange);
+    let cache = cache_for(collective);
     let (mut own_input, mut own_output) =
         (inputs.get(me).copied().unwrap_or_default(), output_from(me));
 
@@ -58,13 +61,13 @@ pub(super) fn reduce_scatter(
     rounds: &mut Rounds<'_>,
     fold: &mut Fold,
     reducer: &Reducer,
-    exchange: &Exchange<'_>,
+    collective: &CollectiveArgs<'_>,
 ) -> Result<(), Stop> {
-    let (me, width, output) = (rounds.rank(), rounds.plan().cell, exchange.output());
+    let (me, width, output) = (rounds.rank(), rounds.plan().cell, collective.output());
     for offset in (0..).step_by(width) {
-        deal(rounds, exchange.inputs, offset);
+        deal(rounds, collective.inputs, offset);
         let more = rounds.wait()?;
-        let (own, inboxes) = (exchange.inputs[me].window(offset, width), rounds.inboxes());
+        let (own, inboxes) = (collective.inputs[me].window(offset, width), rounds.inboxes());
         let others: PerRank<_> = rounds.peers().map(|p| &inboxes.cell(p)[..own.len()]).collect();
         let terms = Terms { own, own_position: me, others: &others, factors: &rounds.factors() };
         fold.run(reducer, terms, Some(output.window(offset, width)), None);

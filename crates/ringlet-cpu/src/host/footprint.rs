@@ -4,7 +4,7 @@
 
 use std::sync::LazyLock;
 
-use ringlet_call::{Cache, Exchange, Kind, Span};
+use ringlet_call::{Cache, CollectiveArgs, OpType, Span};
 
 /// A message this small goes through the cache on any machine.
 const ALWAYS_KEPT: usize = 4 << 20;
@@ -13,11 +13,12 @@ const LARGEST_SHARE: usize = 16 << 20;
 
 /// Bypasses the cache once no more than half of what a rank touches could stay there.
 #[inline]
-pub(super) fn cache_for(exchange: &Exchange<'_>) -> Cache {
+pub(super) fn cache_for(collective: &CollectiveArgs<'_>) -> Cache {
     static SHARE: LazyLock<usize> = LazyLock::new(|| share_of_a_core().unwrap_or(0));
     let total = |spans: &[Span<'_>]| spans.iter().map(Span::len).sum::<usize>();
-    let (read, written) = (total(exchange.inputs), total(exchange.outputs));
-    let touched = if exchange.kind == Kind::Broadcast { read.max(written) } else { read + written };
+    let (read, written) = (total(collective.inputs), total(collective.outputs));
+    let touched =
+        if collective.op_type == OpType::Broadcast { read.max(written) } else { read + written };
     if read.max(written) > ALWAYS_KEPT && touched >= 2 * LARGEST_SHARE.min(*SHARE) {
         Cache::Bypass
     } else {

@@ -9,7 +9,7 @@
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release, SeqCst};
 use std::time::Duration;
 
-use ringlet_work::{Rank, Result, Watch};
+use ringlet_work::{Monitor, Rank, Result};
 
 use super::plan::Round;
 use crate::spin::Spin;
@@ -20,8 +20,8 @@ pub(super) trait Words {
     fn store(&self, word: Word, value: u32, order: Ordering);
     fn add(&self, word: Word, delta: i32, order: Ordering);
     fn fence(&self, order: Ordering);
-    /// Sleeps for at most `nap`, unless the word no longer holds `seen`.
-    fn sleep(&self, word: Word, seen: u32, nap: Duration);
+    /// Sleeps for at most `max_sleep`, unless the word no longer holds `seen`.
+    fn sleep(&self, word: Word, seen: u32, max_sleep: Duration);
     fn wake(&self, word: Word);
 }
 
@@ -67,7 +67,7 @@ impl Lockstep {
     }
 
     /// Returns once every peer has published this rank's last round.
-    pub(super) fn wait(&self, words: &impl Words, watch: &mut dyn Watch) -> Result<()> {
+    pub(super) fn wait(&self, words: &impl Words, watch: &mut dyn Monitor) -> Result<()> {
         let mut spinner = self.spin.start();
         // Each rank begins with its next neighbour, so that they do not all poll one line.
         let peers = (self.rank + 1..self.size).chain(0..self.rank);
@@ -82,7 +82,7 @@ impl Lockstep {
     }
 
     #[cold]
-    fn wait_asleep(&self, words: &impl Words, watch: &mut dyn Watch) -> Result<()> {
+    fn wait_asleep(&self, words: &impl Words, watch: &mut dyn Monitor) -> Result<()> {
         let mut missing: Vec<Rank> = (0..self.size).filter(|&peer| peer != self.rank).collect();
         loop {
             missing.retain(|&peer| !self.has_published(words, peer));
@@ -93,13 +93,13 @@ impl Lockstep {
         Ok(())
     }
 
-    fn sleep_on(&self, words: &impl Words, rank: Rank, nap: Duration) {
+    fn sleep_on(&self, words: &impl Words, rank: Rank, max_sleep: Duration) {
         words.add(Word::Sleepers { rank }, 1, Relaxed);
         // SLEEP: see `publish`.
         words.fence(SeqCst);
         let seen = words.load(self.flag(rank), Relaxed);
         if seen != self.round.0 {
-            words.sleep(self.flag(rank), seen, nap);
+            words.sleep(self.flag(rank), seen, max_sleep);
         }
         words.add(Word::Sleepers { rank }, -1, Relaxed);
     }

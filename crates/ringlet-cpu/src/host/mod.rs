@@ -16,8 +16,8 @@ mod trial;
 
 use std::sync::Arc;
 
-use ringlet_call::{Exchange, Fold, Kind, Stamp, Terms, Transport};
-use ringlet_work::{Error, Rank, Result, Watch};
+use ringlet_call::{CollectiveArgs, Collectives, Fingerprint, Fold, OpType, Terms};
+use ringlet_work::{Error, Monitor, Rank, Result};
 
 use self::outboxes::Outboxes;
 pub(crate) use self::plan::Plan;
@@ -40,22 +40,30 @@ impl Host {
     }
 }
 
-impl Transport for Host {
-    fn run(&mut self, exchange: &Exchange<'_>, watch: &mut dyn Watch) -> Result<Stamp> {
-        let mut rounds = Rounds::new(&mut self.outboxes, exchange, watch);
+impl Collectives for Host {
+    fn run(
+        &mut self,
+        collective: &CollectiveArgs<'_>,
+        watch: &mut dyn Monitor,
+    ) -> Result<Fingerprint> {
+        let mut rounds = Rounds::new(&mut self.outboxes, collective, watch);
         let (rounds, fold) = (&mut rounds, &mut self.fold);
-        let outcome = match (exchange.kind, &exchange.reducer) {
-            (Kind::Barrier, _) => rounds.barrier(),
-            (Kind::AllReduce | Kind::Reduce, Some(op)) => {
-                all_reduce::run(rounds, fold, op, exchange)
+        let outcome = match (collective.op_type, &collective.reducer) {
+            (OpType::Barrier, _) => rounds.barrier(),
+            (OpType::AllReduce | OpType::Reduce, Some(op)) => {
+                all_reduce::run(rounds, fold, op, collective)
             }
-            (Kind::ReduceScatter, Some(op)) => deal::reduce_scatter(rounds, fold, op, exchange),
-            (Kind::Scatter | Kind::AllToAll, _) => deal::all_to_all(rounds, exchange),
-            (Kind::Broadcast | Kind::Gather | Kind::AllGather, _) => spread::run(rounds, exchange),
-            (kind, _) => return Err(Error::System(format!("{kind} is not a host collective"))),
+            (OpType::ReduceScatter, Some(op)) => deal::reduce_scatter(rounds, fold, op, collective),
+            (OpType::Scatter | OpType::AllToAll, _) => deal::all_to_all(rounds, collective),
+            (OpType::Broadcast | OpType::Gather | OpType::AllGather, _) => {
+                spread::run(rounds, collective)
+            }
+            (op_type, _) => {
+                return Err(Error::System(format!("{op_type} is not a host collective")));
+            }
         };
         match outcome {
-            Ok(()) | Err(Stop::Disagreed) => Ok(rounds.merged_stamp()),
+            Ok(()) | Err(Stop::Disagreed) => Ok(rounds.merged_fingerprint()),
             Err(Stop::Failed(error)) => Err(error),
         }
     }
@@ -67,19 +75,19 @@ pub(crate) struct Alone {
     fold: Fold,
 }
 
-impl Transport for Alone {
-    fn run(&mut self, exchange: &Exchange<'_>, _: &mut dyn Watch) -> Result<Stamp> {
+impl Collectives for Alone {
+    fn run(&mut self, collective: &CollectiveArgs<'_>, _: &mut dyn Monitor) -> Result<Fingerprint> {
         const STEP: usize = 256 << 10;
-        let (input, output) = (exchange.input(), exchange.output());
+        let (input, output) = (collective.input(), collective.output());
         for offset in (0..input.len().min(output.len())).step_by(STEP) {
             let (own, output) = (input.window(offset, STEP), output.window(offset, STEP));
-            let Some(reducer) = &exchange.reducer else {
+            let Some(reducer) = &collective.reducer else {
                 output.copy_from(own);
                 continue;
             };
-            let terms = Terms { own, own_position: 0, others: &[], factors: &[exchange.factor] };
+            let terms = Terms { own, own_position: 0, others: &[], factors: &[collective.factor] };
             self.fold.run(reducer, terms, Some(output), None);
         }
-        Ok(exchange.stamp)
+        Ok(collective.fingerprint)
     }
 }

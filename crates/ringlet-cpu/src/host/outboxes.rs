@@ -9,8 +9,8 @@ use std::sync::atomic::Ordering::{self, Relaxed};
 use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 use std::time::Duration;
 
-use ringlet_call::Stamp;
-use ringlet_work::{Error, Rank, Result, Watch};
+use ringlet_call::Fingerprint;
+use ringlet_work::{Error, Monitor, Rank, Result};
 use rustix::thread::futex;
 
 use super::lockstep::{Lockstep, Word, Words};
@@ -33,7 +33,7 @@ struct Header {
     flag: AtomicU32,
     /// Of what is posted on the board.
     len: AtomicU32,
-    fingerprint: AtomicU64,
+    hash: AtomicU64,
     balance: AtomicU64,
     factor: AtomicU64,
 }
@@ -41,7 +41,7 @@ struct Header {
 /// What a rank says with each round.
 #[derive(Clone, Copy)]
 pub(super) struct Label {
-    pub(super) stamp: Stamp,
+    pub(super) fingerprint: Fingerprint,
     pub(super) factor: f64,
     pub(super) more: bool,
 }
@@ -121,10 +121,10 @@ impl Words for Memory {
         fence(order);
     }
 
-    fn sleep(&self, word: Word, seen: u32, nap: Duration) {
+    fn sleep(&self, word: Word, seen: u32, max_sleep: Duration) {
         // However the sleep ends, the caller looks again.
-        let nap = nap.try_into().unwrap_or_default();
-        let _ = futex::wait(self.word(word), futex::Flags::empty(), seen, Some(&nap));
+        let max_sleep = max_sleep.try_into().unwrap_or_default();
+        let _ = futex::wait(self.word(word), futex::Flags::empty(), seen, Some(&max_sleep));
     }
 
     fn wake(&self, word: Word) {
@@ -199,13 +199,13 @@ impl Outboxes {
         let header = self.memory.header(self.next.headers.slot(), self.lockstep.rank);
         let len = self.filled;
         header.len.store(if label.more { len | MORE } else { len }, Relaxed);
-        header.fingerprint.store(label.stamp.fingerprint, Relaxed);
-        header.balance.store(label.stamp.balance, Relaxed);
+        header.hash.store(label.fingerprint.hash, Relaxed);
+        header.balance.store(label.fingerprint.balance, Relaxed);
         header.factor.store(label.factor.to_bits(), Relaxed);
         self.lockstep.publish(&self.memory);
     }
 
-    pub(super) fn wait(&mut self, watch: &mut dyn Watch) -> Result<()> {
+    pub(super) fn wait(&mut self, watch: &mut dyn Monitor) -> Result<()> {
         self.lockstep.wait(&self.memory, watch)?;
         // Every rank sees the same flags, and so keeps the same counts.
         let flags = |rank| self.memory.header(self.next.headers.slot(), rank).len.load(Relaxed);
@@ -259,10 +259,9 @@ impl Outbox<'_> {
 impl<'a> Inboxes<'a> {
     pub(super) fn label(&self, rank: Rank) -> Label {
         let header = self.memory.header(self.turn.headers.slot(), rank);
-        let (fingerprint, balance) =
-            (header.fingerprint.load(Relaxed), header.balance.load(Relaxed));
+        let (hash, balance) = (header.hash.load(Relaxed), header.balance.load(Relaxed));
         Label {
-            stamp: Stamp { fingerprint, balance },
+            fingerprint: Fingerprint { hash, balance },
             factor: f64::from_bits(header.factor.load(Relaxed)),
             more: header.len.load(Relaxed) & MORE != 0,
         }

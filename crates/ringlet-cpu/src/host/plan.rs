@@ -1,7 +1,7 @@
 //! Where things lie in a host's shared memory, and which of them is whose in each round.
 //!
 //! Every rank has, in each of two slots:
-//! - a header, with the round's flag and stamp and room for a tiny payload in the same line;
+//! - a header, with the round's flag and fingerprint and room for a tiny payload in the same line;
 //! - a board, for what all its peers read;
 //! - a cell for each peer, for what only that peer reads.
 //!

@@ -1,7 +1,7 @@
-//! The rounds of one collective. The first also compares the ranks' stamps.
+//! The rounds of one collective. The first also compares the ranks' fingerprints.
 
-use ringlet_call::{Exchange, Op, Stamp};
-use ringlet_work::{Error, Rank, Watch};
+use ringlet_call::{CollectiveArgs, Fingerprint, Op};
+use ringlet_work::{Error, Monitor, Rank};
 use smallvec::SmallVec;
 
 use super::outboxes::{Inboxes, Label, Outbox, Outboxes};
@@ -12,7 +12,7 @@ pub(super) type PerRank<T> = SmallVec<[T; 16]>;
 
 /// Why a collective ends early.
 pub(super) enum Stop {
-    /// The stamps are not unanimous. Every rank sees that in the same round.
+    /// The fingerprints are not unanimous. Every rank sees that in the same round.
     Disagreed,
     Failed(Error),
 }
@@ -25,22 +25,23 @@ impl From<Error> for Stop {
 
 pub(super) struct Rounds<'a> {
     outboxes: &'a mut Outboxes,
-    watch: &'a mut dyn Watch,
+    watch: &'a mut dyn Monitor,
     label: Label,
     has_factors: bool,
     completed: usize,
-    merged: Stamp,
+    merged: Fingerprint,
 }
 
 impl<'a> Rounds<'a> {
     pub(super) fn new(
         outboxes: &'a mut Outboxes,
-        exchange: &Exchange<'_>,
-        watch: &'a mut dyn Watch,
+        collective: &CollectiveArgs<'_>,
+        watch: &'a mut dyn Monitor,
     ) -> Self {
-        let label = Label { stamp: exchange.stamp, factor: exchange.factor, more: false };
-        let has_factors = exchange.reducer.is_some_and(|reducer| reducer.op() == Op::PremulSum);
-        Self { outboxes, watch, label, has_factors, completed: 0, merged: exchange.stamp }
+        let label =
+            Label { fingerprint: collective.fingerprint, factor: collective.factor, more: false };
+        let has_factors = collective.reducer.is_some_and(|reducer| reducer.op() == Op::PremulSum);
+        Self { outboxes, watch, label, has_factors, completed: 0, merged: collective.fingerprint }
     }
 
     pub(super) fn rank(&self) -> Rank {
@@ -65,7 +66,7 @@ impl<'a> Rounds<'a> {
         self.outboxes.plan()
     }
 
-    pub(super) fn merged_stamp(&self) -> Stamp {
+    pub(super) fn merged_fingerprint(&self) -> Fingerprint {
         self.merged
     }
 
@@ -96,8 +97,9 @@ impl<'a> Rounds<'a> {
         let inboxes = self.outboxes.inboxes();
         let mut labels = self.peers().map(|peer| inboxes.label(peer));
         if self.completed == 1 {
-            self.merged = labels.clone().fold(self.merged, |all, label| all.merge(label.stamp));
-            if !self.merged.is_unanimous() {
+            self.merged =
+                labels.clone().fold(self.merged, |all, label| all.merge(label.fingerprint));
+            if !self.merged.is_agreed() {
                 return Err(Stop::Disagreed);
             }
         }
@@ -115,7 +117,7 @@ impl<'a> Rounds<'a> {
     }
 }
 
-/// A peer's posting, which must have `len` bytes since the stamps agree.
+/// A peer's posting, which must have `len` bytes since the fingerprints agree.
 #[inline]
 pub(super) fn exactly(posting: &[u8], len: usize) -> Result<&[u8], Stop> {
     if posting.len() == len { Ok(posting) } else { Err(wrong_length()) }

@@ -7,7 +7,7 @@
 
 use std::time::Instant;
 
-use ringlet_call::{Exchange, Kind, Span};
+use ringlet_call::{CollectiveArgs, OpType, Span};
 use ringlet_work::Rank;
 
 use super::LINE;
@@ -15,27 +15,27 @@ use super::footprint::cache_for;
 use super::rounds::{PerRank, Rounds, Stop, wrong_length};
 use super::trial::Trial;
 
-pub(super) fn run(rounds: &mut Rounds<'_>, exchange: &Exchange<'_>) -> Result<(), Stop> {
-    let (me, root) = (rounds.rank(), exchange.root);
-    let mut unsent = exchange.input();
+pub(super) fn run(rounds: &mut Rounds<'_>, collective: &CollectiveArgs<'_>) -> Result<(), Stop> {
+    let (me, root) = (rounds.rank(), collective.root);
+    let mut unsent = collective.input();
     let mut own_output = Span::default();
     let mut unfilled = PerRank::<(Rank, Span<'_>)>::new();
-    match exchange.kind {
-        Kind::Broadcast if me == root => {}
-        Kind::Broadcast => {
+    match collective.op_type {
+        OpType::Broadcast if me == root => {}
+        OpType::Broadcast => {
             unsent = Span::default();
-            unfilled.push((root, exchange.output()));
+            unfilled.push((root, collective.output()));
         }
-        Kind::Gather if me != root => {}
+        OpType::Gather if me != root => {}
         _ => {
-            own_output = exchange.outputs[me];
-            unfilled.extend(rounds.peers().map(|peer| (peer, exchange.outputs[peer])));
+            own_output = collective.outputs[me];
+            unfilled.extend(rounds.peers().map(|peer| (peer, collective.outputs[peer])));
         }
     }
-    let has_readers = exchange.kind != Kind::Gather || me != root;
-    let cache = cache_for(exchange);
-    let step = piece_size(rounds, exchange.kind, unsent.len());
-    let is_one_way = exchange.kind != Kind::AllGather;
+    let has_readers = collective.op_type != OpType::Gather || me != root;
+    let cache = cache_for(collective);
+    let step = piece_size(rounds, collective.op_type, unsent.len());
+    let is_one_way = collective.op_type != OpType::AllGather;
     let mut trial = Trial::over(if is_one_way { unsent.len() / step } else { 0 });
 
     loop {
@@ -62,8 +62,8 @@ pub(super) fn run(rounds: &mut Rounds<'_>, exchange: &Exchange<'_>) -> Result<()
 
 /// Where data flows one way, the receivers idle during the first piece and the senders during
 /// the last, so a message of a few boards is cut finer.
-fn piece_size(rounds: &Rounds<'_>, kind: Kind, len: usize) -> usize {
-    if kind == Kind::AllGather || rounds.is_crowded() {
+fn piece_size(rounds: &Rounds<'_>, op_type: OpType, len: usize) -> usize {
+    if op_type == OpType::AllGather || rounds.is_crowded() {
         return rounds.plan().board;
     }
     (len / 8).max(32 << 10).next_multiple_of(LINE).min(rounds.plan().board)

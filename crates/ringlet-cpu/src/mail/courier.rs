@@ -116,7 +116,7 @@ impl Mail {
                 && group.node.fate(group.peers[rank]).is_none_or(|f| f.certain)
         };
         for posting in office.postings() {
-            let (call, peer) = (posting.call.kind().name(), posting.peer());
+            let (call, peer) = (posting.call.op_type().name(), posting.peer());
             let alive =
                 || group.others().find(|&r| group.fate(r, None).is_none() || is_draining(r));
             match peer.or_else(alive) {
@@ -125,9 +125,11 @@ impl Mail {
                 None => suspicion.check(group, &group.others().collect::<Vec<_>>(), call, None)?,
             }
             let is_cut_off = |&rank: &Rank| {
-                let severed =
-                    office.lanes.severed(rank).is_some_and(|when| when.elapsed() >= UNEXPLAINED);
-                severed && group.fate(rank, None).is_none()
+                let disconnected = office
+                    .lanes
+                    .disconnected(rank)
+                    .is_some_and(|when| when.elapsed() >= UNEXPLAINED);
+                disconnected && group.fate(rank, None).is_none()
             };
             if let Some(rank) = peer.filter(is_cut_off) {
                 let how = "the connection to it was reset, perhaps by a firewall".into();

@@ -129,7 +129,9 @@ impl Lanes {
 
     /// Whether something waits to be written to a pipe that may yet take it.
     pub(super) fn has_frames_due(&self) -> bool {
-        self.outbound.values().any(|to| to.has_frames() && !matches!(to.pipe, Pipe::Severed(_)))
+        self.outbound
+            .values()
+            .any(|to| to.has_frames() && !matches!(to.pipe, Pipe::Disconnected(_)))
     }
 
     /// Whether a stream from `rank` is open, so that more may come though that rank has ended.
@@ -138,11 +140,11 @@ impl Lanes {
     }
 
     /// When a stream to or from `rank` ended, if one has.
-    pub(super) fn severed(&self, rank: Rank) -> Option<Instant> {
+    pub(super) fn disconnected(&self, rank: Rank) -> Option<Instant> {
         let pipes =
             [self.inbound.get(&rank).map(|i| &i.pipe), self.outbound.get(&rank).map(|o| &o.pipe)];
         pipes.into_iter().flatten().find_map(|pipe| match pipe {
-            Pipe::Severed(when) => Some(*when),
+            Pipe::Disconnected(when) => Some(*when),
             _ => None,
         })
     }

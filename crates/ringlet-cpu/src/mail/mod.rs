@@ -21,8 +21,8 @@ use std::thread::JoinHandle;
 use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
-use ringlet_call::{Call, Kind};
-use ringlet_work::{Error, Rank, Result, TICK, Watch, Work};
+use ringlet_call::{Call, OpType};
+use ringlet_work::{Error, Monitor, Rank, Result, TICK, Work};
 
 use self::courier::Courier;
 use self::office::Office;
@@ -69,7 +69,8 @@ impl Mail {
 
     pub(crate) fn post(self: &Arc<Self>, call: Arc<Call>) -> Result<Pending> {
         let ticket = Arc::new(Ticket::default());
-        let pending = Pending::of_message(self.clone(), ticket.clone(), call.kind(), call.peer());
+        let pending =
+            Pending::of_message(self.clone(), ticket.clone(), call.op_type(), call.peer());
         let mut state = self.state.lock();
         // Under the lock, so that nothing is posted behind `stop`.
         self.group.check()?;
@@ -100,12 +101,12 @@ impl Mail {
     pub(crate) fn wait(
         self: &Arc<Self>,
         work: &Work,
-        kind: Kind,
+        op_type: OpType,
         peer: Option<Rank>,
         patience: Patience<'_>,
     ) -> Result<()> {
         let Patience { timeout, interrupt } = patience;
-        let mut watcher = Watcher::new(&self.group, kind.name(), None, timeout, interrupt);
+        let mut watcher = Watcher::new(&self.group, op_type.name(), None, timeout, interrupt);
         let mut spinner = self.group.spin().start();
         let mut since = None;
         for turn in 1u64.. {
@@ -128,10 +129,10 @@ impl Mail {
         self.employ_courier(&mut self.state.lock(), true)?;
 
         let awaited = peer.map_or_else(|| self.group.others().collect(), |peer| vec![peer]);
-        let awaited = if awaited.is_empty() { vec![self.group.seat.rank] } else { awaited };
+        let awaited = if awaited.is_empty() { vec![self.group.rank_info.rank] } else { awaited };
         let mut flow = None;
         loop {
-            match watcher.blocked(&awaited).map(|nap| work.nap(nap)) {
+            match watcher.blocked(&awaited).map(|max_sleep| work.wait_for(max_sleep)) {
                 Ok(Some(outcome)) => return outcome,
                 // The group's timeout counts time without progress, and the caller's own all time.
                 Ok(None) if timeout.is_none() => {
@@ -172,7 +173,8 @@ impl Mail {
         let state = self.state.lock();
         let mut postings = state.office.iter().flat_map(Office::postings);
         let sending = postings.any(|posting| {
-            posting.call.kind() == Kind::Send && posting.peer() != Some(self.group.seat.rank)
+            posting.call.op_type() == OpType::Send
+                && posting.peer() != Some(self.group.rank_info.rank)
         });
         if sending { 1 + state.moves } else { 0 }
     }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use ringlet_call::Kind;
+use ringlet_call::OpType;
 use ringlet_work::{Error, Rank, Result};
 
 use super::Posting;
@@ -50,11 +50,11 @@ impl Office {
 
     pub(super) fn post(&mut self, posting: Posting) -> Result<()> {
         posting.ticket.work.start();
-        match (posting.call.kind(), posting.call.peer()) {
-            (Kind::Send, Some(peer)) if peer != self.group.seat.rank => {
+        match (posting.call.op_type(), posting.call.peer()) {
+            (OpType::Send, Some(peer)) if peer != self.group.rank_info.rank => {
                 self.lanes.towards(peer)?.send(posting)
             }
-            (Kind::Send, _) => self.send_to_self(posting)?,
+            (OpType::Send, _) => self.send_to_self(posting)?,
             _ => self.claim(posting)?,
         }
         Ok(())
@@ -70,7 +70,7 @@ impl Office {
         } else {
             Body::Own(send)
         };
-        self.sort(Letter { source: self.group.seat.rank, envelope, body })
+        self.sort(Letter { source: self.group.rank_info.rank, envelope, body })
     }
 
     /// Gives a receive the oldest message that it matches, or keeps it for one to come.
@@ -101,8 +101,11 @@ impl Office {
         let _ = receive.ticket.source.set(source);
         let fits = envelope == expected;
         if !fits {
-            let error =
-                self.mismatch(Kind::Recv, (source, envelope), (self.group.seat.rank, expected));
+            let error = self.mismatch(
+                OpType::Recv,
+                (source, envelope),
+                (self.group.rank_info.rank, expected),
+            );
             if let Body::Own(send) = &body {
                 send.ticket.work.finish(Err(error.clone()));
             }
@@ -138,7 +141,12 @@ impl Office {
         Ok(())
     }
 
-    fn mismatch(&self, kind: Kind, sent: (Rank, Envelope), expected: (Rank, Envelope)) -> Error {
+    fn mismatch(
+        &self,
+        op_type: OpType,
+        sent: (Rank, Envelope),
+        expected: (Rank, Envelope),
+    ) -> Error {
         let mut ranks = self.group.labels(&[sent.0, expected.0]);
         let calls = vec![
             format!("rank {} sends {}", ranks[0], sent.1.describe()),
@@ -146,7 +154,7 @@ impl Office {
         ];
         ranks.sort_unstable();
         ranks.dedup();
-        Error::Mismatch { site: self.group.site(kind.name(), None).into(), ranks, calls }
+        Error::Mismatch { site: self.group.site(op_type.name(), None).into(), ranks, calls }
     }
 
     /// Moves what can move, and tells whether anything did.
@@ -184,9 +192,9 @@ impl Office {
             Arrival::Frame(Frame::Credit(bytes)) => to.map(|to| to.credit(bytes)),
             Arrival::Frame(Frame::Decline { id, expected }) => {
                 to.and_then(|to| to.withdraw(id)).map(|send| {
-                    let sent = (self.group.seat.rank, Envelope::of(&send.call));
+                    let sent = (self.group.rank_info.rank, Envelope::of(&send.call));
                     send.ticket.work.finish(Err(self.mismatch(
-                        Kind::Send,
+                        OpType::Send,
                         sent,
                         (source, expected),
                     )));

@@ -17,7 +17,7 @@ use crate::membership::Membership;
 pub(super) enum Pipe {
     Connecting,
     /// Since when.
-    Severed(Instant),
+    Disconnected(Instant),
     Ring(Ring),
     /// Shared with the courier, who polls it without the lock.
     Socket(Arc<Guarded<TcpStream>>),
@@ -34,7 +34,7 @@ impl Pipe {
             }
             _ => {
                 if let Self::Socket(_) = self {
-                    *self = Self::Severed(Instant::now());
+                    *self = Self::Disconnected(Instant::now());
                 }
                 Err(ErrorKind::WouldBlock.into())
             }
@@ -44,7 +44,7 @@ impl Pipe {
     /// Prepares to sleep until the pipe can move. A socket is to be polled; a ring rings the bell.
     pub(super) fn arm(&self) -> Option<Arc<Guarded<TcpStream>>> {
         match self {
-            Self::Connecting | Self::Severed(_) => None,
+            Self::Connecting | Self::Disconnected(_) => None,
             Self::Ring(ring) => {
                 ring.arm();
                 None
@@ -61,7 +61,7 @@ impl Pipe {
 impl Read for Pipe {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
         let outcome = match self {
-            Self::Connecting | Self::Severed(_) => Ok(0),
+            Self::Connecting | Self::Disconnected(_) => Ok(0),
             Self::Ring(ring) => ring.read(bytes),
             Self::Socket(socket) => (&***socket).read(bytes),
         };
@@ -72,7 +72,7 @@ impl Read for Pipe {
 impl Write for Pipe {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let outcome = match self {
-            Self::Connecting | Self::Severed(_) => Ok(0),
+            Self::Connecting | Self::Disconnected(_) => Ok(0),
             Self::Ring(ring) => ring.write(bytes),
             Self::Socket(socket) => SockRef::from(&***socket)
                 .send_with_flags(bytes, rustix::net::SendFlags::NOSIGNAL.bits() as i32),
@@ -95,7 +95,7 @@ pub(super) struct Bell {
 impl Bell {
     pub(super) fn new(group: &Membership) -> io::Result<Self> {
         let socket = Guarded::open(|| Socket::new(Domain::UNIX, Type::DGRAM.nonblocking(), None))?;
-        let own_address = Self::address(group, group.seat.rank)?;
+        let own_address = Self::address(group, group.rank_info.rank)?;
         socket.bind(&own_address)?;
         Ok(Self { socket, own_address })
     }

@@ -70,7 +70,7 @@ pub(super) fn meet(
     };
     let hint = (!settings.tcp_only).then(|| machine::host_hint(settings.host_label.as_deref()));
     let (kernel, ip) = (machine::kernel_id(), choose(&[]).ok().map(|choice| choice.ip));
-    let first = meeting.exchange(0, |rank_0| Introduction {
+    let first = meeting.all_gather(0, |rank_0| Introduction {
         kernel,
         host_hint: hint,
         reaches_rank_0: rank == 0 || is_alive(rank_0),
@@ -98,7 +98,7 @@ pub(super) fn meet(
             Ok(address)
         });
         let host = host.unwrap_or(rank);
-        let second = meeting.exchange(1, |_| Placement { host, address: address.clone() })?;
+        let second = meeting.all_gather(1, |_| Placement { host, address: address.clone() })?;
         address?;
         for ((entry, (_, placement)), label) in
             entries.iter_mut().zip(second.cards).zip(global_ranks)

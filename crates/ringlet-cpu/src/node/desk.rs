@@ -9,9 +9,9 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use ringlet_call::Kind;
+use ringlet_call::OpType;
 use ringlet_work::fork::Guarded;
-use ringlet_work::{Error, Rank, Site};
+use ringlet_work::{CallSite, Error, Rank};
 
 use super::directory::Peer;
 use super::message::{Fault, Laggards, Report};
@@ -27,7 +27,7 @@ pub(crate) enum Lane {
 /// A wait that has gone on for long enough to be of interest to others.
 #[derive(Clone)]
 pub(crate) struct Stall {
-    pub(crate) site: Site,
+    pub(crate) site: CallSite,
     /// The global ranks that it waits for.
     pub(crate) ranks: Vec<Rank>,
     pub(crate) since: Instant,
@@ -74,7 +74,7 @@ pub(crate) struct Desk {
     arrivals: AtomicU64,
     entered: AtomicU64,
     finished: AtomicU64,
-    last_kind: AtomicU8,
+    last_op_type: AtomicU8,
 }
 
 impl Desk {
@@ -100,13 +100,13 @@ impl Desk {
         });
     }
 
-    /// Waits up to `nap` for `find` to find something.
+    /// Waits up to `max_sleep` for `find` to find something.
     pub(crate) fn find<T>(
         &self,
-        nap: Duration,
+        max_sleep: Duration,
         mut find: impl FnMut(&mut Papers) -> Option<T>,
     ) -> Option<T> {
-        let until = Instant::now() + nap;
+        let until = Instant::now() + max_sleep;
         let mut papers = self.papers();
         loop {
             let found = find(&mut papers);
@@ -151,8 +151,8 @@ impl Desk {
     }
 
     /// Only the thread that holds the group's engine calls this and `finish`.
-    pub(crate) fn enter(&self, kind: Kind, seq: u64) {
-        self.last_kind.store(kind as u8, Relaxed);
+    pub(crate) fn enter(&self, op_type: OpType, seq: u64) {
+        self.last_op_type.store(op_type as u8, Relaxed);
         self.entered.store(seq, Relaxed);
     }
 
@@ -175,12 +175,12 @@ impl Desk {
 
     /// What this rank last did in the group, in words.
     pub(super) fn last_deed(&self) -> String {
-        let kind = Kind::ALL[usize::from(self.last_kind.load(Relaxed))];
+        let op_type = OpType::ALL[usize::from(self.last_op_type.load(Relaxed))];
         match self.entered() {
             _ if self.papers().members.is_none() => "has not made this group".into(),
             0 => "has made no collective call in this group".into(),
-            seq if seq == self.finished() => format!("last finished {kind} #{seq}"),
-            seq => format!("is in {kind} #{seq}"),
+            seq if seq == self.finished() => format!("last finished {op_type} #{seq}"),
+            seq => format!("is in {op_type} #{seq}"),
         }
     }
 }

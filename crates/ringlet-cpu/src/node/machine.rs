@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use ringlet_call::fingerprint_of;
+use ringlet_call::stable_hash;
 use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
 
@@ -10,13 +10,13 @@ use crate::spin::Spin;
 
 /// Equal for processes that share a kernel. Clones of one virtual machine may share it too.
 pub(super) fn kernel_id() -> u64 {
-    fingerprint_of(std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default())
+    stable_hash(std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default())
 }
 
 /// Differs between processes that cannot share memory, which spares trying to reach them.
 pub(super) fn host_hint(label: Option<&str>) -> u64 {
     let network = std::fs::metadata("/proc/thread-self/ns/net").map(|file| file.ino()).ok();
-    fingerprint_of((kernel_id(), network, rustix::process::geteuid().as_raw(), label))
+    stable_hash((kernel_id(), network, rustix::process::geteuid().as_raw(), label))
 }
 
 /// The cores that a process may run on.

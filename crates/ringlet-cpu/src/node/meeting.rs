@@ -9,7 +9,7 @@
 
 use std::time::Duration;
 
-use ringlet_work::{Deadline, Error, Interrupt, Rank, RankList, Result, Site, TICK};
+use ringlet_work::{CallSite, Deadline, Error, Interrupt, Rank, RankList, Result, TICK};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -37,7 +37,7 @@ pub(super) struct Minutes<T> {
 
 impl Meeting<'_> {
     /// Runs round `round`, from 0. `content` is given the token of rank 0.
-    pub(super) fn exchange<T: Serialize + DeserializeOwned>(
+    pub(super) fn all_gather<T: Serialize + DeserializeOwned>(
         &mut self,
         round: u8,
         content: impl Fn(Token) -> T,
@@ -222,8 +222,8 @@ impl Meeting<'_> {
         self.global_ranks.get(rank).copied().unwrap_or(rank)
     }
 
-    fn site(&self) -> Box<Site> {
-        Box::new(Site { group: self.group.into(), call: "set-up".into(), seq: None })
+    fn site(&self) -> Box<CallSite> {
+        Box::new(CallSite { group: self.group.into(), call: "set-up".into(), seq: None })
     }
 }
 

@@ -16,7 +16,7 @@ pub(crate) enum Message {
     /// Comes with the ring that the sender writes its messages to the receiver in.
     Lane,
     /// The sender waits for the receiver, and wants to hear if it leaves or meets a fault.
-    Watch,
+    Subscribe,
     /// The sender has left the group, after `finished` collectives; `None` if it never made it.
     Left { finished: Option<u64> },
     /// The group is broken.

@@ -64,7 +64,7 @@ impl Hub {
         let desk = match self.desk(group) {
             Ok(desk) => desk,
             Err(finished) => {
-                if matches!(message, Message::Watch | Message::Inquiry { .. }) {
+                if matches!(message, Message::Subscribe | Message::Inquiry { .. }) {
                     reply(Message::Left { finished });
                 }
                 return;
@@ -79,7 +79,7 @@ impl Hub {
                 desk.receive(|papers| papers.incoming_lanes.push((from, Lane::Ring(region))));
             }
             (Message::Outboxes | Message::Lane, None) => {}
-            (Message::Watch, _) => {
+            (Message::Subscribe, _) => {
                 desk.papers().watchers.insert(from);
                 self.answer_watch(from, group, &desk);
             }

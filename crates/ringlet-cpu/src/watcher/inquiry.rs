@@ -26,7 +26,7 @@ pub(super) fn laggards(
     let one_host = group.is_on_one_host();
     let mut inquiry = Inquiry { group, one_host, interrupt, reports: BTreeMap::new() };
     let Some(seq) = seq else { return inquiry.trace(0, awaited.to_vec()) };
-    let is_large = !one_host && group.seat.size > SMALL_GROUP;
+    let is_large = !one_host && group.rank_info.size > SMALL_GROUP;
     if is_large && let Some(laggards) = inquiry.await_turn(seq)? {
         return Ok(laggards);
     }
@@ -61,7 +61,7 @@ impl Inquiry<'_> {
             let next = frontier.iter().flat_map(|rank| &self.reports[rank].waits_for);
             let next = next.filter_map(|label| ranks.get(label).copied());
             frontier =
-                next.filter(|&rank| rank != group.seat.rank && reached.insert(rank)).collect();
+                next.filter(|&rank| rank != group.rank_info.rank && reached.insert(rank)).collect();
         }
         let is_idle = |rank: &Rank| self.reports[rank].waits_for.is_empty();
         let idle: Vec<_> = reached.into_iter().filter(is_idle).collect();
@@ -108,7 +108,7 @@ impl Inquiry<'_> {
 
     /// Gives the lower ranks time to pass their answer around.
     fn await_turn(&self, seq: u64) -> Result<Option<Laggards>> {
-        self.await_papers(4 * TICK * (self.group.seat.rank + 1).ilog2(), |papers| {
+        self.await_papers(4 * TICK * (self.group.rank_info.rank + 1).ilog2(), |papers| {
             let (when, laggards) = papers.laggards.as_ref()?;
             (laggards.seq == seq && when.elapsed() < 100 * TICK).then(|| laggards.clone())
         })
@@ -121,7 +121,7 @@ impl Inquiry<'_> {
     ) -> Result<Option<T>> {
         let deadline = Deadline::after(limit);
         loop {
-            let found = self.group.desk.find(deadline.next_nap(), &mut find);
+            let found = self.group.desk.find(deadline.next_sleep(), &mut find);
             if found.is_some() || deadline.expired() {
                 return Ok(found);
             }

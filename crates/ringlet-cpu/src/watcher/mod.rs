@@ -7,7 +7,7 @@ mod inquiry;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use ringlet_work::{Error, Interrupt, Rank, RankList, Result, Site, TICK, Watch};
+use ringlet_work::{CallSite, Error, Interrupt, Monitor, Rank, RankList, Result, TICK};
 
 use crate::membership::{Membership, Suspicion};
 use crate::node::{Laggards, Stall};
@@ -17,7 +17,7 @@ const NOTICE_AFTER: Duration = Duration::from_millis(20);
 /// How long a call that another rank has finished may go without progress in a broken group.
 const LAST_CHANCE: Duration = Duration::from_millis(300);
 
-/// The [`Watch`] of one call.
+/// The [`Monitor`] of one call.
 pub(crate) struct Watcher<'a> {
     group: &'a Membership,
     call: &'a str,
@@ -60,7 +60,7 @@ impl<'a> Watcher<'a> {
         Self { group, call, seq, timeout, interrupt, last_tick: None, warned: false, wait: None }
     }
 
-    pub(crate) fn site(&self) -> Site {
+    pub(crate) fn site(&self) -> CallSite {
         self.group.site(self.call, self.seq)
     }
 
@@ -122,8 +122,8 @@ impl<'a> Watcher<'a> {
                 return Err(Error::Interrupted);
             }
         }
-        let nap = if waited < NOTICE_AFTER { NOTICE_AFTER } else { TICK };
-        Ok(nap.min(timeout.saturating_sub(waited)))
+        let max_sleep = if waited < NOTICE_AFTER { NOTICE_AFTER } else { TICK };
+        Ok(max_sleep.min(timeout.saturating_sub(waited)))
     }
 
     /// Adds the time since the last report to the ranks that were awaited.
@@ -135,7 +135,7 @@ impl<'a> Watcher<'a> {
     }
 }
 
-impl Watch for Watcher<'_> {
+impl Monitor for Watcher<'_> {
     fn blocked(&mut self, peers: &[Rank]) -> Result<Duration> {
         let now = Instant::now();
         let mut wait = self.wait.take().unwrap_or_else(|| {
@@ -156,7 +156,7 @@ impl Watch for Watcher<'_> {
         verdict
     }
 
-    fn severed(&mut self, peer: Rank, how: &str) -> Error {
+    fn disconnected(&mut self, peer: Rank, how: &str) -> Error {
         let ranks = self.group.labels(&[peer]);
         Error::PeerLost { site: self.site().into(), ranks, how: how.into() }
     }

@@ -12,7 +12,7 @@ use std::thread;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use ringlet_call::Seat;
+use ringlet_call::RankInfo;
 use ringlet_work::{Error, Result};
 use smallvec::SmallVec;
 
@@ -91,10 +91,11 @@ pub(crate) struct Comm {
 
 impl Comm {
     /// Returns when all ranks have joined, and cannot be interrupted.
-    pub(crate) fn join(gpu: &'static Gpu, id: UniqueId, seat: Seat) -> Result<Self> {
+    pub(crate) fn join(gpu: &'static Gpu, id: UniqueId, rank_info: RankInfo) -> Result<Self> {
         let _inside = gpu.enter()?.beside_captures()?;
         let id = raw::ncclUniqueId { internal: id.0.map(|byte| byte as _) };
-        let (nccl, size, rank) = (&gpu.libraries.nccl, seat.size as i32, seat.rank as i32);
+        let (nccl, size, rank) =
+            (&gpu.libraries.nccl, rank_info.size as i32, rank_info.rank as i32);
         // SAFETY: `created` passes a handle to write.
         let handle = created(|to| unsafe { checked!(nccl, ncclCommInitRank(to, size, id, rank)) })?;
         let comm = Self { gpu, handle, gate: Mutex::new(()), retired: AtomicBool::new(false) };

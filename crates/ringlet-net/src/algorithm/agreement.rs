@@ -1,17 +1,17 @@
 //! The first step of every collective, and the whole of a barrier.
 //!
-//! Steps: in each round of the [butterfly](super::butterfly), a host sends the merged stamp of its
+//! Steps: in each round of the [butterfly](super::butterfly), a host sends the merged fingerprint of its
 //!   block to its listeners and merges those of its sources. A small collective rides along as the
 //!   payload of the same frames, and is over when they are.
 //! Cost: R = ceil(log_radix P) rounds, each of about radix-1 frames sent per host.
 //! Safe: who sends to whom depends on nothing but P, and a frame carries its own length. So hosts
-//!   that make different calls still read exactly what was sent, and all end with the same stamp.
-//!   A payload is used only while every stamp met so far is the same. A round's sends and
+//!   that make different calls still read exactly what was sent, and all end with the same fingerprint.
+//!   A payload is used only while every fingerprint met so far is the same. A round's sends and
 //!   receives run side by side, so full socket buffers cannot deadlock it.
 
 use std::cell::Cell;
 
-use ringlet_call::{Span, Stamp};
+use ringlet_call::{Fingerprint, Span};
 use ringlet_work::{Error, Result};
 use smallvec::SmallVec;
 
@@ -21,7 +21,7 @@ use crate::scratch::Lease;
 use crate::task::{all, both};
 use crate::wire::Wire;
 
-/// A collective that is small enough to travel with the stamps.
+/// A collective that is small enough to travel with the fingerprints.
 pub(super) trait Rider {
     /// The payload for `listener`. It is not changed before the round's sends are done.
     fn load(&self, round: &Round, listener: usize) -> Span<'_>;
@@ -51,15 +51,15 @@ impl Rider for NoRider {
 /// A first step that is yet to be taken.
 pub(super) struct Agreement<'a> {
     wire: &'a Wire<'a>,
-    stamp: Stamp,
+    fingerprint: Fingerprint,
     root: usize,
 }
 
-type Frame<'a> = (Stamp, Lease<'a>);
+type Frame<'a> = (Fingerprint, Lease<'a>);
 
 impl<'a> Agreement<'a> {
-    pub(super) fn new(wire: &'a Wire<'a>, stamp: Stamp, root: usize) -> Self {
-        Self { wire, stamp, root }
+    pub(super) fn new(wire: &'a Wire<'a>, fingerprint: Fingerprint, root: usize) -> Self {
+        Self { wire, fingerprint, root }
     }
 
     /// The longest payload of any frame. The more rounds there are, the more a ring would take,
@@ -86,41 +86,50 @@ impl<'a> Agreement<'a> {
         butterfly::rounds(self.wire.me, self.wire.hosts, self.wire.tuning.radix, self.root)
     }
 
-    /// Compares the stamps alone, and runs `transfer` if they are unanimous.
-    pub(super) async fn then(self, transfer: impl Future<Output = Result<()>>) -> Result<Stamp> {
-        let stamp = self.reach(&mut NoRider).await?;
-        if stamp.is_unanimous() {
+    /// Compares the fingerprints alone, and runs `transfer` if they are unanimous.
+    pub(super) async fn then(
+        self,
+        transfer: impl Future<Output = Result<()>>,
+    ) -> Result<Fingerprint> {
+        let fingerprint = self.reach(&mut NoRider).await?;
+        if fingerprint.is_agreed() {
             transfer.await?;
         }
-        Ok(stamp)
+        Ok(fingerprint)
     }
 
-    /// Returns the merge of all stamps. If that is unanimous, `rider` has been through every round.
-    pub(super) async fn reach(self, rider: &mut dyn Rider) -> Result<Stamp> {
-        let mut stamp = self.stamp;
+    /// Returns the merge of all fingerprints. If that is unanimous, `rider` has been through every round.
+    pub(super) async fn reach(self, rider: &mut dyn Rider) -> Result<Fingerprint> {
+        let mut fingerprint = self.fingerprint;
         let mut fits = true;
         for round in &self.rounds() {
-            let cargo: &dyn Rider = if fits && stamp.fingerprint != 0 { rider } else { &NoRider };
-            let frames = self.meet(round, stamp, cargo).await?;
-            stamp = frames.iter().fold(stamp, |merged, (theirs, _)| merged.merge(*theirs));
+            let cargo: &dyn Rider = if fits && fingerprint.hash != 0 { rider } else { &NoRider };
+            let frames = self.meet(round, fingerprint, cargo).await?;
+            fingerprint =
+                frames.iter().fold(fingerprint, |merged, (theirs, _)| merged.merge(*theirs));
             let payloads: SmallVec<[&[u8]; 4]> = frames.iter().map(|frame| &*frame.1).collect();
             let due = round.sources().map(|source| rider.due(round, source));
             // Where only two hosts know a length, a wrong one shows in the balance, at the end.
-            fits &= stamp.fingerprint != 0 && due.eq(payloads.iter().map(|payload| payload.len()));
+            fits &= fingerprint.hash != 0 && due.eq(payloads.iter().map(|payload| payload.len()));
             if fits {
                 rider.unload(round, &payloads);
             }
         }
-        if stamp.is_unanimous() && !fits {
+        if fingerprint.is_agreed() && !fits {
             return Err(garbled("a payload of the wrong length for the call that it signed"));
         }
-        Ok(stamp)
+        Ok(fingerprint)
     }
 
-    async fn meet(&self, round: &Round, stamp: Stamp, cargo: &dyn Rider) -> Result<Vec<Frame<'a>>> {
+    async fn meet(
+        &self,
+        round: &Round,
+        fingerprint: Fingerprint,
+        cargo: &dyn Rider,
+    ) -> Result<Vec<Frame<'a>>> {
         let sends = round.listeners().map(async |listener| {
             let payload = cargo.load(round, listener);
-            let header = Header { stamp, len: payload.len() as u32 };
+            let header = Header { fingerprint, len: payload.len() as u32 };
             self.wire.send_after(listener, &header.encode(), payload).await
         });
         let frames: SmallVec<[_; 4]> = round.sources().map(|_| Cell::new(None)).collect();
@@ -138,7 +147,7 @@ impl<'a> Agreement<'a> {
         let header = Header::decode(&bytes, self.payload_limit()).map_err(garbled)?;
         let mut payload = self.wire.scratch.lease(header.len as usize);
         self.wire.receive(source, Span::of(&mut payload)).await?;
-        Ok((header.stamp, payload))
+        Ok((header.fingerprint, payload))
     }
 }
 

@@ -1,7 +1,7 @@
-//! Picks the algorithm for an exchange. `docs/algorithms.md` has the whole table.
+//! Picks the algorithm for a collective. `docs/algorithms.md` has the whole table.
 //!
 //! In these files P is the number of hosts and S the size of the message in bytes. A choice
-//! depends only on the tuning, on P and on what the stamp signs, so hosts that agree on the stamp
+//! depends only on the tuning, on P and on what the fingerprint signs, so hosts that agree on the fingerprint
 //! make the same one. Every byte that a collective sends is read by that same collective: a host
 //! that finishes and closes its sockets leaves none unread, so it resets nothing still in flight.
 
@@ -14,7 +14,9 @@ mod small_copy;
 mod small_reduce;
 mod tree;
 
-use ringlet_call::{Exchange, Joined, Kind, Op, Reducer, Seat, Span, Spans, Stamp};
+use ringlet_call::{
+    CollectiveArgs, Concat, Fingerprint, Op, OpType, RankInfo, Reducer, Span, Spans,
+};
 use ringlet_work::{Error, Result};
 use smallvec::smallvec;
 
@@ -23,7 +25,7 @@ use self::pairwise_reduce::Delivery;
 use self::small_copy::{Collected, Direct, Spread};
 use crate::scratch::Scratch;
 use crate::wire::Wire;
-use crate::{Links, Task, Tuning};
+use crate::{Task, Transport, Tuning};
 
 /// One end of the network: its tuning, and the buffers that it keeps between collectives.
 pub struct Host {
@@ -42,50 +44,60 @@ impl Host {
         self.scratch.size()
     }
 
-    /// Begins `exchange`, on the terms of [`ringlet_call::Transport::run`].
+    /// Begins `collective`, on the terms of [`ringlet_call::Collectives::run`].
     pub fn start<'a>(
         &'a self,
-        links: &'a dyn Links,
-        seat: Seat,
-        exchange: &'a Exchange<'_>,
-    ) -> Task<'a, Stamp> {
-        let wire = self.wire(links, seat);
-        Task::new(async move { run(&wire, exchange).await })
+        links: &'a dyn Transport,
+        rank_info: RankInfo,
+        collective: &'a CollectiveArgs<'_>,
+    ) -> Task<'a, Fingerprint> {
+        let wire = self.wire(links, rank_info);
+        Task::new(async move { run(&wire, collective).await })
     }
 
     /// Begins to send `sends[peer]` to each peer and to fill `receives[peer]` from it, with no
     /// first step: the hosts have agreed on the lengths already.
     pub fn start_swap<'a>(
         &'a self,
-        links: &'a dyn Links,
-        seat: Seat,
+        links: &'a dyn Transport,
+        rank_info: RankInfo,
         sends: &'a [Span<'_>],
         receives: &'a [Span<'_>],
     ) -> Task<'a, ()> {
-        let wire = self.wire(links, seat);
+        let wire = self.wire(links, rank_info);
         Task::new(async move { pairwise::swap(&wire, sends, receives).await })
     }
 
-    fn wire<'a>(&'a self, links: &'a dyn Links, seat: Seat) -> Wire<'a> {
-        Wire { links, scratch: &self.scratch, tuning: self.tuning, me: seat.rank, hosts: seat.size }
-    }
-}
-
-async fn run(wire: &Wire<'_>, exchange: &Exchange<'_>) -> Result<Stamp> {
-    let first = Agreement::new(wire, exchange.stamp, exchange.root);
-    match (exchange.kind, exchange.reducer) {
-        (Kind::Barrier, _) => first.reach(&mut NoRider).await,
-        (Kind::Broadcast, _) => broadcast(wire, first, exchange).await,
-        (Kind::AllGather, _) => all_gather(wire, first, exchange).await,
-        (kind, _) if kind.is_pairwise() => personal(wire, first, exchange).await,
-        (kind, Some(reducer)) if kind.reduces() => {
-            reduce(wire, first, exchange, Arithmetic::new(reducer, wire.hosts)).await
+    fn wire<'a>(&'a self, links: &'a dyn Transport, rank_info: RankInfo) -> Wire<'a> {
+        Wire {
+            links,
+            scratch: &self.scratch,
+            tuning: self.tuning,
+            me: rank_info.rank,
+            hosts: rank_info.size,
         }
-        (kind, _) => Err(Error::System(format!("{kind} is not an exchange between hosts"))),
     }
 }
 
-async fn broadcast(wire: &Wire<'_>, first: Agreement<'_>, call: &Exchange<'_>) -> Result<Stamp> {
+async fn run(wire: &Wire<'_>, collective: &CollectiveArgs<'_>) -> Result<Fingerprint> {
+    let first = Agreement::new(wire, collective.fingerprint, collective.root);
+    match (collective.op_type, collective.reducer) {
+        (OpType::Barrier, _) => first.reach(&mut NoRider).await,
+        (OpType::Broadcast, _) => broadcast(wire, first, collective).await,
+        (OpType::AllGather, _) => all_gather(wire, first, collective).await,
+        (op_type, _) if op_type.is_pairwise() => personal(wire, first, collective).await,
+        (op_type, Some(reducer)) if op_type.reduces() => {
+            reduce(wire, first, collective, Arithmetic::new(reducer, wire.hosts)).await
+        }
+        (op_type, _) => Err(Error::System(format!("{op_type} is not an exchange between hosts"))),
+    }
+}
+
+async fn broadcast(
+    wire: &Wire<'_>,
+    first: Agreement<'_>,
+    call: &CollectiveArgs<'_>,
+) -> Result<Fingerprint> {
     let data = if wire.me == call.root { call.input() } else { call.output() };
     if data.len() <= first.payload_limit() {
         return first.reach(&mut Spread { data, root: call.root }).await;
@@ -93,7 +105,11 @@ async fn broadcast(wire: &Wire<'_>, first: Agreement<'_>, call: &Exchange<'_>) -
     first.then(tree::broadcast(wire, data, call.root)).await
 }
 
-async fn all_gather(wire: &Wire<'_>, first: Agreement<'_>, call: &Exchange<'_>) -> Result<Stamp> {
+async fn all_gather(
+    wire: &Wire<'_>,
+    first: Agreement<'_>,
+    call: &CollectiveArgs<'_>,
+) -> Result<Fingerprint> {
     let (input, parts) = (call.input(), call.outputs);
     if first.carries_blocks_of(parts) {
         parts[wire.me].copy_from(input);
@@ -107,45 +123,49 @@ async fn all_gather(wire: &Wire<'_>, first: Agreement<'_>, call: &Exchange<'_>) 
 }
 
 /// Gather, scatter and all_to_all, where each part has one sender and one receiver.
-async fn personal(wire: &Wire<'_>, first: Agreement<'_>, call: &Exchange<'_>) -> Result<Stamp> {
-    let (sends, receives) = call.by_peer(Seat { rank: wire.me, size: wire.hosts });
+async fn personal(
+    wire: &Wire<'_>,
+    first: Agreement<'_>,
+    call: &CollectiveArgs<'_>,
+) -> Result<Fingerprint> {
+    let (sends, receives) = call.by_peer(RankInfo { rank: wire.me, size: wire.hosts });
     let mut parts = Direct { sends, receives, limit: first.payload_limit() };
-    let stamp = first.reach(&mut parts).await?;
-    if stamp.is_unanimous() {
+    let fingerprint = first.reach(&mut parts).await?;
+    if fingerprint.is_agreed() {
         pairwise::swap(wire, &parts.sends, &parts.receives).await?;
     }
-    Ok(stamp)
+    Ok(fingerprint)
 }
 
 async fn reduce(
     wire: &Wire<'_>,
     first: Agreement<'_>,
-    call: &Exchange<'_>,
+    call: &CollectiveArgs<'_>,
     math: Arithmetic,
-) -> Result<Stamp> {
+) -> Result<Fingerprint> {
     let (input, output) = (call.input(), call.output());
     if small_reduce::fits(&first, call, &math) {
-        let whole = Joined::new(call.inputs.iter().copied());
+        let whole = Concat::new(call.inputs.iter().copied());
         return small_reduce::run(wire, first, call, whole.span(), math).await;
     }
     let cut = |whole| math.cut(whole, wire.hosts);
-    let (inputs, outputs) = match call.kind {
-        Kind::ReduceScatter => (call.inputs.into(), Spans::new()),
+    let (inputs, outputs) = match call.op_type {
+        OpType::ReduceScatter => (call.inputs.into(), Spans::new()),
         _ => (cut(input), cut(output)),
     };
     let by_ring = math.can_chain() && prefers_ring(wire, &inputs);
-    let delivery = match call.kind {
-        Kind::Reduce if math.can_chain() && wire.hosts > 1 => {
+    let delivery = match call.op_type {
+        OpType::Reduce if math.can_chain() && wire.hosts > 1 => {
             return first.then(tree::reduce(wire, input, output, call.root, &math)).await;
         }
-        Kind::AllReduce if by_ring => {
+        OpType::AllReduce if by_ring => {
             return first.then(ring::all_reduce(wire, &inputs, &outputs, &math)).await;
         }
-        Kind::ReduceScatter if by_ring => {
+        OpType::ReduceScatter if by_ring => {
             return first.then(ring::reduce_scatter(wire, &inputs, output, &math)).await;
         }
-        Kind::Reduce => Delivery::Root(call.root, &outputs),
-        Kind::AllReduce => Delivery::All(&outputs),
+        OpType::Reduce => Delivery::Root(call.root, &outputs),
+        OpType::AllReduce => Delivery::All(&outputs),
         _ => Delivery::Owner(output),
     };
     first.then(pairwise_reduce::run(wire, &inputs, delivery, math.whole, call.factor)).await

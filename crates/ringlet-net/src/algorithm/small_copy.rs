@@ -6,7 +6,7 @@
 //! Cost: no round beyond the first step's. Each host receives each byte that it needs once.
 //! Safe: a host sends only what it had before the round, and writes only what it lacked.
 
-use ringlet_call::{Joined, Span, Spans};
+use ringlet_call::{Concat, Span, Spans};
 
 use super::agreement::{Rider, total};
 use super::butterfly::Round;
@@ -43,13 +43,13 @@ impl Rider for Spread<'_> {
 /// An all_gather.
 pub(super) struct Collected<'a> {
     parts: &'a [Span<'a>],
-    whole: Joined<'a>,
+    whole: Concat<'a>,
 }
 
 impl<'a> Collected<'a> {
     /// `parts` are the outputs, of which this host's own is filled already.
     pub(super) fn new(parts: &'a [Span<'a>]) -> Self {
-        Self { parts, whole: Joined::new(parts.iter().copied()) }
+        Self { parts, whole: Concat::new(parts.iter().copied()) }
     }
 
     fn held_by(&self, round: &Round, host: usize) -> Span<'_> {

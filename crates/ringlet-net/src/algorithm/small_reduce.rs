@@ -8,7 +8,7 @@
 //! Safe: every host reduces the same partial results in the same order, so all get equal bits.
 //!   Narrow floats are rounded once, at the end. The output is written after the last send.
 
-use ringlet_call::{Exchange, Fold, Kind, Op, Reducer, Span, Stamp, Terms};
+use ringlet_call::{CollectiveArgs, Fingerprint, Fold, Op, OpType, Reducer, Span, Terms};
 use ringlet_kernels::{narrow, widen};
 use ringlet_work::Result;
 
@@ -18,7 +18,7 @@ use super::{Arithmetic, longest};
 use crate::wire::Wire;
 
 /// Whether the reduction is small enough to ride.
-pub(super) fn fits(first: &Agreement<'_>, call: &Exchange<'_>, math: &Arithmetic) -> bool {
+pub(super) fn fits(first: &Agreement<'_>, call: &CollectiveArgs<'_>, math: &Arithmetic) -> bool {
     let in_a_frame = if first.is_direct() { longest(call.inputs) } else { total(call.inputs) };
     math.widened(in_a_frame) <= first.payload_limit()
 }
@@ -27,10 +27,10 @@ pub(super) fn fits(first: &Agreement<'_>, call: &Exchange<'_>, math: &Arithmetic
 pub(super) async fn run(
     wire: &Wire<'_>,
     first: Agreement<'_>,
-    call: &Exchange<'_>,
+    call: &CollectiveArgs<'_>,
     input: Span<'_>,
     math: Arithmetic,
-) -> Result<Stamp> {
+) -> Result<Fingerprint> {
     let (dtype, output) = (math.whole.dtype(), call.output());
     let stays_in_place = math.can_chain() && first.is_direct();
     let mut sums = wire.scratch.lease(if stays_in_place { 0 } else { math.widened(input.len()) });
@@ -43,7 +43,7 @@ pub(super) async fn run(
         wire.scratch.lease(if math.is_narrow() { math.widened(output.len()) } else { 0 });
     let sums = Span::of(&mut sums);
     let mut rider = Partial {
-        kind: call.kind,
+        op_type: call.op_type,
         parts: call.inputs,
         math,
         hosts: wire.hosts,
@@ -56,18 +56,18 @@ pub(super) async fn run(
             Terms { own: rider.held, own_position: 0, others: &[], factors: &[call.factor] };
         rider.accumulate(math.whole.widened(), terms);
     }
-    let stamp = first.reach(&mut rider).await?;
-    if math.is_narrow() && stamp.is_unanimous() {
+    let fingerprint = first.reach(&mut rider).await?;
+    if math.is_narrow() && fingerprint.is_agreed() {
         let mut packed = wire.scratch.lease(output.len());
         narrow(dtype, &wide, &mut packed);
         output.write(&packed);
     }
-    Ok(stamp)
+    Ok(fingerprint)
 }
 
 /// All spans but the call's input `parts` hold the accumulator type.
 struct Partial<'a> {
-    kind: Kind,
+    op_type: OpType,
     parts: &'a [Span<'a>],
     math: Arithmetic,
     hosts: usize,
@@ -84,9 +84,9 @@ impl<'a> Partial<'a> {
 
     /// The stretch of a partial result that `host` needs in `round`.
     fn needed_by(&self, round: &Round, host: usize) -> Span<'a> {
-        match self.kind {
-            Kind::Reduce if host != round.towards_root => Span::default(),
-            Kind::ReduceScatter if self.is_last(round) => {
+        match self.op_type {
+            OpType::Reduce if host != round.towards_root => Span::default(),
+            OpType::ReduceScatter if self.is_last(round) => {
                 let (offset, len) = (total(&self.parts[..host]), self.parts[host].len());
                 self.held.window(self.math.widened(offset), self.math.widened(len))
             }

@@ -7,14 +7,14 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use ringlet_call::{
-    Buffer, Call, DType, Device, Factor, Form, Geometry, Kind, Lazy, Op, Operand, Owner, Reducer,
-    Request, Seat,
+    Buffer, Call, CallArgs, DType, Device, Factor, Geometry, Lazy, Op, OpSpec, OpType, Operand,
+    Owner, RankInfo, Reducer,
 };
 use ringlet_kernels::{Source, narrow, to_f64};
 use ringlet_net::Tuning;
 
-pub const KINDS: [Kind; 9] = {
-    use Kind::*;
+pub const KINDS: [OpType; 9] = {
+    use OpType::*;
     [Barrier, AllReduce, Reduce, Broadcast, AllGather, Gather, ReduceScatter, Scatter, AllToAll]
 };
 
@@ -26,9 +26,9 @@ const FILLER: u8 = 0xA5;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Case {
-    pub kind: Kind,
+    pub op_type: OpType,
     pub hosts: usize,
-    /// The elements in a part: in the whole message, for a kind that has no parts.
+    /// The elements in a part: in the whole message, for an operation that has no parts.
     pub count: usize,
     pub dtype: DType,
     pub op: Op,
@@ -91,9 +91,9 @@ pub struct Party {
 }
 
 impl Case {
-    pub fn new(kind: Kind, hosts: usize, count: usize) -> Self {
+    pub fn new(op_type: OpType, hosts: usize, count: usize) -> Self {
         Self {
-            kind,
+            op_type,
             hosts,
             count,
             dtype: DType::F32,
@@ -129,16 +129,16 @@ impl Case {
     }
 
     fn rng(&self, purpose: (u8, usize, usize)) -> Rng {
-        Rng::with_seed(ringlet_call::fingerprint_of((self.seed, purpose)))
+        Rng::with_seed(ringlet_call::stable_hash((self.seed, purpose)))
     }
 
     /// The bytes in the part that goes from one host to another.
     fn len(&self, from: usize, to: usize) -> usize {
-        let part = match self.kind {
+        let part = match self.op_type {
             _ if !self.uneven => return self.count * self.dtype.size(),
-            Kind::AllGather => (0, from, 0),
-            Kind::ReduceScatter => (0, 0, to),
-            kind if kind.is_pairwise() => (0, from, to),
+            OpType::AllGather => (0, from, 0),
+            OpType::ReduceScatter => (0, 0, to),
+            op_type if op_type.is_pairwise() => (0, from, to),
             _ => (0, 0, 0),
         };
         let mut rng = self.rng(part);
@@ -146,11 +146,11 @@ impl Case {
     }
 
     fn has_input_for_each(&self) -> bool {
-        matches!(self.kind, Kind::ReduceScatter | Kind::Scatter | Kind::AllToAll)
+        matches!(self.op_type, OpType::ReduceScatter | OpType::Scatter | OpType::AllToAll)
     }
 
     fn has_output_for_each(&self) -> bool {
-        matches!(self.kind, Kind::AllGather | Kind::Gather | Kind::AllToAll)
+        matches!(self.op_type, OpType::AllGather | OpType::Gather | OpType::AllToAll)
     }
 
     /// The elements that one host contributes to another's output.
@@ -181,7 +181,7 @@ impl Case {
 
     /// What one process computes for the output of host `to` that comes from `from`.
     fn expected(&self, from: usize, to: usize) -> Vec<u8> {
-        if !self.kind.reduces() {
+        if !self.op_type.reduces() {
             return self.part(from, to);
         }
         let parts: Vec<_> = (0..self.hosts).map(|from| self.part(from, to)).collect();
@@ -193,16 +193,16 @@ impl Case {
     }
 
     pub fn party(&self, me: usize) -> Party {
-        let (kind, is_root) = (self.kind, me == self.root);
+        let (op_type, is_root) = (self.op_type, me == self.root);
         let ends = |present: bool, for_each: bool, otherwise: usize| match (present, for_each) {
             (false, _) => 0..0,
             (true, true) => 0..self.hosts,
             (true, false) => otherwise..otherwise + 1,
         };
-        let from_root = matches!(kind, Kind::Broadcast | Kind::Scatter);
-        let to_root = matches!(kind, Kind::Reduce | Kind::Gather);
-        let writes = if to_root { is_root } else { kind != Kind::Broadcast || !is_root };
-        let has_data = kind != Kind::Barrier;
+        let from_root = matches!(op_type, OpType::Broadcast | OpType::Scatter);
+        let to_root = matches!(op_type, OpType::Reduce | OpType::Gather);
+        let writes = if to_root { is_root } else { op_type != OpType::Broadcast || !is_root };
+        let has_data = op_type != OpType::Barrier;
         let [taker, giver] = [to_root, from_root].map(|root| if root { self.root } else { me });
         let takers = ends(has_data && (is_root || !from_root), self.has_input_for_each(), taker);
         let givers = ends(has_data && writes, self.has_output_for_each(), giver);
@@ -233,7 +233,7 @@ impl Case {
             true => Operand::List(buffers),
             false => buffers.pop().map_or(Operand::Absent, Operand::Whole),
         };
-        let request = Request {
+        let request = CallArgs {
             input: operand(read, self.has_input_for_each()),
             output: operand(written, self.has_output_for_each()),
             op: Some(self.op),
@@ -242,13 +242,13 @@ impl Case {
             tag: 0,
         };
         let [output, input, peer] = ["output", "input", "root"].map(Into::into);
-        let form = Form { kind: self.kind, output, input, peer };
-        request.check(&form, Seat { rank, size: self.hosts }).unwrap()
+        let spec = OpSpec { op_type: self.op_type, output, input, peer };
+        request.check(&spec, RankInfo { rank, size: self.hosts }).unwrap()
     }
 
     /// Asserts of a host that its outputs are right and its inputs untouched.
     pub fn checker(&self) -> impl Fn(usize, &Party) {
-        let shared = (self.kind == Kind::AllReduce).then(|| self.expected(0, 0));
+        let shared = (self.op_type == OpType::AllReduce).then(|| self.expected(0, 0));
         move |me, party| {
             for (to, input) in &party.inputs {
                 assert_eq!(input.packed(), self.part(me, *to), "host {me}'s input: {self:?}");

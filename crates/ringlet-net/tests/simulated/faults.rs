@@ -10,10 +10,11 @@ use crate::network::{Conditions, Fault, Outcome, Record};
 /// Between them these take every algorithm, on hosts that meet in one round and in two.
 fn cases() -> impl Iterator<Item = Case> {
     let shapes = [(3, 2), (3, 20), (3, 75), (5, 1), (5, 30)];
-    let plain = KINDS.into_iter().flat_map(move |kind| shapes.map(|(p, n)| Case::new(kind, p, n)));
+    let plain =
+        KINDS.into_iter().flat_map(move |op_type| shapes.map(|(p, n)| Case::new(op_type, p, n)));
     plain.flat_map(|case| {
         let narrow = Case { dtype: DType::BF16, op: Op::PremulSum, ..case };
-        [Some(case), case.kind.reduces().then_some(narrow)].into_iter().flatten()
+        [Some(case), case.op_type.reduces().then_some(narrow)].into_iter().flatten()
     })
 }
 

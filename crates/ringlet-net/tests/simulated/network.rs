@@ -6,8 +6,8 @@ use std::collections::{BTreeSet, BinaryHeap, HashMap, VecDeque};
 use std::io::IoSlice;
 
 use fastrand::Rng;
-use ringlet_call::{Exchange, Seat, Stamp};
-use ringlet_net::{Host, Links, Step};
+use ringlet_call::{CollectiveArgs, Fingerprint, RankInfo};
+use ringlet_net::{Host, Step, Transport};
 use ringlet_work::Result;
 
 /// How the pipes behave. Time is in ticks, and computing takes none.
@@ -46,7 +46,7 @@ pub struct Fault {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Outcome {
-    Finished(Stamp),
+    Finished(Fingerprint),
     /// Waiting for these hosts, for ever.
     Stuck(BTreeSet<usize>),
     Killed,
@@ -120,7 +120,7 @@ struct Port<'a> {
     host: usize,
 }
 
-impl Links for Port<'_> {
+impl Transport for Port<'_> {
     fn send(&self, peer: usize, bytes: &[IoSlice<'_>]) -> Result<usize> {
         let net = &mut *self.network.borrow_mut();
         let allowed = net.allowance(self.host, peer, bytes.iter().map(|part| part.len()).sum());
@@ -163,8 +163,12 @@ impl Links for Port<'_> {
     }
 }
 
-/// Runs an exchange on each host, until nothing more can happen.
-pub fn run(hosts: &[Host], exchanges: &[Exchange<'_>], conditions: Conditions) -> Vec<Record> {
+/// Runs a collective on each host, until nothing more can happen.
+pub fn run(
+    hosts: &[Host],
+    exchanges: &[CollectiveArgs<'_>],
+    conditions: Conditions,
+) -> Vec<Record> {
     let mut rng = Rng::with_seed(conditions.seed);
     let records: Vec<_> = std::iter::repeat_with(|| Record {
         outcome: Outcome::Stuck(BTreeSet::new()),
@@ -181,16 +185,16 @@ pub fn run(hosts: &[Host], exchanges: &[Exchange<'_>], conditions: Conditions) -
     let pipes = HashMap::new();
     let network = RefCell::new(Network { conditions, rng, now: 0, pipes, agenda, records });
     let ports: Vec<_> = (0..hosts.len()).map(|host| Port { network: &network, host }).collect();
-    let seat = |rank| Seat { rank, size: hosts.len() };
+    let rank_info = |rank| RankInfo { rank, size: hosts.len() };
     let mut tasks: Vec<_> =
-        (0..hosts.len()).map(|h| hosts[h].start(&ports[h], seat(h), &exchanges[h])).collect();
+        (0..hosts.len()).map(|h| hosts[h].start(&ports[h], rank_info(h), &exchanges[h])).collect();
 
     while let Some(host) = next_turn(&network) {
         let step = tasks[host].step().unwrap();
         let net = &mut *network.borrow_mut();
         net.records[host].ended = net.now;
         match step {
-            Step::Done(stamp) => net.records[host].outcome = Outcome::Finished(stamp),
+            Step::Done(fingerprint) => net.records[host].outcome = Outcome::Finished(fingerprint),
             _ if net.is_dead(host) => net.records[host].outcome = Outcome::Killed,
             Step::Again => net.agenda.push(Reverse((net.now, host))),
             Step::Stuck => {}

@@ -1,6 +1,6 @@
 //! Runs a case on the network, and checks what must hold for any.
 
-use ringlet_call::Exchange;
+use ringlet_call::CollectiveArgs;
 use ringlet_net::Host;
 
 use crate::case::{Case, Party};
@@ -21,8 +21,8 @@ impl Case {
         let records = run(hosts, &parties, conditions);
         let check = self.checker();
         for (me, (party, record)) in parties.iter().zip(&records).enumerate() {
-            if let Outcome::Finished(stamp) = record.outcome {
-                assert!(stamp.is_unanimous(), "{self:?} {conditions:?}");
+            if let Outcome::Finished(fingerprint) = record.outcome {
+                assert!(fingerprint.is_agreed(), "{self:?} {conditions:?}");
                 check(me, party);
             }
         }
@@ -46,12 +46,12 @@ pub fn run(hosts: &[Host], parties: &[Party], conditions: Conditions) -> Vec<Rec
     let exchanges: Vec<_> = parties
         .iter()
         .zip(&mut rooms)
-        .map(|(party, room)| Exchange::of(&party.call, room))
+        .map(|(party, room)| CollectiveArgs::of(&party.call, room))
         .collect();
     network::run(hosts, &exchanges, conditions)
 }
 
-/// All hosts finished with one stamp, none before all had entered, and no byte was left unread.
+/// All hosts finished with one fingerprint, none before all had entered, and no byte was left unread.
 pub fn assert_settled(records: &[Record], case: &Case) {
     assert!(matches!(records[0].outcome, Outcome::Finished(_)), "{case:?}: {records:?}");
     let last_in = records.iter().map(|record| record.started).max().unwrap();

@@ -11,7 +11,7 @@ use std::sync::OnceLock;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyType;
-use ringlet_call::{Buffer, DType, Device, Geometry, Lazy, Owner, fingerprint_of};
+use ringlet_call::{Buffer, DType, Device, Geometry, Lazy, Owner, stable_hash};
 
 /// No memory is mapped this low. It is where a view of a freed storage points.
 const LOWEST_ADDRESS: usize = 1 << 15;
@@ -71,7 +71,7 @@ unsafe fn dimensions<'a, T>(values: *const T, ndim: i32) -> &'a [T] {
 
 /// A type with no kernels, told from others of its size by its name.
 fn opaque(name: impl std::hash::Hash, size: usize) -> DType {
-    DType::Opaque { size: size as u32, tag: fingerprint_of(name) as u16 }
+    DType::Opaque { size: size as u32, tag: stable_hash(name) as u16 }
 }
 
 /// An array that a front end describes itself, since no protocol does.

@@ -61,7 +61,7 @@ impl Words for Model {
 
 struct Patient;
 
-impl Watch for Patient {
+impl Monitor for Patient {
     fn blocked(&mut self, _: &[Rank]) -> Result<Duration> {
         Ok(Duration::MAX)
     }

@@ -5,24 +5,24 @@ use std::borrow::Cow;
 use ringlet_kernels::{DType, Op, Reducer};
 use ringlet_work::{Error, Rank, Result};
 
-use crate::kind::Arity;
+use crate::op_type::Arity;
 use crate::side::Side;
-use crate::{Buffer, Call, Device, Factor, Kind};
+use crate::{Buffer, Call, Device, Factor, OpType};
 
 /// A rank's place in its group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Seat {
+pub struct RankInfo {
     /// This rank.
     pub rank: Rank,
     /// The number of ranks.
     pub size: usize,
 }
 
-/// A function of some front end: its kind, and what it calls its arguments, for errors to name.
+/// A function of some front end: its operation, and what it calls its arguments, for errors to name.
 #[derive(Clone, Debug)]
-pub struct Form {
+pub struct OpSpec {
     /// What the function does.
-    pub kind: Kind,
+    pub op_type: OpType,
     /// The argument that is written.
     pub output: Cow<'static, str>,
     /// The argument that is read.
@@ -47,9 +47,9 @@ pub enum Operand {
     InPlace,
 }
 
-/// A call's arguments, unchecked. Those that its kind has no use for on this rank are ignored.
+/// A call's arguments, unchecked. Those that its operation has no use for on this rank are ignored.
 #[derive(Default)]
-pub struct Request {
+pub struct CallArgs {
     /// What is written.
     pub output: Operand,
     /// What is read.
@@ -64,20 +64,20 @@ pub struct Request {
     pub tag: i64,
 }
 
-impl Request {
+impl CallArgs {
     /// Checks all that one rank can check alone.
     #[inline]
-    pub fn check(self, form: &Form, seat: Seat) -> Result<Call> {
-        let mut call = Call::blank(form.kind, seat);
-        Checker { form, seat, call: &mut call, first: None }.fill(self)?;
+    pub fn check(self, spec: &OpSpec, rank_info: RankInfo) -> Result<Call> {
+        let mut call = Call::blank(spec.op_type, rank_info);
+        Checker { spec, rank_info, call: &mut call, first: None }.fill(self)?;
         Ok(call)
     }
 }
 
 /// Fills in a call where it lies: moving one costs as much as checking it.
 struct Checker<'a> {
-    form: &'a Form,
-    seat: Seat,
+    spec: &'a OpSpec,
+    rank_info: RankInfo,
     call: &'a mut Call,
     /// The name of the first array, whose type and device all others must have.
     first: Option<&'a str>,
@@ -91,12 +91,12 @@ enum Access {
 }
 
 impl<'a> Checker<'a> {
-    fn fill(&mut self, request: Request) -> Result<()> {
-        let Form { kind, output, input, .. } = self.form;
+    fn fill(&mut self, request: CallArgs) -> Result<()> {
+        let OpSpec { op_type, output, input, .. } = self.spec;
         self.call.tag = request.tag;
         self.call.peer = self.peer(request.peer)?;
         let (reads, writes) =
-            kind.arity(kind.is_rooted() && self.call.peer == Some(self.seat.rank));
+            op_type.arity(op_type.is_rooted() && self.call.peer == Some(self.rank_info.rank));
         match request.input {
             Operand::InPlace if writes == Arity::None => {
                 self.operand(request.output, reads, output, Access::Read)?;
@@ -112,7 +112,7 @@ impl<'a> Checker<'a> {
                 self.operand(request.output, writes, output, Access::Write)?;
             }
         }
-        if kind.reduces() {
+        if op_type.reduces() {
             let op = request.op.unwrap_or(Op::Sum);
             self.call.reducer = Some(self.reducer(self.call.dtype, op)?);
             if op == Op::PremulSum {
@@ -132,19 +132,19 @@ impl<'a> Checker<'a> {
 
     #[cold]
     fn refuse(&self, argument: &str, complaint: impl std::fmt::Display) -> Error {
-        Error::Value(format!("{}: `{argument}` {complaint}", self.form.kind))
+        Error::Value(format!("{}: `{argument}` {complaint}", self.spec.op_type))
     }
 
     fn peer(&self, peer: Option<i64>) -> Result<Option<Rank>> {
-        let (kind, last) = (self.form.kind, self.seat.size - 1);
+        let (op_type, last) = (self.spec.op_type, self.rank_info.size - 1);
         match peer {
-            _ if !kind.is_rooted() && !kind.is_message() => Ok(None),
-            None if kind == Kind::Recv => Ok(None),
-            None => Err(self.refuse(&self.form.peer, "is missing")),
+            _ if !op_type.is_rooted() && !op_type.is_message() => Ok(None),
+            None if op_type == OpType::Recv => Ok(None),
+            None => Err(self.refuse(&self.spec.peer, "is missing")),
             Some(peer) => match Rank::try_from(peer) {
                 Ok(rank) if rank <= last => Ok(Some(rank)),
                 _ => Err(self.refuse(
-                    &self.form.peer,
+                    &self.spec.peer,
                     format!("is {peer}, but this group's ranks are 0 to {last}"),
                 )),
             },
@@ -158,7 +158,7 @@ impl<'a> Checker<'a> {
         name: &'a str,
         access: Access,
     ) -> Result<()> {
-        let size = self.seat.size;
+        let size = self.rank_info.size;
         match (arity, from) {
             (Arity::None, _) => {}
             (Arity::One, Operand::Whole(buffer)) => self.admit(buffer, name, access)?,
@@ -194,7 +194,7 @@ impl<'a> Checker<'a> {
                 }
             }
             (_, Operand::Absent | Operand::InPlace) => {
-                return Err(self.refuse(name, format!("is needed on rank {}", self.seat.rank)));
+                return Err(self.refuse(name, format!("is needed on rank {}", self.rank_info.rank)));
             }
             (Arity::One, _) => return Err(self.refuse(name, "must be one array, not a list")),
         }
@@ -203,13 +203,13 @@ impl<'a> Checker<'a> {
 
     fn check_split(&self, buffer: &Buffer, rows: &[i64], name: &str) -> Result<()> {
         let total = rows.iter().try_fold(0usize, |sum, &n| sum.checked_add(n.try_into().ok()?));
-        if rows.len() == self.seat.size && total == Some(buffer.rows) {
+        if rows.len() == self.rank_info.size && total == Some(buffer.rows) {
             return Ok(());
         }
         let complaint = format!(
             "is {rows:?}, but must be {} sizes, none negative, that add up to the {} rows of \
              `{name}`",
-            self.seat.size, buffer.rows
+            self.rank_info.size, buffer.rows
         );
         Err(self.refuse(&format!("{name}_split_sizes"), complaint))
     }
@@ -224,7 +224,7 @@ impl<'a> Checker<'a> {
         if buffer.dtype != dtype {
             return Err(Error::Type(format!(
                 "{}: `{name}` holds {}, but `{first}` holds {dtype}; convert them to one type",
-                self.form.kind, buffer.dtype
+                self.spec.op_type, buffer.dtype
             )));
         }
         if buffer.device != device {
@@ -244,7 +244,7 @@ impl<'a> Checker<'a> {
 
     fn reducer(&self, dtype: DType, op: Op) -> Result<Reducer> {
         Reducer::new(dtype, op)
-            .map_err(|why| Error::Type(format!("{}: bad `op`: {why}", self.form.kind)))
+            .map_err(|why| Error::Type(format!("{}: bad `op`: {why}", self.spec.op_type)))
     }
 
     fn factor(&self, factor: Option<Factor>, device: Device) -> Result<Factor> {
@@ -278,11 +278,11 @@ impl<'a> Checker<'a> {
         let complaint = format!(
             "has room for {} elements from this rank (rank {} of {}), but `{}` gives it {}",
             call.count_of(output),
-            self.seat.rank,
-            self.seat.size,
-            self.form.input,
+            self.rank_info.rank,
+            self.rank_info.size,
+            self.spec.input,
             call.count_of(input)
         );
-        Err(self.refuse(&self.form.output, complaint))
+        Err(self.refuse(&self.spec.output, complaint))
     }
 }

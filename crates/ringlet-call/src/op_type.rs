@@ -1,4 +1,4 @@
-//! The kinds of call, and what each takes from a rank. This is the only table of them.
+//! The operations of call, and what each takes from a rank. This is the only table of them.
 
 use std::fmt;
 
@@ -12,17 +12,17 @@ pub(crate) enum Arity {
     PerRank,
 }
 
-macro_rules! kinds {
+macro_rules! op_types {
     ($($(#[$doc:meta])* $variant:ident $name:literal
        root($root_in:ident -> $root_out:ident) others($in:ident -> $out:ident),)*) => {
         /// What a call does.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-        pub enum Kind {
+        pub enum OpType {
             $($(#[$doc])* $variant,)*
         }
 
-        impl Kind {
-            /// Every kind, in the order of their discriminants.
+        impl OpType {
+            /// Every operation, in the order of their discriminants.
             pub const ALL: &[Self] = &[$(Self::$variant),*];
 
             /// The name in messages.
@@ -43,7 +43,7 @@ macro_rules! kinds {
     };
 }
 
-kinds! {
+op_types! {
     /// Nobody leaves before all have entered.
     Barrier "barrier" root(None -> None) others(None -> None),
     /// Every rank gets the reduction of all inputs.
@@ -63,14 +63,14 @@ kinds! {
     /// Rank r gets every rank's part r.
     AllToAll "all_to_all" root(PerRank -> PerRank) others(PerRank -> PerRank),
     /// Every rank gets every input, whose sizes it need not know: the engine allocates.
-    Collect "sparse all_reduce" root(One -> None) others(One -> None),
+    AllGatherUnsized "sparse all_reduce" root(One -> None) others(One -> None),
     /// A message to one peer.
     Send "send" root(One -> None) others(One -> None),
     /// A message from one peer, or from any.
     Recv "recv" root(None -> One) others(None -> One),
 }
 
-impl Kind {
+impl OpType {
     /// Whether the call takes a reduce op.
     pub const fn reduces(self) -> bool {
         matches!(self, Self::AllReduce | Self::Reduce | Self::ReduceScatter)
@@ -92,7 +92,7 @@ impl Kind {
     }
 }
 
-impl fmt::Display for Kind {
+impl fmt::Display for OpType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name())
     }

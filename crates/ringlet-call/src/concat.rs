@@ -6,12 +6,12 @@ use crate::Span;
 use crate::side::Side;
 
 /// Spans laid end to end, without copying their bytes.
-pub struct Joined<'a> {
+pub struct Concat<'a> {
     side: Side,
     memory: PhantomData<Span<'a>>,
 }
 
-impl<'a> Joined<'a> {
+impl<'a> Concat<'a> {
     /// Joins `spans`, in order.
     pub fn new(spans: impl IntoIterator<Item = Span<'a>>) -> Self {
         let mut side = Side::default();
