@@ -15,7 +15,7 @@ from plan import WORK, WORKLOADS, Job
 
 from ringlet import _core
 from ringlet._bench import report
-from ringlet._wording import format_size
+from ringlet._format import format_size
 
 _LABELS = {
     "ringlet": "ringlet, torch.distributed",

@@ -13,7 +13,7 @@ from teams import MPIS, OURS
 
 from ringlet._bench.report import format_figure
 from ringlet._bench.timing import COLLECTIVES
-from ringlet._wording import format_size
+from ringlet._format import format_size
 
 ANY = (0, math.inf)
 SMALL, LARGE = (0, 64 * KIB), (16 * MIB, math.inf)

@@ -6,9 +6,9 @@ use std::cell::Cell;
 use std::io::{IoSlice, Read};
 
 use libfuzzer_sys::fuzz_target;
-use ringlet_call::{DType, CollectiveArgs, OpType, Op, Reducer, RankInfo, Span, Spans};
+use ringlet_call::{DType, CollectiveArgs, OpType, ReduceOp, Reducer, RankInfo, Span, Spans};
 use ringlet_net::frame::Header;
-use ringlet_net::{Host, Transport, Step, Tuning};
+use ringlet_net::{Shm, Transport, Step, Tuning};
 use ringlet_work::Result;
 
 /// Whichever peer is read from says the next bytes, at most `longest` at a time.
@@ -50,13 +50,13 @@ fuzz_target!(|data: &[u8]| {
     };
     let inputs = side(matches!(op_type, OpType::ReduceScatter | OpType::Scatter | OpType::AllToAll));
     let outputs = side(matches!(op_type, OpType::AllGather | OpType::Gather | OpType::AllToAll));
-    let reducer = Reducer::new(dtype, Op::ALL[op % Op::ALL.len()]).ok();
+    let reducer = Reducer::new(dtype, ReduceOp::ALL[op % ReduceOp::ALL.len()]).ok();
     let collective =
         CollectiveArgs { reducer, root: root % size, ..CollectiveArgs::internal(op_type, &inputs, &outputs) };
 
     let tuning = Tuning::with_segment(64);
-    let (host, links) = (Host::new(tuning), Babble { rest: Cell::new(said), longest: longest + 1 });
-    let mut task = host.start(&links, RankInfo { rank: rank % size, size }, &collective);
+    let (host, transport) = (Shm::new(tuning), Babble { rest: Cell::new(said), longest: longest + 1 });
+    let mut task = host.start(&transport, RankInfo { rank: rank % size, size }, &collective);
     while let Ok(Step::Again) = task.step() {}
     drop(task);
     assert!(host.buffered() <= 4 * tuning.window());

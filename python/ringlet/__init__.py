@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ringlet._arrays.communicator import Communicator as Communicator
-    from ringlet._arrays.meeting import connect as connect
+    from ringlet._arrays.connect import connect as connect
     from ringlet._arrays.work import Work as Work
     from ringlet._core import __version__ as __version__
     from ringlet._errors import AbortedError as AbortedError
@@ -35,7 +35,7 @@ _HOMES = {
     "Store": "ringlet._store.torch_store",
     "Work": "ringlet._arrays.work",
     "__version__": "ringlet._core",
-    "connect": "ringlet._arrays.meeting",
+    "connect": "ringlet._arrays.connect",
     "run_threads": "ringlet._threads.world",
     "shrink": "ringlet._recovery",
     "status": "ringlet._status",

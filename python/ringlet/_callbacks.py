@@ -11,12 +11,12 @@ import time
 from collections.abc import Callable
 
 from ringlet import _core, _lifetime
-from ringlet._interrupts import Lookout
+from ringlet._interrupts import InterruptMonitor
 from ringlet._options import logger
 from ringlet._threads import identity
 
 _STOP = 0
-_EXIT_PATIENCE = 5.0
+_EXIT_TIMEOUT = 5.0
 _QUIET_POLLS = 5
 
 
@@ -28,7 +28,7 @@ class _Pool:
         self._callbacks: dict[int, tuple[_core.Work, Callable[[], None]]] = {}
         self._threads: set[threading.Thread] = set()
         self._listening = 0
-        self._lookout = Lookout()
+        self._monitor = InterruptMonitor()
 
     def add(self, work: _core.Work, callback: Callable[[], None]) -> None:
         with self._lock:
@@ -54,7 +54,7 @@ class _Pool:
 
     def _pass_on_ctrl_c(self) -> None:
         with self._lock:
-            if not (self._callbacks and self._lookout.is_main_thread_deaf()):
+            if not (self._callbacks and self._monitor.is_main_thread_stuck()):
                 return
             pending = [work for work, _ in self._callbacks.values()]
         for work in reversed(pending):
@@ -84,7 +84,7 @@ class _Pool:
 
     def stop(self) -> None:
         """A thread that is inside torch while the interpreter exits would abort the process."""
-        deadline = time.monotonic() + _EXIT_PATIENCE
+        deadline = time.monotonic() + _EXIT_TIMEOUT
         while time.monotonic() < deadline:
             with self._lock:
                 threads = list(self._threads)

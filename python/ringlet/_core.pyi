@@ -8,18 +8,18 @@ from typing_extensions import disjoint_base
 import ringlet
 
 __all__ = [
-    "BOARD_KEY",
     "OPS",
+    "RENDEZVOUS_KEY",
     "Call",
-    "Charter",
     "Collectives",
     "Completions",
     "CudaEngine",
     "CudaLibraries",
     "CudaWork",
-    "Form",
     "Front",
     "Group",
+    "GroupConfig",
+    "OpSpec",
     "StoreClient",
     "StoreServer",
     "View",
@@ -36,7 +36,7 @@ __all__ = [
 
 __version__: str
 OPS: tuple[str, ...]
-BOARD_KEY: str
+RENDEZVOUS_KEY: str
 
 def instruction_set() -> str: ...
 def count_interrupts() -> int: ...
@@ -98,7 +98,7 @@ class Work:
     def notify(self, completions: Completions, token: int) -> None: ...
 
 @final
-class Charter:
+class GroupConfig:
     def __new__(
         cls,
         name: str,
@@ -112,13 +112,13 @@ class Charter:
 class Group:
     @staticmethod
     def join(
-        front: Front, store: object, store_host: str | None, rank: int, charter: Charter
+        front: Front, store: object, store_host: str | None, rank: int, config: GroupConfig
     ) -> Group: ...
     @staticmethod
-    def for_threads(front: Front, charter: Charter) -> list[Group]: ...
+    def for_threads(front: Front, config: GroupConfig) -> list[Group]: ...
     def with_front(self, front: Front) -> Group: ...
-    def can_adopt(self, charter: Charter) -> bool: ...
-    def child(self, ranks: Sequence[int], charter: Charter) -> Group: ...
+    def can_split(self, config: GroupConfig) -> bool: ...
+    def split(self, ranks: Sequence[int], config: GroupConfig) -> Group: ...
     def shrink(self, require_majority: bool, timeout: float | None) -> Group: ...
     @property
     def rank(self) -> int: ...

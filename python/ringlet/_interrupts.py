@@ -11,7 +11,7 @@ import threading
 from ringlet import _core
 
 
-class Lookout:
+class InterruptMonitor:
     """Polled by another thread while futures are pending."""
 
     def __init__(self) -> None:
@@ -19,7 +19,7 @@ class Lookout:
         self._count = 0
         self._is_owed = False
 
-    def is_main_thread_deaf(self) -> bool:
+    def is_main_thread_stuck(self) -> bool:
         """Whether it stayed at one instruction from before a Ctrl-C until a poll after it."""
         if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
             return False
@@ -27,7 +27,7 @@ class Lookout:
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
         place = frame and (id(frame), frame.f_lasti)
         has_stayed = place == self._place
-        is_deaf = has_stayed and self._is_owed
+        is_stuck = has_stayed and self._is_owed
         self._is_owed = has_stayed and count != self._count
         self._place, self._count = place, count
-        return is_deaf
+        return is_stuck

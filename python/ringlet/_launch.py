@@ -16,7 +16,7 @@ from torch._C._distributed_c10d import FileStore
 
 import ringlet._torch.registration  # noqa: F401  (once, and not in each rank)
 
-Meeting = dict[str, Any]
+InitArguments = dict[str, Any]
 """The arguments by which `init_process_group` finds the other ranks."""
 
 
@@ -25,7 +25,7 @@ def is_launched() -> bool:
     return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
 
 
-def run_ranks(size: int, main: Callable[[Meeting], int]) -> int:
+def run_ranks(size: int, main: Callable[[InitArguments], int]) -> int:
     """Call `main` as this rank of a launched job, or else on `size` new ranks. Returns a status."""
     if is_launched():
         return main({"init_method": "env://"})
@@ -43,7 +43,7 @@ def run_ranks(size: int, main: Callable[[Meeting], int]) -> int:
 
 
 @contextlib.contextmanager
-def forked_ranks(size: int, main: Callable[[Meeting], int]) -> Iterator[list[BaseProcess]]:
+def forked_ranks(size: int, main: Callable[[InitArguments], int]) -> Iterator[list[BaseProcess]]:
     """Ranks that talk over loopback only, and do not outlive the block. Forking saves each the
     seconds that importing torch takes."""
     fork = multiprocessing.get_context("fork")
@@ -61,7 +61,7 @@ def forked_ranks(size: int, main: Callable[[Meeting], int]) -> Iterator[list[Bas
                     stop(started)
 
 
-def _be_rank(main: Callable[[Meeting], int], folder: str, rank: int, size: int) -> None:
+def _be_rank(main: Callable[[InitArguments], int], folder: str, rank: int, size: int) -> None:
     # Ctrl-C reaches the parent too, which ends the ranks.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.environ.update(RINGLET_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")

@@ -32,7 +32,7 @@ class Options:
     warn_after: str | float | timedelta | None = None
 
     def __post_init__(self) -> None:
-        make_charter("", [], 0, self)
+        make_config("", [], 0, self)
 
 
 _OTHER_VARIABLES = ["RINGLET_REPLACE_GLOO", "RINGLET_STORE_MAX_BYTES", "RINGLET_STORE_TOKEN"]
@@ -70,13 +70,13 @@ def _as_text(value: object) -> str:
     return str(seconds(value) if isinstance(value, timedelta) else value)
 
 
-def make_charter(
+def make_config(
     name: str, global_ranks: Sequence[int], timeout: float | timedelta, options: Options | None
-) -> _core.Charter:
+) -> _core.GroupConfig:
     _warn_of_unknown_variables()
     given = vars(options).items() if options else ()
     texts = [(key, _as_text(value)) for key, value in given if value is not None]
-    return _core.Charter(name, global_ranks, seconds(timeout), texts)
+    return _core.GroupConfig(name, global_ranks, seconds(timeout), texts)
 
 
 def inherit(parent: Options | None, own: Options | None) -> Options | None:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ringlet._errors import Error
+from ringlet._format import format_size
 from ringlet._member import Member, engine_of
-from ringlet._wording import format_size
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

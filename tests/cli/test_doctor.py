@@ -125,7 +125,7 @@ def test_each_pair_that_cannot_talk_is_named(cluster):
     def refusing(ip):
         with socket.socket() as bound:
             bound.bind((ip, 0))
-            yield reach.Door(*bound.getsockname(), "token")
+            yield reach.Listener(*bound.getsockname(), "token")
 
     statuses, output = cluster(lambda rank: rank == 2 and setattr(reach, "answering", refusing))
     pairs = re.findall(r"(host\d) \(.*\) cannot reach (host\d) .* at 127.0.0.1:\d+", output)

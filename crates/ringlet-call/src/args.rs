@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use ringlet_kernels::{DType, Op, Reducer};
+use ringlet_kernels::{DType, ReduceOp, Reducer};
 use ringlet_work::{Error, Rank, Result};
 
 use crate::op_type::Arity;
@@ -55,7 +55,7 @@ pub struct CallArgs {
     /// What is read.
     pub input: Operand,
     /// The reduce op; SUM if absent.
-    pub op: Option<Op>,
+    pub op: Option<ReduceOp>,
     /// This rank's factor for PREMUL_SUM.
     pub factor: Option<Factor>,
     /// The root, or the other end of a message. Absent on a receive, it means any rank.
@@ -113,9 +113,9 @@ impl<'a> Checker<'a> {
             }
         }
         if op_type.reduces() {
-            let op = request.op.unwrap_or(Op::Sum);
+            let op = request.op.unwrap_or(ReduceOp::Sum);
             self.call.reducer = Some(self.reducer(self.call.dtype, op)?);
-            if op == Op::PremulSum {
+            if op == ReduceOp::PremulSum {
                 self.call.factor = self.factor(request.factor, self.call.device)?;
             }
         }
@@ -242,7 +242,7 @@ impl<'a> Checker<'a> {
         Ok(())
     }
 
-    fn reducer(&self, dtype: DType, op: Op) -> Result<Reducer> {
+    fn reducer(&self, dtype: DType, op: ReduceOp) -> Result<Reducer> {
         Reducer::new(dtype, op)
             .map_err(|why| Error::Type(format!("{}: bad `op`: {why}", self.spec.op_type)))
     }

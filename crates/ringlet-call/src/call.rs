@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ringlet_kernels::{DType, Op, Reducer};
+use ringlet_kernels::{DType, ReduceOp, Reducer};
 use ringlet_work::{Error, Rank, Result};
 use smallvec::SmallVec;
 
@@ -270,7 +270,7 @@ impl Call {
         Ok(Arc::new(joined))
     }
 
-    fn op(&self) -> Option<Op> {
+    fn op(&self) -> Option<ReduceOp> {
         self.reducer.map(|reducer| reducer.op())
     }
 

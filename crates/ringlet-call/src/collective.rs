@@ -106,6 +106,6 @@ pub trait Collectives: Send {
     fn run(
         &mut self,
         collective: &CollectiveArgs<'_>,
-        watch: &mut dyn Monitor,
+        monitor: &mut dyn Monitor,
     ) -> Result<Fingerprint>;
 }

@@ -28,6 +28,6 @@ pub use fold::{Fold, Terms};
 pub use layout::Strides;
 pub use mismatch::{MismatchReport, explain_mismatch};
 pub use op_type::OpType;
-pub use ringlet_kernels::{Cache, DType, Op, Reducer};
+pub use ringlet_kernels::{Cache, DType, ReduceOp, Reducer};
 pub use signature::{Fingerprint, Signature, stable_hash};
 pub use span::Span;

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::hash::{Hash, Hasher};
 
-use ringlet_kernels::{DType, Op};
+use ringlet_kernels::{DType, ReduceOp};
 use ringlet_work::Rank;
 use serde::{Deserialize, Serialize};
 
@@ -17,7 +17,7 @@ pub struct Signature {
     /// Absent for a barrier.
     pub dtype: Option<DType>,
     /// Absent unless the call reduces.
-    pub op: Option<Op>,
+    pub op: Option<ReduceOp>,
     /// Absent unless the call has a root.
     pub root: Option<Rank>,
     /// Elements in the whole message. Absent where not every rank knows it.

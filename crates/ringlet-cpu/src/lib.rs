@@ -1,24 +1,24 @@
 //! The engine for tensors in host memory.
 //!
-//! A [`Group`] runs collectives in order, through shared memory within a host (`host`) and TCP
-//! between hosts, and carries point-to-point messages beside them (`mail`). All of a rank's groups
-//! share one `node`, which knows where the peers are and whether they live.
+//! A [`Group`] runs collectives in order, through shared memory within a host (`shm`) and TCP
+//! between hosts, and carries point-to-point messages beside them (`p2p`). All of a rank's groups
+//! share one `control`, which knows where the peers are and whether they live.
 
-mod ballot;
-mod cluster;
+mod agree;
+mod control;
 mod group;
-mod host;
-mod mail;
+mod hierarchical;
 mod membership;
-mod node;
+mod monitor;
+mod p2p;
 mod region;
 mod settings;
+mod shm;
 mod spin;
-mod ticket;
-mod watcher;
+mod work_state;
 
-pub use group::{Charter, Group, Patience, Pending, Record, Status, Wait};
 #[cfg(fuzzing)]
-pub use node::fuzzing;
-pub use node::{BOARD_KEY, Rendezvous, usable_cores};
+pub use control::fuzzing;
+pub use control::{KeyValueStore, RENDEZVOUS_KEY, usable_cores};
+pub use group::{Group, GroupConfig, Pending, Record, Status, Wait, WaitOptions};
 pub use settings::{NodeSettings, Settings};

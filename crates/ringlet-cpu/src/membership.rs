@@ -7,14 +7,14 @@ use std::time::{Duration, Instant};
 use ringlet_call::{RankInfo, stable_hash};
 use ringlet_work::{CallSite, Error, Rank, Result, TICK, fork};
 
-use crate::node::{Desk, Fate, Fault, GroupId, Message, Node, Peer};
-use crate::region::Parcel;
+use crate::control::{Fault, GroupId, GroupState, Loss, Message, Node, Peer};
+use crate::region::SharedMemory;
 use crate::settings::Settings;
 use crate::spin::Spin;
 
 /// What a new group is made with.
 #[derive(Clone, Debug)]
-pub struct Charter {
+pub struct GroupConfig {
     /// The same on every member.
     pub name: String,
     /// What errors call each of the group's ranks.
@@ -27,7 +27,7 @@ pub struct Charter {
 
 pub(crate) struct Membership {
     pub(crate) node: Arc<Node>,
-    pub(crate) desk: Arc<Desk>,
+    pub(crate) group_state: Arc<GroupState>,
     pub(crate) id: GroupId,
     pub(crate) name: String,
     pub(crate) rank_info: RankInfo,
@@ -48,18 +48,18 @@ impl Membership {
     pub(crate) fn new(
         node: Arc<Node>,
         peers: Arc<[Peer]>,
-        charter: Charter,
+        config: GroupConfig,
         salt: u64,
     ) -> Result<Self> {
-        let Charter { name, global_ranks, timeout, settings } = charter;
+        let GroupConfig { name, global_ranks, timeout, settings } = config;
         let Some(rank) = peers.iter().position(|&peer| peer == node.me) else {
             return Err(Error::Value(format!("this rank is not a member of group {name:?}")));
         };
-        let (id, desk) = node.open_desk(stable_hash((&name, &peers, salt)), peers.clone());
+        let (id, group_state) = node.open_group(stable_hash((&name, &peers, salt)), peers.clone());
         node.group_opened();
         Ok(Self {
             node,
-            desk,
+            group_state,
             id,
             name,
             rank_info: RankInfo { rank, size: peers.len() },
@@ -75,7 +75,7 @@ impl Membership {
 
     /// Called once.
     pub(crate) fn leave(&self) {
-        self.node.close_desk(self.id, &self.desk);
+        self.node.close_group(self.id, &self.group_state);
         self.node.group_closed();
     }
 
@@ -107,7 +107,7 @@ impl Membership {
         self.peers.iter().position(|&member| member == peer)
     }
 
-    pub(crate) fn labels(&self, ranks: &[Rank]) -> Vec<Rank> {
+    pub(crate) fn to_global(&self, ranks: &[Rank]) -> Vec<Rank> {
         ranks.iter().map(|&rank| self.global_ranks[rank]).collect()
     }
 
@@ -115,7 +115,7 @@ impl Membership {
         CallSite { group: self.name.clone(), call: call.into(), seq: seq.filter(|&seq| seq > 0) }
     }
 
-    pub(crate) fn send(&self, rank: Rank, message: Message, memory: Option<Parcel>) {
+    pub(crate) fn send(&self, rank: Rank, message: Message, memory: Option<SharedMemory>) {
         self.node.send(self.peers[rank], self.id, message, memory);
     }
 
@@ -138,7 +138,7 @@ impl Membership {
     /// The first cause, if the group is broken.
     #[inline]
     pub(crate) fn check(&self) -> Result<()> {
-        self.desk.fault().map_or(Ok(()), |fault| Err(fault.error))
+        self.group_state.fault().map_or(Ok(()), |fault| Err(fault.error))
     }
 
     pub(crate) fn aborted(&self, why: &str) -> Error {
@@ -150,10 +150,10 @@ impl Membership {
     pub(crate) fn fail(&self, error: Error) -> Error {
         let interrupted = error == Error::Interrupted;
         let error = if interrupted { self.aborted("a call was interrupted") } else { error };
-        let fault = Fault { error: error.clone(), finished: self.desk.finished() };
+        let fault = Fault { error: error.clone(), finished: self.group_state.finished() };
         // To its peers, a rank that destroys the group has simply left.
-        if !self.desk.is_shut() {
-            self.node.break_group(self.id, &self.desk, fault, false);
+        if !self.group_state.is_shut() {
+            self.node.break_group(self.id, &self.group_state, fault, false);
             // The caller may well exit now, and its peers should hear why before they see that.
             self.node.flush(2 * TICK);
         }
@@ -161,11 +161,11 @@ impl Membership {
     }
 
     /// Makes sure of hearing if any of `ranks` dies, leaves or meets a fault.
-    pub(crate) fn watch(&self, ranks: &[Rank]) {
+    pub(crate) fn subscribe(&self, ranks: &[Rank]) {
         let fresh: Vec<_> = {
-            let mut papers = self.desk.papers();
+            let mut data = self.group_state.data();
             let is_fresh = |&rank: &Rank| {
-                rank != self.rank_info.rank && papers.watched.insert(self.peers[rank])
+                rank != self.rank_info.rank && data.subscriptions.insert(self.peers[rank])
             };
             ranks.iter().copied().filter(is_fresh).collect()
         };
@@ -173,17 +173,17 @@ impl Membership {
     }
 
     /// Why `rank` will never do its part of collective `seq`, or of anything if that is `None`.
-    pub(crate) fn fate(&self, rank: Rank, seq: Option<u64>) -> Option<Fate> {
+    pub(crate) fn loss(&self, rank: Rank, seq: Option<u64>) -> Option<Loss> {
         let peer = self.peers[rank];
-        let left = self.desk.papers().left.get(&peer).copied();
+        let left = self.group_state.data().left.get(&peer).copied();
         match left {
             // It did its part before it left, and what it sent is on its way.
             Some(Some(finished)) if seq.is_some_and(|seq| seq <= finished) => None,
             Some(_) => {
                 let how = "it has destroyed the group, or has ended, without making this call";
-                Some(Fate { how: how.into(), certain: true })
+                Some(Loss { how: how.into(), certain: true })
             }
-            None => self.node.fate(peer),
+            None => self.node.loss(peer),
         }
     }
 }
@@ -197,9 +197,9 @@ fn micros(duration: Duration) -> u64 {
 /// A peer counts as lost only a little later. By then the waiter has looked for its data once
 /// more, data in flight has come, and so has word of an earlier cause that made the peer give up.
 #[derive(Default)]
-pub(crate) struct Suspicion(Vec<(Rank, Instant)>);
+pub(crate) struct FailureDetector(Vec<(Rank, Instant)>);
 
-impl Suspicion {
+impl FailureDetector {
     /// Watches `ranks`, and fails if some are lost.
     pub(crate) fn check(
         &mut self,
@@ -208,21 +208,25 @@ impl Suspicion {
         call: &str,
         seq: Option<u64>,
     ) -> Result<()> {
-        group.watch(ranks);
+        group.subscribe(ranks);
         let mut lost = Vec::new();
         let mut reason = None;
-        for (rank, fate) in ranks.iter().filter_map(|&rank| Some((rank, group.fate(rank, seq)?))) {
+        for (rank, loss) in ranks.iter().filter_map(|&rank| Some((rank, group.loss(rank, seq)?))) {
             let grace = if group.shares_host_with(rank) { TICK / 2 } else { 6 * TICK };
             match self.0.iter().find(|(suspect, _)| *suspect == rank) {
                 Some((_, since)) if since.elapsed() >= grace => {
                     lost.push(rank);
-                    reason.get_or_insert(fate.how);
+                    reason.get_or_insert(loss.how);
                 }
                 Some(_) => {}
                 None => self.0.push((rank, Instant::now())),
             }
         }
         let Some(how) = reason else { return Ok(()) };
-        Err(Error::PeerLost { site: group.site(call, seq).into(), ranks: group.labels(&lost), how })
+        Err(Error::PeerLost {
+            site: group.site(call, seq).into(),
+            ranks: group.to_global(&lost),
+            how,
+        })
     }
 }

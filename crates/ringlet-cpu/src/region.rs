@@ -28,7 +28,7 @@ unsafe impl Sync for Region {}
 
 /// A region on its way to a peer.
 #[derive(Clone)]
-pub(crate) struct Parcel {
+pub(crate) struct SharedMemory {
     pub(crate) region: Arc<Region>,
     /// What another process needs to map it. A thread needs none.
     pub(crate) file: Option<Arc<Guarded<OwnedFd>>>,
@@ -36,7 +36,7 @@ pub(crate) struct Parcel {
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
-impl Parcel {
+impl SharedMemory {
     pub(crate) fn for_processes(len: usize) -> io::Result<Self> {
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let file = Guarded::open(|| Ok(fs::memfd_create("ringlet", flags)?))?;

@@ -7,17 +7,17 @@ use std::time::{Duration, Instant};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Spin {
     /// Each rank has a core: poll, then yield.
-    Roomy,
+    Dedicated,
     /// Ranks outnumber the cores, and the peer that is awaited may need this one: only yield.
-    Crowded,
+    Oversubscribed,
     /// Sleep at once.
     #[cfg(test)]
     Never,
 }
 
 impl Spin {
-    pub(crate) fn is_crowded(self) -> bool {
-        self != Self::Roomy
+    pub(crate) fn is_oversubscribed(self) -> bool {
+        self != Self::Dedicated
     }
 
     pub(crate) fn start(self) -> Spinner {
@@ -42,11 +42,11 @@ impl Spinner {
     pub(crate) fn once_more(&mut self) -> bool {
         self.turns += 1;
         match self.spin {
-            Spin::Roomy if self.turns <= Self::POLLS => {
+            Spin::Dedicated if self.turns <= Self::POLLS => {
                 std::hint::spin_loop();
                 true
             }
-            Spin::Roomy | Spin::Crowded => {
+            Spin::Dedicated | Spin::Oversubscribed => {
                 let in_time =
                     self.since.get_or_insert_with(Instant::now).elapsed() < Self::YIELDING;
                 if in_time {

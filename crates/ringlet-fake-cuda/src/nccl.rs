@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 use std::{process, slice, thread};
 
 use parking_lot::Mutex;
-use ringlet_kernels::{DType, Op};
+use ringlet_kernels::{DType, ReduceOp};
 use ringlet_nccl::raw::*;
 
 use crate::Handles;
@@ -31,7 +31,8 @@ const DTYPES: [DType; 12] = {
     use DType::*;
     [I8, U8, I32, U32, I64, U64, F16, F32, F64, BF16, F8E4M3, F8E5M2]
 };
-const OPS: [Op; 5] = [Op::Sum, Op::Product, Op::Max, Op::Min, Op::Avg];
+const OPS: [ReduceOp; 5] =
+    [ReduceOp::Sum, ReduceOp::Product, ReduceOp::Max, ReduceOp::Min, ReduceOp::Avg];
 
 pub(crate) static COMMS: Handles<Arc<Comm>> = Handles::new();
 
@@ -179,7 +180,9 @@ fn submit(
     let dtype = *DTYPES.get(dtype as usize).ok_or_else(|| bad("type"))?;
     let (op, factor) = match (OPS.get(op as usize), comm.premultipliers.lock().get(&op)) {
         (Some(&op), _) => (op, None),
-        (None, Some((made_for, factor))) if *made_for == dtype => (Op::Sum, Some(factor.clone())),
+        (None, Some((made_for, factor))) if *made_for == dtype => {
+            (ReduceOp::Sum, Some(factor.clone()))
+        }
         _ => return Err(bad("operator")),
     };
     let peer = usize::try_from(peer)

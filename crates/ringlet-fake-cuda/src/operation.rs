@@ -1,6 +1,6 @@
 //! What NCCL's kernels do. Every rank sends its whole input to all, and works out its own result.
 
-use ringlet_kernels::{DType, Op, Reducer, Source};
+use ringlet_kernels::{DType, ReduceOp, Reducer, Source};
 
 use crate::link::{Channel, Link};
 use crate::memory;
@@ -32,7 +32,7 @@ pub(crate) struct Operation {
     /// In bytes.
     pub(crate) count: usize,
     pub(crate) dtype: DType,
-    pub(crate) op: Op,
+    pub(crate) op: ReduceOp,
     pub(crate) factor: Option<Factor>,
     pub(crate) peer: usize,
 }
@@ -76,7 +76,7 @@ impl Operation {
             Some(Factor::Device(address)) => memory::read(*address, self.dtype.size()),
         };
         let factor = ringlet_kernels::to_f64(self.dtype, &factor).unwrap_or(f64::NAN);
-        if let Ok(reducer) = Reducer::new(self.dtype, Op::PremulSum) {
+        if let Ok(reducer) = Reducer::new(self.dtype, ReduceOp::PremulSum) {
             reducer.reduce(&mut input, &[Source::Destination], &[factor]);
         }
         input
@@ -112,7 +112,7 @@ impl Operation {
     /// 16 bytes, which may not cover the output.
     fn bytes_written(&self, link: &Link) -> usize {
         let (due, unit) = (self.extents(link).1, self.dtype.size());
-        if link.size > 1 || (self.op != Op::Avg && self.factor.is_none()) {
+        if link.size > 1 || (self.op != ReduceOp::Avg && self.factor.is_none()) {
             return due;
         }
         let blocks = due.div_ceil(16 << 10).clamp(1, 32);

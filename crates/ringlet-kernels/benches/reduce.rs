@@ -9,14 +9,14 @@ use std::hint::black_box;
 use std::time::Duration;
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
-use ringlet_kernels::{DType, InstructionSet, Op, Reducer, Source};
+use ringlet_kernels::{DType, InstructionSet, ReduceOp, Reducer, Source};
 
 fn random_source(rng: &mut fastrand::Rng, dtype: DType, len: usize) -> Vec<u8> {
     let codes = std::iter::repeat_with(|| reference::encode(dtype, 2.0 * rng.f64() - 1.0));
     codes.flat_map(|code| code.to_le_bytes().into_iter().take(dtype.size())).take(len).collect()
 }
 
-fn compare(criterion: &mut Criterion, dtype: DType, op: Op, count: usize, len: usize) {
+fn compare(criterion: &mut Criterion, dtype: DType, op: ReduceOp, count: usize, len: usize) {
     let rng = &mut fastrand::Rng::with_seed(1);
     let inputs: Vec<_> = (0..count).map(|_| random_source(rng, dtype, len)).collect();
     let slices: Vec<_> = inputs.iter().map(Vec::as_slice).collect();
@@ -41,9 +41,9 @@ fn compare(criterion: &mut Criterion, dtype: DType, op: Op, count: usize, len: u
 fn reductions(criterion: &mut Criterion) {
     for dtype in [DType::F32, DType::BF16, DType::F16, DType::F8E4M3] {
         for (count, len) in [(2, 8), (2, 64 << 10), (8, 64 << 10), (64, 16 << 10)] {
-            compare(criterion, dtype, Op::Sum, count, len);
+            compare(criterion, dtype, ReduceOp::Sum, count, len);
         }
-        compare(criterion, dtype, Op::Avg, 3, 64 << 10);
+        compare(criterion, dtype, ReduceOp::Avg, 3, 64 << 10);
     }
 }
 

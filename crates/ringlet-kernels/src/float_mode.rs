@@ -90,13 +90,13 @@ mod register {
 #[cfg(all(test, any(target_arch = "x86_64", target_arch = "aarch64")))]
 mod tests {
     use super::register;
-    use crate::{DType, Op, Reducer, Source};
+    use crate::{DType, ReduceOp, Reducer, Source};
 
     #[test]
     fn a_thread_that_flushes_subnormals_gets_the_same_sums_and_keeps_its_mode() {
         let smallest = 1u32.to_ne_bytes().repeat(100);
         let mut sums = smallest.clone();
-        let reducer = Reducer::new(DType::F32, Op::Sum).unwrap();
+        let reducer = Reducer::new(DType::F32, ReduceOp::Sum).unwrap();
         let usual = register::read();
         // SAFETY: the test itself does no arithmetic on floats in the unusual mode.
         unsafe { register::write(usual | register::UNUSUAL) };

@@ -8,7 +8,7 @@ use crate::DType;
 
 /// How the ranks' elements combine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Op {
+pub enum ReduceOp {
     /// Integers wrap; on bool, or.
     Sum,
     /// The sum over the number of ranks. Integers wrap, then truncate towards zero.
@@ -29,10 +29,10 @@ pub enum Op {
     PremulSum,
 }
 
-impl Op {
+impl ReduceOp {
     /// Every op.
     pub const ALL: [Self; 9] = {
-        use Op::*;
+        use ReduceOp::*;
         [Sum, Avg, Product, Min, Max, BAnd, BOr, BXor, PremulSum]
     };
 
@@ -65,7 +65,7 @@ impl Op {
     }
 }
 
-impl fmt::Display for Op {
+impl fmt::Display for ReduceOp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name())
     }

@@ -3,20 +3,21 @@
 use crate::float_mode::DefaultFloatMode;
 use crate::fold::Fold;
 use crate::kernel::Recipe;
-use crate::{DType, InstructionSet, Op};
+use crate::{DType, InstructionSet, ReduceOp};
 
 /// An op that makes no sense for a type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{op} is not defined for {dtype}, which {}", alternatives(*dtype))]
 pub struct Unsupported {
     /// The op that was asked for.
-    pub op: Op,
+    pub op: ReduceOp,
     /// The type that does not take it.
     pub dtype: DType,
 }
 
 fn alternatives(dtype: DType) -> String {
-    let names: Vec<_> = Op::ALL.into_iter().filter(|op| op.accepts(dtype)).map(Op::name).collect();
+    let names: Vec<_> =
+        ReduceOp::ALL.into_iter().filter(|op| op.accepts(dtype)).map(ReduceOp::name).collect();
     match names.split_last() {
         Some((last, rest)) => format!("takes {} and {last}", rest.join(", ")),
         None => "can be moved but not reduced".to_owned(),
@@ -46,15 +47,15 @@ pub enum Source<'a> {
 #[derive(Clone, Copy, Debug)]
 pub struct Reducer {
     dtype: DType,
-    op: Op,
+    op: ReduceOp,
     divisor: Option<f64>,
     instructions: InstructionSet,
 }
 
 impl Reducer {
-    /// Fails unless [`Op::accepts`] the type.
+    /// Fails unless [`ReduceOp::accepts`] the type.
     #[inline]
-    pub fn new(dtype: DType, op: Op) -> Result<Self, Unsupported> {
+    pub fn new(dtype: DType, op: ReduceOp) -> Result<Self, Unsupported> {
         if !op.accepts(dtype) {
             return Err(Unsupported { op, dtype });
         }
@@ -67,11 +68,11 @@ impl Reducer {
     }
 
     /// The op.
-    pub fn op(&self) -> Op {
+    pub fn op(&self) -> ReduceOp {
         self.op
     }
 
-    /// Sets what [`Op::Avg`] divides the sum by, in place of the number of sources.
+    /// Sets what [`ReduceOp::Avg`] divides the sum by, in place of the number of sources.
     ///
     /// Floats cast it to their accumulator. Integers take its whole part, and at least 1.
     #[must_use]
@@ -93,7 +94,11 @@ impl Reducer {
     /// Combines partial results of this op: for AVG and PREMUL_SUM that is a plain sum.
     #[must_use]
     pub fn partial(self) -> Self {
-        let op = if matches!(self.op, Op::Avg | Op::PremulSum) { Op::Sum } else { self.op };
+        let op = if matches!(self.op, ReduceOp::Avg | ReduceOp::PremulSum) {
+            ReduceOp::Sum
+        } else {
+            self.op
+        };
         Self { op, ..self }
     }
 
@@ -105,13 +110,13 @@ impl Reducer {
 
     /// Sets each element of `dst` to the fold of the sources' elements, in list order.
     ///
-    /// [`Op::PremulSum`] multiplies each source by its entry in `factors`, cast to the accumulator.
+    /// [`ReduceOp::PremulSum`] multiplies each source by its entry in `factors`, cast to the accumulator.
     /// Other ops ignore `factors`. On bool, any byte but 0 is true, and the result is 0 or 1.
     ///
     /// # Panics
     ///
     /// If there is no source, the slices differ in length or end within an element, or
-    /// [`Op::PremulSum`] has not one factor a source.
+    /// [`ReduceOp::PremulSum`] has not one factor a source.
     #[inline]
     pub fn reduce(&self, dst: &mut [u8], sources: &[Source<'_>], factors: &[f64]) {
         self.run(dst, None, sources, factors);
@@ -133,7 +138,7 @@ impl Reducer {
         let Self { dtype, op, instructions, .. } = *self;
         // The size of every type that can be reduced is a power of two.
         assert!(dst.len() & (dtype.size() - 1) == 0, "the destination ends within an element");
-        let factors = if op == Op::PremulSum {
+        let factors = if op == ReduceOp::PremulSum {
             assert_eq!(factors.len(), sources.len(), "PREMUL_SUM needs one factor a source");
             factors
         } else {

@@ -1,6 +1,6 @@
 //! NCCL's name for a reduction, or the reason that it has none.
 
-use ringlet_call::{Call, DType, Factor, Op};
+use ringlet_call::{Call, DType, Factor, ReduceOp};
 use ringlet_work::{Error, Result};
 
 use crate::ffi::{Operator, raw};
@@ -38,13 +38,17 @@ impl Arithmetic {
             None => return Err(refuse(format!("reduce {dtype}"), "widen the tensor")),
         };
         let operator = match (op, dtype) {
-            (Op::Sum | Op::BOr, DType::Bool) | (Op::Max, _) => Operator::Builtin(raw::ncclMax),
-            (Op::Product | Op::BAnd, DType::Bool) | (Op::Min, _) => Operator::Builtin(raw::ncclMin),
-            (Op::Sum, _) => Operator::Builtin(raw::ncclSum),
-            (Op::Avg, _) => Operator::Builtin(raw::ncclAvg),
-            (Op::Product, _) if real == dtype => Operator::Builtin(raw::ncclProd),
-            (Op::PremulSum, _) => premultiplier(call, real)?,
-            (Op::Product | Op::BAnd | Op::BOr | Op::BXor, _) => {
+            (ReduceOp::Sum | ReduceOp::BOr, DType::Bool) | (ReduceOp::Max, _) => {
+                Operator::Builtin(raw::ncclMax)
+            }
+            (ReduceOp::Product | ReduceOp::BAnd, DType::Bool) | (ReduceOp::Min, _) => {
+                Operator::Builtin(raw::ncclMin)
+            }
+            (ReduceOp::Sum, _) => Operator::Builtin(raw::ncclSum),
+            (ReduceOp::Avg, _) => Operator::Builtin(raw::ncclAvg),
+            (ReduceOp::Product, _) if real == dtype => Operator::Builtin(raw::ncclProd),
+            (ReduceOp::PremulSum, _) => premultiplier(call, real)?,
+            (ReduceOp::Product | ReduceOp::BAnd | ReduceOp::BOr | ReduceOp::BXor, _) => {
                 return Err(refuse(format!("apply `op` {op} to {dtype}"), "use all_gather"));
             }
         };

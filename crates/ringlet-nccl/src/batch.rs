@@ -7,11 +7,11 @@ use ringlet_work::{Error, Result};
 use smallvec::SmallVec;
 
 use crate::arithmetic::Arithmetic;
-use crate::flight::Hold;
+use crate::work::Calls;
 
 /// At least one call, all of which have passed their checks.
 pub(crate) struct Batch {
-    pub(crate) calls: Hold,
+    pub(crate) calls: Calls,
     /// One for each call.
     pub(crate) arithmetic: SmallVec<[Arithmetic; 1]>,
     /// What the ranks compare.
@@ -21,7 +21,7 @@ pub(crate) struct Batch {
 }
 
 impl Batch {
-    pub(crate) fn new(calls: Hold, arithmetic: SmallVec<[Arithmetic; 1]>) -> Result<Self> {
+    pub(crate) fn new(calls: Calls, arithmetic: SmallVec<[Arithmetic; 1]>) -> Result<Self> {
         check_messages_to_self(&calls)?;
         let (mut metadata_list, mut stage_inputs) = (SmallVec::new(), false);
         let mut compare = |call: &Call| {

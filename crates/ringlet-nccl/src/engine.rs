@@ -10,13 +10,13 @@ use ringlet_work::{Deadline, Error, Interrupt, Rank, Result, Work};
 use smallvec::SmallVec;
 
 use crate::batch::Batch;
+use crate::comm_stream::CommStream;
 use crate::ffi::{Gpu, Stream};
-use crate::flight::{Flight, Hold};
-use crate::lane::Lane;
-use crate::patience::poll;
 use crate::peers::Peers;
 use crate::plan::admit;
+use crate::wait::poll;
 use crate::watchdog::Watchdog;
+use crate::work::{Calls, GpuWork};
 
 /// What closing allows the calls whose results nobody counts on.
 const FLUSH_TIME: Duration = Duration::from_secs(5);
@@ -35,12 +35,12 @@ pub struct Launch {
     pub timeout: Option<Duration>,
 }
 
-type Slot = Mutex<Option<Arc<Lane>>>;
+type Slot = Mutex<Option<Arc<CommStream>>>;
 
 /// Runs one rank's calls on CUDA memory, for one group. If it is dropped without
 /// [`Engine::close`], its calls go on, and the watchdog closes it after the last.
 pub struct Engine {
-    dog: Arc<Watchdog>,
+    watchdog: Arc<Watchdog>,
     whole_group: Slot,
     /// By the other rank.
     pairs: Vec<Slot>,
@@ -50,18 +50,18 @@ impl Engine {
     /// It does not wait for the peers.
     pub fn new(gpu: &'static Gpu, peers: Box<dyn Peers>) -> Result<Self> {
         let pairs = (0..peers.rank_info().size).map(|_| Slot::default()).collect();
-        let dog = Watchdog::start(gpu, peers)?;
-        Ok(Self { dog, whole_group: Slot::default(), pairs })
+        let watchdog = Watchdog::start(gpu, peers)?;
+        Ok(Self { watchdog, whole_group: Slot::default(), pairs })
     }
 
     /// The ordinal of its GPU.
     pub fn device(&self) -> i32 {
-        self.dog.gpu.ordinal
+        self.watchdog.gpu.ordinal
     }
 
     /// Refuses any GPU but its own.
     pub fn check_device(&self, what: &str, device: Device) -> Result<()> {
-        let (group, own) = (self.dog.peers.name(), Device::Cuda(self.device()));
+        let (group, own) = (self.watchdog.peers.name(), Device::Cuda(self.device()));
         if device == own {
             return Ok(());
         }
@@ -74,7 +74,7 @@ impl Engine {
     /// Makes the group's communicator now, with all other ranks, instead of at first use.
     pub fn connect(&self, interrupt: Interrupt<'_>) -> Result<()> {
         let _inside = self.enter()?;
-        self.lane(None, "connecting the GPUs", interrupt).map(drop)
+        self.comm_stream(None, "connecting the GPUs", interrupt).map(drop)
     }
 
     /// Enqueues one call. A message goes over a communicator of its two ranks alone.
@@ -85,7 +85,7 @@ impl Engine {
         interrupt: Interrupt<'_>,
     ) -> Result<Pending> {
         let partner = call.peer().filter(|_| call.op_type().is_message());
-        self.enqueue(Hold::from_buf([call]), partner, launch, interrupt)
+        self.enqueue(Calls::from_buf([call]), partner, launch, interrupt)
     }
 
     /// Enqueues calls as one operation, in which they all make progress together.
@@ -103,60 +103,60 @@ impl Engine {
 
     fn enqueue(
         &self,
-        calls: Hold,
+        calls: Calls,
         partner: Option<Rank>,
         launch: &Launch,
         interrupt: Interrupt<'_>,
     ) -> Result<Pending> {
         let _inside = self.enter()?;
         let batch = self.check(calls)?;
-        let lane = self.lane(partner, batch.calls[0].op_type().name(), interrupt)?;
-        let flight = lane.launch(&self.dog, batch, launch, interrupt)?;
-        Ok(Pending { dog: self.dog.clone(), flight, partner })
+        let comm_stream = self.comm_stream(partner, batch.calls[0].op_type().name(), interrupt)?;
+        let gpu_work = comm_stream.launch(&self.watchdog, batch, launch, interrupt)?;
+        Ok(Pending { watchdog: self.watchdog.clone(), gpu_work, partner })
     }
 
     fn enter(&self) -> Result<impl Sized> {
-        self.dog.gpu.libraries.check_process()?;
-        if self.dog.fault().is_some() {
-            self.dog.sweep();
+        self.watchdog.gpu.libraries.check_process()?;
+        if self.watchdog.fault().is_some() {
+            self.watchdog.sweep();
         }
-        self.dog.fault().map_or_else(|| self.dog.gpu.enter(), Err)
+        self.watchdog.fault().map_or_else(|| self.watchdog.gpu.enter(), Err)
     }
 
     /// All that can be refused before anything is sent.
-    fn check(&self, calls: Hold) -> Result<Batch> {
+    fn check(&self, calls: Calls) -> Result<Batch> {
         let mut arithmetic = SmallVec::new();
         for call in &calls {
             if call.op_type() != OpType::Barrier {
                 self.check_device(call.op_type().name(), call.device())?;
             }
-            arithmetic.push(admit(call, self.dog.gpu.generation)?);
+            arithmetic.push(admit(call, self.watchdog.gpu.generation)?);
         }
         Batch::new(calls, arithmetic)
     }
 
-    /// The lane, made by one init call if this is its first use. No NCCL group is ever open here.
-    fn lane(
+    /// The communicator, made by one init call if this is its first use. No NCCL group is ever open here.
+    fn comm_stream(
         &self,
         partner: Option<Rank>,
         call: &str,
         interrupt: Interrupt<'_>,
-    ) -> Result<Arc<Lane>> {
+    ) -> Result<Arc<CommStream>> {
         let mut slot = partner.map_or(&self.whole_group, |partner| &self.pairs[partner]).lock();
-        if let Some(lane) = &*slot {
-            return Ok(lane.clone());
+        if let Some(comm_stream) = &*slot {
+            return Ok(comm_stream.clone());
         }
-        let dog = &self.dog;
-        let site = dog.peers.site(call);
-        let lane = Lane::open(dog, partner, &site, interrupt)
-            .map_err(|error| dog.give_up(error, site, partner))?;
-        Ok(slot.insert(dog.adopt(lane)?).clone())
+        let watchdog = &self.watchdog;
+        let site = watchdog.peers.site(call);
+        let comm_stream = CommStream::open(watchdog, partner, &site, interrupt)
+            .map_err(|error| watchdog.fail_call(error, site, partner))?;
+        Ok(slot.insert(watchdog.adopt(comm_stream)?).clone())
     }
 
     /// Makes later work on `then` wait for all that is on `first` now.
     pub fn chain(&self, first: Stream, then: Stream) -> Result<()> {
         let _inside = self.enter()?;
-        self.dog.gpu.record(first)?.hold_back(then)
+        self.watchdog.gpu.record(first)?.hold_back(then)
     }
 
     /// Lets unfinished calls end, aborts those that do not, and frees the communicators.
@@ -164,98 +164,104 @@ impl Engine {
     /// A call returns before the GPU has run it, so if `results_matter`, one that a stream waits
     /// for gets its whole timeout. The rest get a few seconds.
     pub fn close(&self, results_matter: bool, interrupt: Interrupt<'_>) {
-        if self.dog.gpu.libraries.check_process().is_err() {
+        if self.watchdog.gpu.libraries.check_process().is_err() {
             return;
         }
-        let flush = Deadline::after(FLUSH_TIME.min(self.dog.peers.timeout()));
-        let worth_waiting = || !flush.expired() || (results_matter && self.dog.owes_results());
-        let over = || (!(self.dog.sweep() && worth_waiting())).then_some(Ok(()));
+        let flush = Deadline::after(FLUSH_TIME.min(self.watchdog.peers.timeout()));
+        let worth_waiting = || !flush.expired() || (results_matter && self.watchdog.owes_results());
+        let over = || (!(self.watchdog.sweep() && worth_waiting())).then_some(Ok(()));
         poll(Deadline::after(Duration::MAX), interrupt, over);
-        self.dog.close();
-        self.dog.await_release();
+        self.watchdog.close();
+        self.watchdog.await_release();
     }
 }
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        self.dog.orphaned.store(true, Ordering::Release);
+        self.watchdog.orphaned.store(true, Ordering::Release);
     }
 }
 
 /// An enqueued call. Dropping it is safe: the engine holds the buffers for as long as it must.
 pub struct Pending {
-    dog: Arc<Watchdog>,
-    flight: Arc<Flight>,
+    watchdog: Arc<Watchdog>,
+    gpu_work: Arc<GpuWork>,
     partner: Option<Rank>,
 }
 
 impl Pending {
     /// It succeeds once the GPU is done and the ranks are known to have made the same call.
     pub fn work(&self) -> &Work {
-        &self.flight.work
+        &self.gpu_work.work
     }
 
     /// The stream that the call runs on. It lives at least as long as this handle, unless it is
     /// the caller's own.
     pub fn stream(&self) -> Stream {
-        self.flight.stream()
+        self.gpu_work.stream()
     }
 
     /// The ordinal of its GPU.
     pub fn device(&self) -> i32 {
-        self.dog.gpu.ordinal
+        self.watchdog.gpu.ordinal
     }
 
     /// Why the call has failed, or is bound to.
     pub fn error(&self) -> Option<Error> {
-        if let Err(error) = self.dog.gpu.libraries.check_process() {
+        if let Err(error) = self.watchdog.gpu.libraries.check_process() {
             return Some(error);
         }
-        if self.work().outcome().is_none() && self.dog.fault().is_some() {
-            self.dog.sweep();
+        if self.work().outcome().is_none() && self.watchdog.fault().is_some() {
+            self.watchdog.sweep();
         }
-        self.work().outcome().map_or_else(|| self.dog.fault(), Result::err)
+        self.work().outcome().map_or_else(|| self.watchdog.fault(), Result::err)
     }
 
     /// Makes later work on `stream` wait for the call. The host does not wait.
     pub fn order_before(&self, stream: Stream) -> Result<()> {
         self.error().map_or(Ok(()), Err)?;
-        let _inside = self.dog.gpu.enter()?;
-        if self.flight.captured && !self.dog.gpu.is_capturing(stream)? {
+        let _inside = self.watchdog.gpu.enter()?;
+        if self.gpu_work.captured && !self.watchdog.gpu.is_capturing(stream)? {
             // The capture is over, and with it all meaning of the call's event.
             return Ok(());
         }
-        self.flight.order_before(stream)
+        self.gpu_work.order_before(stream)
     }
 
     /// Whether the GPU is done with the call, or the call has failed.
     pub fn is_done(&self) -> bool {
-        let landed = || {
-            let _inside = self.dog.gpu.enter()?.beside_captures()?;
-            self.flight.has_landed()
+        let gpu_done = || {
+            let _inside = self.watchdog.gpu.enter()?.beside_captures()?;
+            self.gpu_work.is_gpu_done()
         };
-        self.error().is_some() || self.work().outcome().is_some() || landed() == Ok(true)
+        self.error().is_some() || self.work().outcome().is_some() || gpu_done() == Ok(true)
     }
 
     /// Waits on the host until [`Pending::work`] has ended. An expired `timeout` ends only this
     /// wait; an interrupt breaks the group, which sets the GPU free.
     pub fn wait(&self, timeout: Option<Duration>, interrupt: Interrupt<'_>) -> Result<()> {
-        let (dog, deadline) = (&self.dog, Deadline::after(timeout.unwrap_or(Duration::MAX)));
+        let (watchdog, deadline) =
+            (&self.watchdog, Deadline::after(timeout.unwrap_or(Duration::MAX)));
         let ended = || {
             self.error().map(Err).or_else(|| {
-                dog.sweep();
+                watchdog.sweep();
                 self.work().outcome()
             })
         };
-        let site = || self.flight.site(dog.peers.name());
+        let site = || self.gpu_work.site(watchdog.peers.name());
         match poll(deadline, interrupt, ended) {
             Some(Err(Error::Interrupted)) => {
-                Err(dog.give_up(Error::Interrupted, site(), self.partner))
+                Err(watchdog.fail_call(Error::Interrupted, site(), self.partner))
             }
             Some(outcome) => outcome,
             None => {
                 let why = "the GPU has not finished the call yet; it goes on, and can be waited for again";
-                Err(dog.peers.timed_out(site(), &dog.peers.others(self.partner), deadline, why))
+                Err(watchdog.peers.timed_out(
+                    site(),
+                    &watchdog.peers.others(self.partner),
+                    deadline,
+                    why,
+                ))
             }
         }
     }

@@ -6,7 +6,7 @@ use ringlet_call::{Call, RankInfo};
 use ringlet_work::{CallSite, Deadline, Error, Rank, Result};
 
 /// How a call on the CPU side ended, once it has. Asking never waits.
-pub type Answer = Box<dyn Fn() -> Option<Result<()>> + Send + Sync>;
+pub type Completion = Box<dyn Fn() -> Option<Result<()>> + Send + Sync>;
 
 /// The group's ranks as the CPU side reaches them, on a channel that only this engine uses.
 pub trait Peers: Send + Sync {
@@ -19,7 +19,7 @@ pub trait Peers: Send + Sync {
     /// How long a call may wait for a peer.
     fn timeout(&self) -> Duration;
     /// Starts a call on host memory, or a [`Call::metadata`], in the background.
-    fn start(&self, call: Call, timeout: Duration) -> Result<Answer>;
+    fn start(&self, call: Call, timeout: Duration) -> Result<Completion>;
     /// Tells of one of `ranks` that has died. One that left in good order does not count: its
     /// GPU had finished all that it was asked to do.
     fn lost_among(&self, ranks: &[Rank]) -> Option<Error>;
@@ -30,7 +30,7 @@ pub trait Peers: Send + Sync {
 }
 
 impl dyn Peers + '_ {
-    /// The other ranks of the lane with this `partner`.
+    /// The other ranks of the communicator with this `partner`.
     pub(crate) fn others(&self, partner: Option<Rank>) -> Vec<Rank> {
         let rank_info = self.rank_info();
         let everyone = || (0..rank_info.size).filter(|&rank| rank != rank_info.rank).collect();
@@ -68,7 +68,7 @@ impl dyn Peers + '_ {
 }
 
 /// `error`, as having happened in the user's call and not in the engine's own traffic.
-pub(crate) fn placed_at(place: CallSite, mut error: Error) -> Error {
+pub(crate) fn at_site(place: CallSite, mut error: Error) -> Error {
     if let Error::Mismatch { site, .. }
     | Error::PeerLost { site, .. }
     | Error::PeerTimeout { site, .. } = &mut error

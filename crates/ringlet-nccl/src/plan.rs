@@ -15,7 +15,7 @@ use smallvec::SmallVec;
 
 use crate::arithmetic::Arithmetic;
 use crate::ffi::{Direction, Step, StridedCopy, Verb};
-use crate::loans::Loans;
+use crate::scratch::ScratchList;
 
 /// On one rank, NCCL 2.28 scales with a block for each this many bytes, 32 at most, and can lose
 /// the remainder of dividing the count among them. A multiple has none, and less is one block.
@@ -54,7 +54,7 @@ pub(crate) fn admit(call: &Call, generation: i32) -> Result<Arithmetic> {
 /// Adds one call to a plan.
 pub(crate) struct Planner<'a> {
     pub(crate) plan: &'a mut Plan,
-    pub(crate) loans: &'a mut Loans,
+    pub(crate) scratch: &'a mut ScratchList,
     pub(crate) call: &'a Call,
     pub(crate) arithmetic: Arithmetic,
     /// Whether an output, of this call or of one beside it, may cover the input.
@@ -68,7 +68,7 @@ impl Planner<'_> {
         let (input, output) = (call.input(), call.output());
         match call.op_type() {
             OpType::Barrier => {
-                let byte = self.loans.gpu.spare_byte;
+                let byte = self.scratch.gpu.spare_byte;
                 self.step(Verb::AllReduce, (byte, byte), 1, 0);
             }
             OpType::AllReduce => self.whole(Verb::AllReduce, input.len(), 0)?,
@@ -119,7 +119,7 @@ impl Planner<'_> {
         let (input, output) = (self.call.input(), self.call.output());
         let from = self.read(input)?;
         let to = if output.address().is_none() && output.is_same(&input) {
-            self.shuttle(output, from, Direction::Unpack)?
+            self.plan_copies(output, from, Direction::Unpack)?
         } else {
             self.write(output)?
         };
@@ -174,12 +174,12 @@ impl Planner<'_> {
     }
 
     fn stage(&mut self, span: Span<'_>, direction: Direction) -> Result<usize> {
-        let packed = self.loans.take(span.len())?;
-        self.shuttle(span, packed, direction)
+        let packed = self.scratch.take(span.len())?;
+        self.plan_copies(span, packed, direction)
     }
 
     /// Plans the copies between `span` and the memory at `start`, and returns `start`.
-    fn shuttle(&mut self, span: Span<'_>, start: usize, direction: Direction) -> Result<usize> {
+    fn plan_copies(&mut self, span: Span<'_>, start: usize, direction: Direction) -> Result<usize> {
         let mut packed = start;
         for buffer in span.buffers() {
             let (address, len) = (buffer.address().unwrap_or(0), buffer.len());

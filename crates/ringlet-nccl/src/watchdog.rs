@@ -1,6 +1,6 @@
-//! Follows every flight to its end, and aborts the communicators at the first fault.
+//! Follows every work to its end, and aborts the communicators at the first fault.
 //!
-//! A thread of its own sweeps the lanes all the time, and a caller that waits sweeps too.
+//! A thread of its own sweeps the communicators all the time, and a caller that waits sweeps too.
 //!
 //! An aborted kernel ends like any other, and may feed its peers garbage. So a fault is recorded
 //! and sent to the peers before the abort, and looked for after an event was seen to happen.
@@ -14,11 +14,11 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use ringlet_work::{CallSite, Deadline, Error, Interrupt, Rank, Result, TICK, UNINTERRUPTED};
 
-use crate::airspace::{self, Tracked, Trouble};
+use crate::comm_stream::CommStream;
 use crate::ffi::Gpu;
-use crate::lane::Lane;
-use crate::patience::poll;
-use crate::peers::{Peers, placed_at};
+use crate::peers::{Peers, at_site};
+use crate::wait::poll;
+use crate::work_queue::{self, Failure, Tracked};
 
 /// Between sweeps while calls are being made; [`TICK`] otherwise.
 pub(crate) const BUSY_TICK: Duration = Duration::from_millis(4);
@@ -32,7 +32,7 @@ const RELEASE_TAKES: Duration = Duration::from_secs(5);
 pub(crate) struct Watchdog {
     pub(crate) gpu: &'static Gpu,
     pub(crate) peers: Box<dyn Peers>,
-    lanes: Mutex<Vec<Arc<Lane>>>,
+    comm_streams: Mutex<Vec<Arc<CommStream>>>,
     /// What every later call fails with.
     ended: OnceLock<Error>,
     /// The threads that free the communicators.
@@ -44,17 +44,18 @@ pub(crate) struct Watchdog {
 
 impl Watchdog {
     pub(crate) fn start(gpu: &'static Gpu, peers: Box<dyn Peers>) -> Result<Arc<Self>> {
-        let (lanes, ended, reapers, launched, orphaned) = Default::default();
-        let dog = Arc::new(Self { gpu, peers, lanes, ended, reapers, launched, orphaned });
-        let patrol = dog.clone();
+        let (comm_streams, ended, reapers, launched, orphaned) = Default::default();
+        let watchdog =
+            Arc::new(Self { gpu, peers, comm_streams, ended, reapers, launched, orphaned });
+        let run = watchdog.clone();
         thread::Builder::new()
             .name("ringlet-watchdog".to_owned())
-            .spawn(move || patrol.patrol())
+            .spawn(move || run.run())
             .map_err(|why| Error::system("start the watchdog's thread", why))?;
-        Ok(dog)
+        Ok(watchdog)
     }
 
-    fn patrol(&self) {
+    fn run(&self) {
         let mut quiet = Deadline::after(Duration::ZERO);
         while self.ended.get().is_none() {
             let orphaned = self.orphaned.load(Ordering::Acquire);
@@ -75,69 +76,66 @@ impl Watchdog {
     }
 
     /// Fails if a wait on the host should end.
-    pub(crate) fn go_on(&self, interrupt: Interrupt<'_>) -> Result<()> {
+    pub(crate) fn check_abort(&self, interrupt: Interrupt<'_>) -> Result<()> {
         self.fault().or_else(|| interrupt().then_some(Error::Interrupted)).map_or(Ok(()), Err)
     }
 
-    pub(crate) fn adopt(&self, lane: Lane) -> Result<Arc<Lane>> {
-        let lane = Arc::new(lane);
-        let mut lanes = self.lanes.lock();
+    pub(crate) fn adopt(&self, comm_stream: CommStream) -> Result<Arc<CommStream>> {
+        let comm_stream = Arc::new(comm_stream);
+        let mut comm_streams = self.comm_streams.lock();
         if let Some(error) = self.ended.get() {
-            self.reap(lane, false, VecDeque::new());
+            self.reap(comm_stream, false, VecDeque::new());
             return Err(error.clone());
         }
-        lanes.push(lane.clone());
-        Ok(lane)
+        comm_streams.push(comm_stream.clone());
+        Ok(comm_stream)
     }
 
-    pub(crate) fn track(&self, lane: &Lane, tracked: Tracked) -> Result<()> {
-        lane.airspace.admit(tracked, &self.ended)?;
+    pub(crate) fn track(&self, comm_stream: &CommStream, tracked: Tracked) -> Result<()> {
+        comm_stream.work_queue.admit(tracked, &self.ended)?;
         self.launched.store(true, Ordering::Relaxed);
         Ok(())
     }
 
-    /// Returns whether any flight is unfinished.
+    /// Returns whether any work is unfinished.
     pub(crate) fn sweep(&self) -> bool {
-        let lanes = self.lanes.lock().clone();
+        let comm_streams = self.comm_streams.lock().clone();
         let mut busy = false;
-        for lane in &lanes {
-            match airspace::sweep(self, lane) {
+        for comm_stream in &comm_streams {
+            match work_queue::sweep(self, comm_stream) {
                 Ok(unfinished) => busy |= unfinished,
-                Err(Trouble::Fault(error)) => drop(self.fail(error)),
-                Err(Trouble::Symptom(error, site)) => {
-                    drop(self.give_up(error, *site, lane.partner))
+                Err(Failure::Fault(error)) => drop(self.fail(error)),
+                Err(Failure::Library(error, site)) => {
+                    drop(self.fail_call(error, *site, comm_stream.partner))
                 }
             }
         }
         busy
     }
 
-    /// Whether some unfinished flight is one whose results the caller counts on.
+    /// Whether some unfinished work is one whose results the caller counts on.
     pub(crate) fn owes_results(&self) -> bool {
-        let lanes = self.lanes.lock().clone();
-        lanes.iter().any(|lane| lane.airspace.is_awaited())
+        let comm_streams = self.comm_streams.lock().clone();
+        comm_streams.iter().any(|comm_stream| comm_stream.work_queue.is_awaited())
     }
 
     /// Breaks the group after `error` in the middle of a call, and returns what to raise.
-    pub(crate) fn give_up(&self, error: Error, site: CallSite, partner: Option<Rank>) -> Error {
+    pub(crate) fn fail_call(&self, error: Error, site: CallSite, partner: Option<Rank>) -> Error {
         match error {
             Error::Interrupted => {
                 self.fail(self.peers.aborted(&format!("it was interrupted in {}", site.call)));
                 error
             }
-            Error::System(symptom) => {
+            Error::System(cause_text) => {
                 let ranks = self.peers.others(partner);
-                let lost =
-                    || self.peers.lost_among(&ranks).map(|lost| placed_at(site.clone(), lost));
+                let lost = || self.peers.lost_among(&ranks).map(|lost| at_site(site.clone(), lost));
                 let cause = || self.fault().or_else(lost).map(Ok);
                 let cause = poll(Deadline::after(CAUSE_MAY_FOLLOW), UNINTERRUPTED, cause)
                     .and_then(Result::ok);
                 let me = self.peers.global_rank(self.peers.rank_info().rank);
-                self.fail(
-                    cause.unwrap_or_else(|| {
-                        Error::System(format!("{site}, on rank {me}: {symptom}"))
-                    }),
-                )
+                self.fail(cause.unwrap_or_else(|| {
+                    Error::System(format!("{site}, on rank {me}: {cause_text}"))
+                }))
             }
             _ => self.fail(error),
         }
@@ -155,7 +153,7 @@ impl Watchdog {
         self.ended.get().cloned().unwrap_or(error)
     }
 
-    /// Frees the communicators: in good order, unless that means aborting an unfinished flight.
+    /// Frees the communicators: in good order, unless that means aborting an unfinished work.
     pub(crate) fn close(&self) {
         if self.sweep() {
             self.fail(self.peers.aborted("it was closed while its GPU had calls to finish"));
@@ -172,37 +170,37 @@ impl Watchdog {
         poll(Deadline::after(RELEASE_TAKES), UNINTERRUPTED, done);
     }
 
-    /// Returns whether any flight was unfinished.
+    /// Returns whether any work was unfinished.
     fn end(&self, error: &Error, in_good_order: bool) -> bool {
         let mut any = false;
-        let lanes = std::mem::take(&mut *self.lanes.lock());
-        for lane in lanes {
-            let flights = lane.airspace.clear();
-            for tracked in &flights {
-                any |= tracked.flight.work.finish(Err(error.clone()));
+        let comm_streams = std::mem::take(&mut *self.comm_streams.lock());
+        for comm_stream in comm_streams {
+            let works = comm_stream.work_queue.clear();
+            for tracked in &works {
+                any |= tracked.gpu_work.work.finish(Err(error.clone()));
             }
-            self.reap(lane, in_good_order && flights.is_empty(), flights);
+            self.reap(comm_stream, in_good_order && works.is_empty(), works);
         }
         any
     }
 
     /// Each communicator goes on a thread of its own, since freeing one may wait for the kernels
-    /// of another. The flights keep their memory until the GPU has let go of it.
-    fn reap(&self, lane: Arc<Lane>, in_good_order: bool, flights: VecDeque<Tracked>) {
-        if in_good_order && lane.in_a_graph.load(Ordering::Relaxed) {
+    /// of another. The works keep their memory until the GPU has let go of it.
+    fn reap(&self, comm_stream: Arc<CommStream>, in_good_order: bool, works: VecDeque<Tracked>) {
+        if in_good_order && comm_stream.in_a_graph.load(Ordering::Relaxed) {
             // NCCL would wait for the graph to be freed, which may be as the process exits.
-            return std::mem::forget(lane);
+            return std::mem::forget(comm_stream);
         }
         let gpu = self.gpu;
         let reap = move || {
-            if in_good_order { lane.comm.destroy() } else { lane.comm.abort() }?;
-            lane.await_launch();
+            if in_good_order { comm_stream.comm.destroy() } else { comm_stream.comm.abort() }?;
+            comm_stream.await_launch();
             let _inside = gpu.enter()?.beside_captures()?;
-            for Tracked { flight, .. } in flights {
-                while flight.end.get().is_some() && !flight.has_landed()? {
+            for Tracked { gpu_work, .. } in works {
+                while gpu_work.end.get().is_some() && !gpu_work.is_gpu_done()? {
                     thread::sleep(BUSY_TICK);
                 }
-                flight.let_go();
+                gpu_work.release();
             }
             Ok(())
         };

@@ -14,7 +14,7 @@ mod tcp;
 mod tuning;
 mod wire;
 
-pub use algorithm::Host;
+pub use algorithm::Endpoint;
 pub use task::{Step, Task};
 pub use tcp::{Dialer, Tcp};
 pub use tuning::Tuning;

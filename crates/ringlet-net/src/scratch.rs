@@ -3,13 +3,13 @@
 use std::cell::RefCell;
 use std::ops::{Deref, DerefMut};
 
-/// A pool. It holds as many buffers as were ever on loan together.
+/// A pool. It holds as many buffers as were ever leased together.
 #[derive(Default)]
 pub(crate) struct Scratch {
     free: RefCell<Vec<Vec<u8>>>,
 }
 
-/// Bytes of no particular value, on loan from a [`Scratch`].
+/// Bytes of no particular value, leased from a [`Scratch`].
 pub(crate) struct Lease<'a> {
     pool: &'a Scratch,
     buffer: Vec<u8>,
@@ -29,7 +29,7 @@ impl Scratch {
         Lease { pool: self, buffer, len }
     }
 
-    /// The bytes held, when none are on loan.
+    /// The bytes held, when none are leased.
     pub(crate) fn size(&self) -> usize {
         self.free.borrow().iter().map(Vec::len).sum()
     }

@@ -101,9 +101,9 @@ where
 
 /// How many items one part has finished, for another to wait on.
 #[derive(Default)]
-pub(crate) struct Tally(Cell<usize>);
+pub(crate) struct Counter(Cell<usize>);
 
-impl Tally {
+impl Counter {
     pub(crate) async fn add_one(&self) {
         self.0.set(self.0.get() + 1);
         pause().await;

@@ -15,7 +15,7 @@ use rustix::io::Errno;
 use smallvec::SmallVec;
 use socket2::SockRef;
 
-use crate::{Host, Step, Task, Transport, Tuning};
+use crate::{Endpoint, Step, Task, Transport, Tuning};
 
 /// How long to keep trying before sleeping: a few round trips within a data centre.
 const SPIN: Duration = Duration::from_micros(200);
@@ -34,7 +34,7 @@ pub trait Dialer: Send {
     fn stream(&mut self, peer: Rank) -> Result<Option<Guarded<TcpStream>>>;
 
     /// An eventfd that is readable when [`Dialer::stream`] may have news. `stream` drains it.
-    fn news(&self) -> BorrowedFd<'_>;
+    fn readiness(&self) -> BorrowedFd<'_>;
 }
 
 /// A group's streams, and the collectives over them.
@@ -43,7 +43,7 @@ pub trait Dialer: Send {
 pub struct Tcp {
     rank_info: RankInfo,
     spins: bool,
-    host: Host,
+    host: Endpoint,
     streams: RefCell<Streams>,
 }
 
@@ -70,22 +70,24 @@ impl Tcp {
     /// `spins` says whether this rank has a core to itself, and so may spin before it sleeps.
     pub fn new(rank_info: RankInfo, dialer: Box<dyn Dialer>, tuning: Tuning, spins: bool) -> Self {
         let streams = RefCell::new(Streams { dialer, open: BTreeMap::new() });
-        Self { rank_info, spins, host: Host::new(tuning), streams }
+        Self { rank_info, spins, host: Endpoint::new(tuning), streams }
     }
 
-    /// Like [`Collectives::run`] among `team` alone, which holds this rank. The collective's root and
-    /// parts go by position in `team`.
+    /// Like [`Collectives::run`] among `cross_ranks` alone, which holds this rank. The collective's root and
+    /// parts go by position in `cross_ranks`.
     pub fn run_among(
         &mut self,
-        team: &[Rank],
+        cross_ranks: &[Rank],
         collective: &CollectiveArgs<'_>,
-        watch: &mut dyn Monitor,
+        monitor: &mut dyn Monitor,
     ) -> Result<Fingerprint> {
-        let position = team.iter().position(|&rank| rank == self.rank_info.rank);
+        let position = cross_ranks.iter().position(|&rank| rank == self.rank_info.rank);
         let rank = position.ok_or_else(|| Error::System("a rank is not in its team".into()))?;
-        let driver = Driver::new(self, Some(team));
-        driver
-            .drive(self.host.start(&driver, RankInfo { rank, size: team.len() }, collective), watch)
+        let driver = Driver::new(self, Some(cross_ranks));
+        driver.drive(
+            self.host.start(&driver, RankInfo { rank, size: cross_ranks.len() }, collective),
+            monitor,
+        )
     }
 
     /// Sends `sends[peer]` to each rank and fills `receives[peer]` from it. The ranks must have
@@ -94,10 +96,10 @@ impl Tcp {
         &mut self,
         sends: &[Span<'_>],
         receives: &[Span<'_>],
-        watch: &mut dyn Monitor,
+        monitor: &mut dyn Monitor,
     ) -> Result<()> {
         let driver = Driver::new(self, None);
-        driver.drive(self.host.start_swap(&driver, self.rank_info, sends, receives), watch)
+        driver.drive(self.host.start_swap(&driver, self.rank_info, sends, receives), monitor)
     }
 }
 
@@ -105,17 +107,17 @@ impl Collectives for Tcp {
     fn run(
         &mut self,
         collective: &CollectiveArgs<'_>,
-        watch: &mut dyn Monitor,
+        monitor: &mut dyn Monitor,
     ) -> Result<Fingerprint> {
         let driver = Driver::new(self, None);
-        driver.drive(self.host.start(&driver, self.rank_info, collective), watch)
+        driver.drive(self.host.start(&driver, self.rank_info, collective), monitor)
     }
 }
 
 /// Steps one task, and waits between steps for what it could not move.
 struct Driver<'a> {
     tcp: &'a Tcp,
-    team: Option<&'a [Rank]>,
+    cross_ranks: Option<&'a [Rank]>,
     /// What the last step tried in vain.
     wants: RefCell<SmallVec<[(Rank, PollFlags); 8]>>,
     /// Whether the last step got anywhere.
@@ -123,11 +125,11 @@ struct Driver<'a> {
 }
 
 impl<'a> Driver<'a> {
-    fn new(tcp: &'a Tcp, team: Option<&'a [Rank]>) -> Self {
-        Self { tcp, team, wants: RefCell::default(), moved: Cell::new(false) }
+    fn new(tcp: &'a Tcp, cross_ranks: Option<&'a [Rank]>) -> Self {
+        Self { tcp, cross_ranks, wants: RefCell::default(), moved: Cell::new(false) }
     }
 
-    fn drive<T>(&self, mut task: Task<'_, T>, watch: &mut dyn Monitor) -> Result<T> {
+    fn drive<T>(&self, mut task: Task<'_, T>, monitor: &mut dyn Monitor) -> Result<T> {
         let mut last_moved = Instant::now();
         let mut last_report = last_moved;
         let mut blocked = false;
@@ -136,7 +138,7 @@ impl<'a> Driver<'a> {
             let step = task.step()?;
             let moved = self.moved.take() || !matches!(step, Step::Stuck);
             if moved && std::mem::take(&mut blocked) {
-                watch.resumed();
+                monitor.resumed();
             }
             if let Step::Done(value) = step {
                 return Ok(value);
@@ -147,12 +149,12 @@ impl<'a> Driver<'a> {
             }
             if moved && now - last_report > TICK {
                 // A long transfer that never has to wait must still hear of an abort.
-                watch.blocked(&[])?;
-                watch.resumed();
+                monitor.blocked(&[])?;
+                monitor.resumed();
                 last_report = now;
             }
             if matches!(step, Step::Stuck) && !self.spin(last_moved)? {
-                let max_sleep = self.report(watch, now - last_moved)?;
+                let max_sleep = self.report(monitor, now - last_moved)?;
                 (blocked, last_report) = (true, now);
                 self.wait(max_sleep)?;
             }
@@ -172,17 +174,19 @@ impl<'a> Driver<'a> {
         Ok(false)
     }
 
-    /// Tells the watch who is missing. Returns how long to sleep.
-    fn report(&self, watch: &mut dyn Monitor, stuck_for: Duration) -> Result<Duration> {
+    /// Tells the monitor who is missing. Returns how long to sleep.
+    fn report(&self, monitor: &mut dyn Monitor, stuck_for: Duration) -> Result<Duration> {
         let mut peers: SmallVec<[Rank; 8]> =
             self.wants.borrow().iter().map(|want| want.0).collect();
         peers.sort_unstable();
         peers.dedup();
-        let max_sleep = watch.blocked(&peers)?;
+        let max_sleep = monitor.blocked(&peers)?;
         let streams = self.tcp.streams.borrow();
         for &peer in &peers {
             match streams.open.get(&peer).and_then(|stream| stream.closed.as_ref()) {
-                Some((how, grace)) if grace.expired() => return Err(watch.disconnected(peer, how)),
+                Some((how, grace)) if grace.expired() => {
+                    return Err(monitor.disconnected(peer, how));
+                }
                 _ => {}
             }
         }
@@ -197,7 +201,9 @@ impl<'a> Driver<'a> {
         let mut ready = SmallVec::<[PollFd<'_>; 8]>::new();
         for (peer, flags) in self.wants.borrow().iter() {
             match streams.open.get(peer) {
-                None => ready.push(PollFd::from_borrowed_fd(streams.dialer.news(), PollFlags::IN)),
+                None => {
+                    ready.push(PollFd::from_borrowed_fd(streams.dialer.readiness(), PollFlags::IN))
+                }
                 Some(Stream { closed: Some(_), .. }) => {}
                 Some(stream) => ready.push(PollFd::new(&stream.reader.get_ref().0, *flags)),
             }
@@ -217,7 +223,7 @@ impl<'a> Driver<'a> {
         flags: PollFlags,
         mut transfer: impl FnMut(&mut BufReader<Socket>) -> io::Result<usize>,
     ) -> Result<usize> {
-        let peer = self.team.map_or(peer, |team| team[peer]);
+        let peer = self.cross_ranks.map_or(peer, |cross_ranks| cross_ranks[peer]);
         let mut streams = self.tcp.streams.borrow_mut();
         if !streams.open.contains_key(&peer)
             && let Some(socket) = streams.dialer.stream(peer)?

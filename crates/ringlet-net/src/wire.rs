@@ -26,7 +26,7 @@ pub trait Transport {
 
 /// All that an algorithm has to work with.
 pub(crate) struct Wire<'a> {
-    pub(crate) links: &'a dyn Transport,
+    pub(crate) transport: &'a dyn Transport,
     pub(crate) scratch: &'a Scratch,
     pub(crate) tuning: Tuning,
     /// This host.
@@ -71,8 +71,10 @@ impl Wire<'_> {
             // SAFETY: the slice ends with this closure's call, in which nothing but the link runs.
             let body = unsafe { body.as_slice() }.unwrap_or(&packed);
             match done.checked_sub(head.len()) {
-                Some(done) => self.links.send(peer, &[IoSlice::new(&body[done..])]),
-                None => self.links.send(peer, &[IoSlice::new(&head[done..]), IoSlice::new(body)]),
+                Some(done) => self.transport.send(peer, &[IoSlice::new(&body[done..])]),
+                None => {
+                    self.transport.send(peer, &[IoSlice::new(&head[done..]), IoSlice::new(body)])
+                }
             }
         })
         .await
@@ -94,7 +96,7 @@ impl Wire<'_> {
         transfer(into.len(), |done| {
             // SAFETY: the slice ends with this closure's call, in which nothing but the link runs.
             let into = unsafe { into.as_mut_slice() }.unwrap_or(&mut packed);
-            self.links.receive(peer, &mut into[done..])
+            self.transport.receive(peer, &mut into[done..])
         })
         .await?;
         if into.address().is_none() {

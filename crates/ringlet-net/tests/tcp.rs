@@ -8,7 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 use ringlet_call::{
-    CollectiveArgs, Collectives, DType, Fingerprint, Op, OpType, RankInfo, Reducer, Span,
+    CollectiveArgs, Collectives, DType, Fingerprint, OpType, RankInfo, ReduceOp, Reducer, Span,
 };
 use ringlet_net::{Dialer, Tcp, Tuning};
 use ringlet_work::fork::Guarded;
@@ -18,7 +18,7 @@ use rustix::event::{EventfdFlags, eventfd};
 /// Streams that are connected already.
 struct Mesh {
     streams: Vec<Option<TcpStream>>,
-    news: OwnedFd,
+    readiness: OwnedFd,
 }
 
 impl Dialer for Mesh {
@@ -30,8 +30,8 @@ impl Dialer for Mesh {
         }))
     }
 
-    fn news(&self) -> BorrowedFd<'_> {
-        self.news.as_fd()
+    fn readiness(&self) -> BorrowedFd<'_> {
+        self.readiness.as_fd()
     }
 }
 
@@ -40,7 +40,7 @@ fn meshes(size: usize) -> Vec<Mesh> {
     let mut meshes: Vec<_> = (0..size)
         .map(|_| Mesh {
             streams: (0..size).map(|_| None).collect(),
-            news: eventfd(0, EventfdFlags::NONBLOCK).unwrap(),
+            readiness: eventfd(0, EventfdFlags::NONBLOCK).unwrap(),
         })
         .collect();
     for (a, b) in (0..size).flat_map(|a| (0..a).map(move |b| (a, b))) {
@@ -76,7 +76,7 @@ impl Monitor for Witness {
 }
 
 fn sum<'a>(data: &'a [Span<'a>]) -> CollectiveArgs<'a> {
-    let reducer = Reducer::new(DType::U8, Op::Sum).ok();
+    let reducer = Reducer::new(DType::U8, ReduceOp::Sum).ok();
     CollectiveArgs { reducer, ..CollectiveArgs::internal(OpType::AllReduce, data, data) }
 }
 
@@ -121,9 +121,9 @@ fn late_closed_and_unconnected_peers_are_all_reported_and_the_watch_decides() {
     let mut meshes = meshes(4);
     meshes[0].streams[3] = None;
     drop(meshes.remove(2));
-    let mut watch = witness(3);
-    let result = tcp(0, meshes.remove(0)).run(&sum(&[Span::of(&mut [1])]), &mut watch);
-    assert_eq!((result, watch.missing), (Err(Error::Interrupted), vec![1, 2, 3]));
+    let mut monitor = witness(3);
+    let result = tcp(0, meshes.remove(0)).run(&sum(&[Span::of(&mut [1])]), &mut monitor);
+    assert_eq!((result, monitor.missing), (Err(Error::Interrupted), vec![1, 2, 3]));
 }
 
 #[test]

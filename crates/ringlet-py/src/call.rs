@@ -5,7 +5,7 @@ use std::sync::Arc;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyFloat, PyInt, PyList, PyTuple};
-use ringlet_call::{Buffer, CallArgs, Device, Factor, Op, OpType, Operand};
+use ringlet_call::{Buffer, CallArgs, Device, Factor, OpType, Operand, ReduceOp};
 
 use crate::array::{Hold, buffer_of, buffer_of_known_type};
 use crate::front::Front;
@@ -69,7 +69,7 @@ pub(crate) type Argument<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
 pub(crate) struct Arguments<'a, 'py> {
     pub(crate) output: Argument<'a, 'py>,
     pub(crate) input: Argument<'a, 'py>,
-    pub(crate) op: Option<Op>,
+    pub(crate) op: Option<ReduceOp>,
     pub(crate) factor: Argument<'a, 'py>,
     pub(crate) peer: Option<i64>,
     pub(crate) tag: i64,
@@ -116,9 +116,8 @@ impl Reader<'_> {
         }
         if let Ok(pair) = argument.cast::<PyTuple>() {
             let (array, rows): (Bound<'_, PyAny>, Vec<i64>) = pair.extract().map_err(|_| {
-                let complaint =
-                    "must be an array, a list of arrays, or an array and its row counts";
-                PyTypeError::new_err(format!("{}: `{name}` {complaint}", self.spec.op_type))
+                let message = "must be an array, a list of arrays, or an array and its row counts";
+                PyTypeError::new_err(format!("{}: `{name}` {message}", self.spec.op_type))
             })?;
             return Ok(Operand::Split(self.buffer(&array, name)?, rows));
         }

@@ -8,7 +8,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use ringlet_call::{Op, OpSpec, OpType};
+use ringlet_call::{OpSpec, OpType, ReduceOp};
 
 use crate::call::{Argument, Arguments};
 use crate::group::Group;
@@ -29,19 +29,19 @@ static GATHER: OpSpec = spec(OpType::Gather, "out", "part");
 static SCATTER: OpSpec = spec(OpType::Scatter, "part", "whole");
 static BARRIER: OpSpec = spec(OpType::Barrier, "", "");
 
-const OPS: [(&str, Op); 8] = [
-    ("sum", Op::Sum),
-    ("avg", Op::Avg),
-    ("product", Op::Product),
-    ("min", Op::Min),
-    ("max", Op::Max),
-    ("band", Op::BAnd),
-    ("bor", Op::BOr),
-    ("bxor", Op::BXor),
+const OPS: [(&str, ReduceOp); 8] = [
+    ("sum", ReduceOp::Sum),
+    ("avg", ReduceOp::Avg),
+    ("product", ReduceOp::Product),
+    ("min", ReduceOp::Min),
+    ("max", ReduceOp::Max),
+    ("band", ReduceOp::BAnd),
+    ("bor", ReduceOp::BOr),
+    ("bxor", ReduceOp::BXor),
 ];
 
 #[inline]
-fn op_named(name: &str) -> PyResult<Option<Op>> {
+fn op_named(name: &str) -> PyResult<Option<ReduceOp>> {
     let known = OPS.iter().find(|(known, _)| *known == name).map(|&(_, op)| Some(op));
     known.ok_or_else(|| no_such_op(format_args!("'{name}'")))
 }

@@ -9,7 +9,7 @@ use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
 use ringlet_call::{Device, RankInfo};
 use ringlet_cpu::Status;
-use ringlet_nccl::{Answer, Engine, Gpu, Launch, Libraries, Peers, Pending, Search, Stream};
+use ringlet_nccl::{Completion, Engine, Gpu, Launch, Libraries, Peers, Pending, Search, Stream};
 use ringlet_work::{Error, Rank, Result};
 
 use crate::call::Call;
@@ -24,17 +24,17 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<CudaWork>()
 }
 
-/// The user's group, whose faults the engine shares, and two siblings for its traffic.
+/// The user's group, whose faults the engine shares, and two duplicates for its traffic.
 #[derive(Clone)]
 struct CpuSide {
     group: Arc<ringlet_cpu::Group>,
     /// Compares the GPU's collectives and does nothing else, so its numbers and status are theirs.
-    metadata_list: Arc<ringlet_cpu::Group>,
-    notes: Arc<ringlet_cpu::Group>,
-    charter: ringlet_cpu::Charter,
+    metadata: Arc<ringlet_cpu::Group>,
+    out_of_band: Arc<ringlet_cpu::Group>,
+    config: ringlet_cpu::GroupConfig,
 }
 
-/// Adds to a group's status that of the sibling that compares its collectives on the GPU.
+/// Adds to a group's status that of the duplicate that compares its collectives on the GPU.
 pub(crate) fn add_gpu_calls(status: &mut Status, gpu: Status) {
     status.pending.extend(gpu.pending);
     status.recent.extend(gpu.recent);
@@ -50,7 +50,7 @@ pub(crate) fn add_gpu_calls(status: &mut Status, gpu: Status) {
 
 impl Peers for CpuSide {
     fn name(&self) -> &str {
-        &self.charter.name
+        &self.config.name
     }
 
     fn rank_info(&self) -> RankInfo {
@@ -58,29 +58,29 @@ impl Peers for CpuSide {
     }
 
     fn global_rank(&self, rank: Rank) -> Rank {
-        self.charter.global_ranks[rank]
+        self.config.global_ranks[rank]
     }
 
     fn timeout(&self) -> Duration {
         self.group.timeout()
     }
 
-    fn start(&self, call: ringlet_call::Call, timeout: Duration) -> Result<Answer> {
-        let sibling = if call.is_metadata() { &self.metadata_list } else { &self.notes };
-        let pending = sibling.start(vec![Arc::new(call)], Some(timeout))?;
+    fn start(&self, call: ringlet_call::Call, timeout: Duration) -> Result<Completion> {
+        let dup = if call.is_metadata() { &self.metadata } else { &self.out_of_band };
+        let pending = dup.start(vec![Arc::new(call)], Some(timeout))?;
         Ok(Box::new(move || pending.work().outcome()))
     }
 
     fn lost_among(&self, ranks: &[Rank]) -> Option<Error> {
-        self.metadata_list.lost_among(ranks)
+        self.metadata.lost_among(ranks)
     }
 
     fn fault(&self) -> Option<Error> {
-        [&self.group, &self.metadata_list, &self.notes].into_iter().find_map(|group| group.fault())
+        [&self.group, &self.metadata, &self.out_of_band].into_iter().find_map(|group| group.fault())
     }
 
     fn fail(&self, error: Error) {
-        [&self.group, &self.metadata_list, &self.notes]
+        [&self.group, &self.metadata, &self.out_of_band]
             .into_iter()
             .fold(error, |cause, group| group.fail(cause));
     }
@@ -142,15 +142,14 @@ impl CudaEngine {
     ) -> PyResult<Self> {
         let (front, cpu) = (group.front.clone_ref(py), &group.engine);
         let (engine, peers) = front.get().wait(py, |_| {
-            // First, as a sibling that is made and dropped tells the peers that this rank has left.
+            // First, as a duplicate that is made and dropped tells the peers that this rank has left.
             let gpu = Gpu::get(libraries.0, gpu)?;
-            let (metadata_list, notes) =
-                (cpu.sibling("shadows")?.into(), cpu.sibling("notes")?.into());
-            let peers =
-                CpuSide { group: cpu.clone(), metadata_list, notes, charter: cpu.charter() };
+            let (metadata, out_of_band) =
+                (cpu.dup("metadata")?.into(), cpu.dup("out of band")?.into());
+            let peers = CpuSide { group: cpu.clone(), metadata, out_of_band, config: cpu.config() };
             Ok((Engine::new(gpu, Box::new(peers.clone()))?, peers))
         })?;
-        group.gpu_calls.get_or_init(|| peers.metadata_list.clone());
+        group.gpu_calls.get_or_init(|| peers.metadata.clone());
         Ok(Self { engine, peers, front, stream_ordered_memory })
     }
 
@@ -197,8 +196,8 @@ impl CudaEngine {
     fn close(&self, py: Python<'_>, results_matter: bool) -> PyResult<()> {
         self.front.get().wait(py, |interrupt| {
             self.engine.close(results_matter, interrupt);
-            self.peers.metadata_list.close(interrupt);
-            self.peers.notes.close(interrupt);
+            self.peers.metadata.close(interrupt);
+            self.peers.out_of_band.close(interrupt);
             Ok(())
         })
     }

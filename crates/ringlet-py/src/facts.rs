@@ -7,13 +7,13 @@ use pyo3::exceptions::{PyOSError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use ringlet_cpu::Settings;
-use ringlet_kernels::Op;
+use ringlet_kernels::ReduceOp;
 use ringlet_net::address;
 use ringlet_work::{Error, units};
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add("OPS", PyTuple::new(module.py(), Op::ALL.map(Op::name))?)?;
-    module.add("BOARD_KEY", ringlet_cpu::BOARD_KEY)?;
+    module.add("OPS", PyTuple::new(module.py(), ReduceOp::ALL.map(ReduceOp::name))?)?;
+    module.add("RENDEZVOUS_KEY", ringlet_cpu::RENDEZVOUS_KEY)?;
     module.add_function(wrap_pyfunction!(instruction_set, module)?)?;
     module.add_function(wrap_pyfunction!(usable_cores, module)?)?;
     module.add_function(wrap_pyfunction!(choose_address, module)?)?;

@@ -5,8 +5,8 @@ use std::sync::{Arc, OnceLock};
 use pyo3::exceptions::{PyException, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use ringlet_call::{Device, Op};
-use ringlet_cpu::{Patience, Settings};
+use ringlet_call::{Device, ReduceOp};
+use ringlet_cpu::{Settings, WaitOptions};
 use ringlet_work::Interrupt;
 
 use crate::array::Hold;
@@ -17,10 +17,10 @@ use crate::work::Work;
 
 /// What a group is made with. Making one reads and checks the settings.
 #[pyclass(frozen, module = "ringlet._core")]
-pub(crate) struct Charter(ringlet_cpu::Charter);
+pub(crate) struct GroupConfig(ringlet_cpu::GroupConfig);
 
 #[pymethods]
-impl Charter {
+impl GroupConfig {
     #[new]
     fn new(
         name: String,
@@ -30,7 +30,12 @@ impl Charter {
     ) -> PyResult<Self> {
         let settings = Settings::resolve(&options)
             .map_err(|error| PyValueError::new_err(error.to_string()))?;
-        Ok(Self(ringlet_cpu::Charter { name, global_ranks, timeout: duration(timeout)?, settings }))
+        Ok(Self(ringlet_cpu::GroupConfig {
+            name,
+            global_ranks,
+            timeout: duration(timeout)?,
+            settings,
+        }))
     }
 
     /// Each setting's name and the value in force.
@@ -44,7 +49,7 @@ impl Charter {
 pub(crate) struct Group {
     pub(crate) engine: Arc<ringlet_cpu::Group>,
     pub(crate) front: Py<Front>,
-    /// The sibling that compares its collectives on the GPU, once it has a CUDA engine.
+    /// The duplicate that compares its collectives on the GPU, once it has a CUDA engine.
     pub(crate) gpu_calls: OnceLock<Arc<ringlet_cpu::Group>>,
 }
 
@@ -70,7 +75,7 @@ impl Group {
             && call.device() == Device::Cpu
         {
             let run = |interrupt: Interrupt<'_>| {
-                self.engine.run_now(call, Patience { timeout: None, interrupt }).transpose()
+                self.engine.run_now(call, WaitOptions { timeout: None, interrupt }).transpose()
             };
             if front.wait(py, run)?.is_some() {
                 return Ok(None);
@@ -94,11 +99,11 @@ impl Group {
         store: Py<PyAny>,
         store_host: Option<String>,
         rank: usize,
-        charter: &Charter,
+        config: &GroupConfig,
     ) -> PyResult<Self> {
         let store = PyStore::new(store, store_host);
         let joined = front.get().wait(py, |interrupt| {
-            ringlet_cpu::Group::join(&store, rank, charter.0.clone(), interrupt)
+            ringlet_cpu::Group::join(&store, rank, config.0.clone(), interrupt)
         });
         match (joined, store.into_exception()) {
             (Ok(engine), _) => Ok(Self::new(py, &front, engine)),
@@ -112,8 +117,8 @@ impl Group {
 
     /// A handle for each rank, for threads of this process to take.
     #[staticmethod]
-    fn for_threads(py: Python<'_>, front: Py<Front>, charter: &Charter) -> PyResult<Vec<Self>> {
-        let engines = front.get().wait(py, |_| ringlet_cpu::Group::for_threads(&charter.0))?;
+    fn for_threads(py: Python<'_>, front: Py<Front>, config: &GroupConfig) -> PyResult<Vec<Self>> {
+        let engines = front.get().wait(py, |_| ringlet_cpu::Group::for_threads(&config.0))?;
         Ok(engines.into_iter().map(|engine| Self::new(py, &front, engine)).collect())
     }
 
@@ -122,17 +127,17 @@ impl Group {
         Self { engine: self.engine.clone(), front, gpu_calls: self.gpu_calls.clone() }
     }
 
-    /// Whether a group with `charter` can be a child of this one, as it reaches its peers alike.
-    fn can_adopt(&self, charter: &Charter) -> bool {
-        self.engine.can_adopt(&charter.0)
+    /// Whether a group with `config` can be a child of this one, as it reaches its peers alike.
+    fn can_split(&self, config: &GroupConfig) -> bool {
+        self.engine.can_split(&config.0)
     }
 
     /// A group of `ranks` of this one. Only they call it, and it needs no store.
-    fn child(&self, py: Python<'_>, ranks: Vec<usize>, charter: &Charter) -> PyResult<Self> {
+    fn split(&self, py: Python<'_>, ranks: Vec<usize>, config: &GroupConfig) -> PyResult<Self> {
         let engine = self
             .front
             .get()
-            .wait(py, |interrupt| self.engine.child(&ranks, charter.0.clone(), interrupt))?;
+            .wait(py, |interrupt| self.engine.split(&ranks, config.0.clone(), interrupt))?;
         Ok(Self::new(py, &self.front, engine))
     }
 
@@ -145,7 +150,7 @@ impl Group {
     ) -> PyResult<Self> {
         let timeout = timeout.map(duration).transpose()?;
         let engine = self.front.get().wait(py, |interrupt| {
-            self.engine.shrink(require_majority, Patience { timeout, interrupt })
+            self.engine.shrink(require_majority, WaitOptions { timeout, interrupt })
         })?;
         Ok(Self::new(py, &self.front, engine))
     }
@@ -162,12 +167,12 @@ impl Group {
 
     #[getter]
     fn name(&self) -> String {
-        self.engine.charter().name
+        self.engine.config().name
     }
 
     #[getter]
     fn global_ranks(&self) -> Vec<usize> {
-        self.engine.charter().global_ranks
+        self.engine.config().global_ranks
     }
 
     /// In seconds.
@@ -196,7 +201,7 @@ impl Group {
         peer: Option<i64>,
         tag: i64,
     ) -> PyResult<Call> {
-        let (spec, front, op) = (&spec.0, self.front.get(), Op::ALL.get(op).copied());
+        let (spec, front, op) = (&spec.0, self.front.get(), ReduceOp::ALL.get(op).copied());
         let arguments = Arguments { output, input, op, factor, peer, tag };
         let reader = Reader { spec, front, hold: Hold::PastTheReturn };
         let call = reader.request(&arguments)?.check(spec, self.engine.rank_info());
@@ -213,7 +218,7 @@ impl Group {
         op: usize,
         root: Option<i64>,
     ) -> PyResult<bool> {
-        let (py, op) = (output.py(), Op::ALL.get(op).copied());
+        let (py, op) = (output.py(), ReduceOp::ALL.get(op).copied());
         let (output, input) = (Some(output), Some(input));
         let arguments = Arguments { output, input, op, peer: root, ..Arguments::default() };
         Ok(self.run_unless(false, py, &spec.0, &arguments)?.is_none())
@@ -225,7 +230,7 @@ impl Group {
         let timeout = timeout.map(duration).transpose()?;
         self.front
             .get()
-            .wait(py, |interrupt| self.engine.run(&call.0, Patience { timeout, interrupt }))
+            .wait(py, |interrupt| self.engine.run(&call.0, WaitOptions { timeout, interrupt }))
     }
 
     /// Starts one message, or collectives that end together.

@@ -27,7 +27,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<call::OpSpec>()?;
     module.add_class::<collectives::Collectives>()?;
     module.add_class::<front::Front>()?;
-    module.add_class::<group::Charter>()?;
+    module.add_class::<group::GroupConfig>()?;
     module.add_class::<group::Group>()?;
     module.add_class::<work::Completions>()?;
     module.add_class::<work::Work>()?;

@@ -3,7 +3,7 @@
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use ringlet_cpu::Rendezvous;
+use ringlet_cpu::KeyValueStore;
 use ringlet_work::{Error, Result};
 
 pub(crate) struct PyStore {
@@ -34,7 +34,7 @@ impl PyStore {
     }
 }
 
-impl Rendezvous for PyStore {
+impl KeyValueStore for PyStore {
     fn set(&self, key: &str, value: &[u8]) -> Result<()> {
         self.with(|store| {
             store.call_method1("set", (key, PyBytes::new(store.py(), value))).map(drop)

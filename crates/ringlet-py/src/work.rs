@@ -7,7 +7,7 @@ use parking_lot::{Condvar, Mutex};
 use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use ringlet_cpu::{Patience, Pending};
+use ringlet_cpu::{Pending, WaitOptions};
 use ringlet_work::TICK;
 
 use crate::front::{Front, duration};
@@ -29,7 +29,7 @@ impl Work {
             return Ok(());
         }
         let timeout = timeout.map(duration).transpose()?;
-        self.front.get().wait(py, |interrupt| self.pending.wait(Patience { timeout, interrupt }))
+        self.front.get().wait(py, |interrupt| self.pending.wait(WaitOptions { timeout, interrupt }))
     }
 
     /// Whether it has ended, well or not.

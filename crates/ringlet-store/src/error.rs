@@ -35,7 +35,7 @@ pub enum Error {
     Restarted { address: String },
 
     #[error("{address} does not answer as a store does ({what}); check the port")]
-    Garbled { address: String, what: &'static str },
+    Malformed { address: String, what: &'static str },
 
     #[error(
         "the store at {address} {}; set RINGLET_STORE_TOKEN to the value that its server has",

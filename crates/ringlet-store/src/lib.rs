@@ -12,7 +12,7 @@ mod socket;
 mod spin;
 mod token;
 
-pub use client::{Client, Patience};
+pub use client::{CallDeadline, Client};
 pub use error::{Error, Result};
 pub use server::{Listeners, Server, ServerOptions};
 pub use token::Token;

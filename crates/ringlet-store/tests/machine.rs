@@ -22,9 +22,9 @@ impl Bench {
     /// Returns all that the client has been sent since it last looked.
     fn send(&mut self, client: ClientId, requests: &[Request]) -> Vec<u8> {
         assert!(self.try_send(client, requests).is_ok());
-        let outbox = self.0.outbox(client);
-        let bytes = outbox.pieces().collect::<Vec<_>>().concat();
-        outbox.advance(bytes.len());
+        let send_queue = self.0.send_queue(client);
+        let bytes = send_queue.pieces().collect::<Vec<_>>().concat();
+        send_queue.advance(bytes.len());
         bytes
     }
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self, overload
 from ringlet import _core, _lifetime
 from ringlet._arrays.cuda import CudaSide, Stream
 from ringlet._arrays.work import Work
-from ringlet._options import Options, make_charter
+from ringlet._options import Options, make_config
 
 _SEND = _core.OpSpec("send", input="array", peer="dst")
 _RECV = _core.OpSpec("recv", output="array", peer="src")
@@ -160,8 +160,8 @@ class Communicator(_core.Collectives):
         ranks.sort(key=lambda rank: wishes[3 * rank + 2])
         parent, labels = self._engine, self._engine.global_ranks
         name = f"{parent.name}/{self._splits}:{wish[1]}"
-        charter = make_charter(name, [labels[r] for r in ranks], parent.timeout, self._options)
-        return self._with_engine(parent.child(ranks, charter))
+        config = make_config(name, [labels[r] for r in ranks], parent.timeout, self._options)
+        return self._with_engine(parent.split(ranks, config))
 
     def close(self) -> None:
         """Let pending calls and sends end, for a bounded time, and leave the group."""

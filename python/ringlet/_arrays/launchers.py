@@ -45,7 +45,7 @@ def _number(variable: str) -> int:
         raise ValueError(f"{variable} is {os.environ[variable]!r}, not a number") from None
 
 
-def find_seat(rank: int | None, size: int | None) -> tuple[int, int]:
+def find_rank(rank: int | None, size: int | None) -> tuple[int, int]:
     """The rank and the size: as given, or else the launcher's."""
     if rank is None or size is None:
         launcher = _launcher()

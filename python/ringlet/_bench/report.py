@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from ringlet._bench.timing import bus_factor
-from ringlet._wording import format_size
+from ringlet._format import format_size
 
 
 @dataclasses.dataclass(frozen=True)

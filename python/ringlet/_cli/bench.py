@@ -14,8 +14,8 @@ from typing import Any
 from ringlet import _core
 from ringlet._bench import report, timing
 from ringlet._errors import Error
+from ringlet._format import format_size
 from ringlet._options import Options
-from ringlet._wording import format_size
 
 _DEFAULT_RANKS = 2
 
@@ -99,13 +99,13 @@ def _check(arguments: argparse.Namespace) -> None:
         raise ValueError("the launcher has started the ranks already; leave out -n")
 
 
-def _be_rank(arguments: argparse.Namespace, meeting: dict[str, Any]) -> int:
+def _be_rank(arguments: argparse.Namespace, init_arguments: dict[str, Any]) -> int:
     import torch.distributed as dist
 
     from ringlet._bench.torch_library import TorchLibrary
 
     try:
-        dist.init_process_group("ringlet", **meeting)
+        dist.init_process_group("ringlet", **init_arguments)
         libraries: dict[str, timing.Library] = {"ringlet": TorchLibrary()}
         if arguments.compare:
             libraries[arguments.compare] = TorchLibrary(dist.new_group(backend=arguments.compare))

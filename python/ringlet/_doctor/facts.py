@@ -96,7 +96,7 @@ def _examine_gpus(found: Findings) -> None:
 
 
 def _examine_settings(found: Findings) -> None:
-    in_force = dict(_core.Charter("", [], 0, []).settings())
+    in_force = dict(_core.GroupConfig("", [], 0, []).settings())
     for name in known_variables():
         text = os.environ.get(name, "")
         if text and name == "RINGLET_REPLACE_GLOO":

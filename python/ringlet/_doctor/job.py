@@ -1,4 +1,4 @@
-"""The examination of a launched job. Ranks compare notes through the launcher's store, which
+"""The examination of a launched job. Ranks exchange findings through the launcher's store, which
 works where ringlet's own connections do not."""
 
 import contextlib
@@ -14,7 +14,7 @@ from torch.distributed.rendezvous import rendezvous
 
 from ringlet._doctor import reach, self_test
 from ringlet._doctor.facts import Findings, choose_address
-from ringlet._wording import name_ranks
+from ringlet._format import name_ranks
 
 _TIMEOUT = timedelta(minutes=2)
 _ADVICE = (
@@ -78,17 +78,18 @@ class Job:
         addresses = self._exchange(choose_address(own, []))
         others = [first for first in hosts if first != self.rank]
         with contextlib.ExitStack() as stack:
-            door = None
+            listener = None
             if self.rank in hosts:
                 with own.trying("listening"):
                     ip = choose_address(own, [addresses[first] for first in others])
-                    door = stack.enter_context(reach.answering(ip))
-            offered = self._exchange(door)
+                    listener = stack.enter_context(reach.answering(ip))
+            offered = self._exchange(listener)
             if self.rank in hosts:
-                doors = {hosts[r]: reach.Door(*offered[r]) for r in others if offered[r]}
-                for host, why in reach.call_all(doors).items():
+                listeners = {hosts[r]: reach.Listener(*offered[r]) for r in others if offered[r]}
+                for host, why in reach.call_all(listeners).items():
+                    pair = f"{hosts[self.rank]} cannot reach {host} at {listeners[host]}"
                     own.problems.append(
-                        f"{hosts[self.rank]} cannot reach {host} at {doors[host]}: {why}; {_ADVICE}"
+                        f"{pair}: {why}; {_ADVICE}"
                     )
             self._exchange(None)
 

@@ -18,7 +18,7 @@ _CALLS_AT_ONCE = 64
 _REPEATS = 1024
 
 
-class Door(NamedTuple):
+class Listener(NamedTuple):
     """The token tells this listener from another host's that has the same address."""
 
     ip: str
@@ -34,38 +34,43 @@ class Door(NamedTuple):
 
 
 @contextlib.contextmanager
-def answering(ip: str) -> Iterator[Door]:
+def answering(ip: str) -> Iterator[Listener]:
     """Greet whoever calls, until the block ends."""
     with socket.socket(fileno=_core.listen(ip)) as listener:
         listener.settimeout(_POLL_SECONDS)
-        door, done = Door(ip, listener.getsockname()[1], secrets.token_hex(8)), threading.Event()
+        listener, done = (
+            Listener(ip, listener.getsockname()[1], secrets.token_hex(8)),
+            threading.Event(),
+        )
 
         def answer() -> None:
             while not done.is_set():
                 with contextlib.suppress(OSError), listener.accept()[0] as caller:
                     caller.settimeout(_PATIENCE_SECONDS)
-                    caller.sendall(door.greeting)
+                    caller.sendall(listener.greeting)
 
         thread = threading.Thread(target=answer)
         thread.start()
         try:
-            yield door
+            yield listener
         finally:
             done.set()
             thread.join()
 
 
-def call_all(doors: dict[str, Door]) -> dict[str, str]:
+def call_all(listeners: dict[str, Listener]) -> dict[str, str]:
     """Why each host that cannot be reached from here cannot."""
     with ThreadPoolExecutor(_CALLS_AT_ONCE) as pool:
-        outcomes = zip(doors, pool.map(_call, doors.values()), strict=True)
+        outcomes = zip(listeners, pool.map(_call, listeners.values()), strict=True)
         return {host: why for host, why in outcomes if why}
 
 
-def _call(door: Door) -> str | None:
+def _call(listener: Listener) -> str | None:
     try:
-        with socket.create_connection((door.ip, door.port), _PATIENCE_SECONDS) as connection:
-            heard = connection.makefile("rb").read(len(door.greeting))
+        with socket.create_connection(
+            (listener.ip, listener.port), _PATIENCE_SECONDS
+        ) as connection:
+            heard = connection.makefile("rb").read(len(listener.greeting))
     except OSError as error:
         return error.strerror or str(error)
-    return None if heard == door.greeting else "something else answers there"
+    return None if heard == listener.greeting else "something else answers there"

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from ringlet._bench import timing
 from ringlet._bench.torch_library import TorchLibrary
 from ringlet._doctor.facts import Findings
-from ringlet._launch import Meeting, run_ranks
+from ringlet._launch import InitArguments, run_ranks
 from ringlet._options import logger
 
 _SIZES = (8, 4 << 20)
@@ -20,11 +20,11 @@ _LOCAL_RANKS = 2
 _TRANSPORTS = {"auto": "shared memory", "tcp": "loopback TCP"}
 
 
-def run(meeting: Meeting) -> None:
+def run(init_arguments: InitArguments) -> None:
     """This rank's part. It raises if anything is wrong."""
     # The report has the warnings already.
     logger.setLevel(logging.ERROR)
-    dist.init_process_group("ringlet", timeout=_TIMEOUT, **meeting)
+    dist.init_process_group("ringlet", timeout=_TIMEOUT, **init_arguments)
     try:
         library = TorchLibrary()
         for collective in timing.COLLECTIVES:
@@ -45,11 +45,11 @@ def run_here(found: Findings) -> None:
     found.facts["self-test"] = f"{_LOCAL_RANKS} ranks {' and '.join(outcomes)}"
 
 
-def _be_rank(transport: str, meeting: Meeting) -> int:
+def _be_rank(transport: str, init_arguments: InitArguments) -> int:
     os.environ["RINGLET_TRANSPORT"] = transport
     try:
-        run(meeting)
+        run(init_arguments)
     except Exception as error:
-        print(f"rank {meeting['rank']}: {error}", file=sys.stderr)
+        print(f"rank {init_arguments['rank']}: {error}", file=sys.stderr)
         return 1
     return 0

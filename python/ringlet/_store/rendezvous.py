@@ -2,10 +2,10 @@
 
 The server may outlive a job, or a process group, so each start gets a new prefix for its keys:
 
-1. Every other rank puts a random ticket in a queue. Rank 0 answers each ticket with the prefix.
+1. Every other rank puts a random reply key in a queue. Rank 0 answers each with the prefix.
 2. A rank that has its answer reports through the same queue, which shows that it is alive.
-   Tickets left by a job that died are answered too, and never heard of again.
-3. Once all have reported, or two contradict each other, rank 0 publishes its verdict.
+   Reply keys left by a job that died are answered too, and never heard of again.
+3. Once all have reported, or two contradict each other, rank 0 publishes its outcome.
 """
 
 import os
@@ -31,8 +31,8 @@ def handler(
 ) -> Iterator[tuple[Store, int, int]]:
     """Yield the store, the rank and the world size. Rank 0 serves, unless a server is there."""
     host, port, rank, size = _parse(url)
-    meeting = _Meeting(host, port, size, timeout)
-    yield meeting.lead() if rank == 0 else meeting.join(rank), rank, size
+    init_arguments = _Meeting(host, port, size, timeout)
+    yield init_arguments.lead() if rank == 0 else init_arguments.join(rank), rank, size
     raise RuntimeError("ringlet:// cannot rendezvous again; call init_process_group anew")
 
 
@@ -70,38 +70,38 @@ class _Meeting:
         server = hosting.serve_if_vacant(self._host, self._port)
         self._store = Store._of(self._host, self._port, self._timeout, server)
         job = f"ringlet/{secrets.token_hex(8)}/"
-        verdict = self._admit_all(job)
-        self._store.set(job + "verdict", verdict)
-        return self._conclude(job, verdict)
+        outcome = self._admit_all(job)
+        self._store.set(job + "verdict", outcome)
+        return self._conclude(job, outcome)
 
     def join(self, rank: int) -> Store:
         job = self._ask_for_job()
         self._store.append(job + "came", f" {rank}")
         self._store.queue_push(_QUEUE, f"{job} {rank} {self._size}")
-        verdict = self._await(job + "verdict")
-        if verdict is None:
-            verdict = self._too_few({0, *map(int, self._store.get(job + "came").split())})
-        return self._conclude(job, verdict)
+        outcome = self._await(job + "verdict")
+        if outcome is None:
+            outcome = self._too_few({0, *map(int, self._store.get(job + "came").split())})
+        return self._conclude(job, outcome)
 
     def _ask_for_job(self) -> str:
-        ticket = f"ringlet/{secrets.token_hex(8)}"
-        patience = self._timeout
+        reply_key = f"ringlet/{secrets.token_hex(8)}"
+        timeout = self._timeout
         while True:
-            self._store = Store._of(self._host, self._port, patience, None)
+            self._store = Store._of(self._host, self._port, timeout, None)
             self._store.set_timeout(self._timeout)
             try:
-                self._store.queue_push(_QUEUE, ticket)
-                job = self._await(ticket)
+                self._store.queue_push(_QUEUE, reply_key)
+                job = self._await(reply_key)
                 break
             except dist.DistNetworkError:
                 # That may have been the last group's server, which rank 0 was about to drop.
                 if not self._time_left():
                     raise
                 time.sleep(_RETRY_SECONDS)
-                patience = timedelta(seconds=self._time_left())
+                timeout = timedelta(seconds=self._time_left())
         if job is None:
             raise dist.DistStoreError(self._timed_out("rank 0 did not come"))
-        self._store.delete_key(ticket)
+        self._store.delete_key(reply_key)
         return job
 
     def _admit_all(self, job: str) -> str:
@@ -134,11 +134,11 @@ class _Meeting:
                 raise
         return None
 
-    def _conclude(self, job: str, verdict: str) -> Store:
-        if verdict:
-            # A round trip, so that the others have the verdict before rank 0's server goes.
+    def _conclude(self, job: str, outcome: str) -> Store:
+        if outcome:
+            # A round trip, so that the others have the outcome before rank 0's server goes.
             self._store.check([])
-            raise dist.DistStoreError(verdict)
+            raise dist.DistStoreError(outcome)
         return self._store._under(job + "keys/")
 
     def _time_left(self) -> float:

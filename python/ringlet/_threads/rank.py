@@ -18,7 +18,7 @@ from ringlet._torch.front import make_error
 from ringlet._torch.registration import require_router
 from ringlet._torch.router import Router
 
-_CALLBACK_PATIENCE = 1.0
+_CALLBACK_TIMEOUT = 1.0
 
 _serials = itertools.count()
 
@@ -43,7 +43,7 @@ class Rank:
             raise make_error("AbortedError", f"the world of rank {number} has ended", [number])
         return self._world
 
-    def impersonate(self, function: Callable[[], None]) -> None:
+    def run_as(self, function: Callable[[], None]) -> None:
         """Call `function` as this rank. Even after its world's end, it sees no real group."""
         holder = object()
         try:
@@ -53,7 +53,7 @@ class Rank:
             torch_state.REDIRECTION.release(holder)
 
     def take_over_thread(self, function: Callable[[], None]) -> None:
-        """As `impersonate`, for a thread that may live on for others, such as a pool's."""
+        """As `run_as`, for a thread that may live on for others, such as a pool's."""
         identity.become(self)
         try:
             torch_state.prepare_thread(self._world)
@@ -68,7 +68,7 @@ class Rank:
 
         def call() -> None:
             try:
-                self.impersonate(callback)
+                self.run_as(callback)
             finally:
                 self._callbacks_due.discard(has_run)
                 has_run.set()
@@ -92,7 +92,7 @@ class Rank:
             resource.close()
         self.engine.close()
         for has_run in list(self._callbacks_due):
-            if not has_run.wait(_CALLBACK_PATIENCE):
+            if not has_run.wait(_CALLBACK_TIMEOUT):
                 break
         if not self.is_abandoned and dist.is_initialized():
             dist.destroy_process_group()

@@ -10,13 +10,13 @@ import torch
 
 from ringlet import _autoload, _core
 from ringlet._errors import AbortedError, Error, PeerLostError
-from ringlet._options import Options, make_charter, seconds
-from ringlet._threads import stragglers
+from ringlet._format import name_ranks
+from ringlet._options import Options, make_config, seconds
+from ringlet._threads import stuck_threads
 from ringlet._threads.rank import Rank
 from ringlet._threads.torch_state import ISOLATION, make_store
 from ringlet._torch import compat
 from ringlet._torch.front import FRONT, make_error
-from ringlet._wording import name_ranks
 
 _T = TypeVar("_T")
 
@@ -50,10 +50,10 @@ class World(Generic[_T]):
             raise TypeError(f"`fn` is {fn!r}, but must be a function that takes the rank")
         if compat.creator_of("ringlet") is None:
             _autoload.register()
-        charter = make_charter("0", range(size), compat.default_timeout(), options)
+        config = make_config("0", range(size), compat.default_timeout(), options)
         self._fn = fn
         self._options = options
-        self._ranks = [Rank(engine) for engine in _core.Group.for_threads(FRONT, charter)]
+        self._ranks = [Rank(engine) for engine in _core.Group.for_threads(FRONT, config)]
         self._store = make_store()
         self._threads: list[threading.Thread] = []
         self._results: dict[int, _T] = {}
@@ -112,7 +112,7 @@ class World(Generic[_T]):
 
     def _live(self, rank: Rank) -> None:
         try:
-            rank.impersonate(lambda: self._act(rank))
+            rank.run_as(lambda: self._act(rank))
         finally:
             with self._lock:
                 self._ended += 1
@@ -163,17 +163,17 @@ class World(Generic[_T]):
         """After an abort, wait for the threads. Stop those that take too long."""
         self._join(_GRACE)
         deadline = time.monotonic() + _IMPORT_GRACE
-        while any(map(stragglers.is_importing, self._threads)) and time.monotonic() < deadline:
+        while any(map(stuck_threads.is_importing, self._threads)) and time.monotonic() < deadline:
             self._join(_TICK)
         with self._lock:
             for number in self._in_fn:
-                stragglers.stop(self._threads[number])
+                stuck_threads.stop(self._threads[number])
         self._join(4 * _TICK)
 
-    def _join(self, patience: float) -> None:
-        """Wait until all threads have ended, or none has for `patience` seconds."""
+    def _join(self, grace: float) -> None:
+        """Wait until all threads have ended, or none has for `grace` seconds."""
         while running := self._running():
-            self._threads[running[0]].join(patience)
+            self._threads[running[0]].join(grace)
             if len(self._running()) == len(running):
                 return
 
@@ -194,7 +194,7 @@ class World(Generic[_T]):
         lines = [f"run_threads: {name_ranks(late)} did not end within {limit:g}s; see `timeout=`"]
         for number in sorted(awaited, key=lambda number: number not in late)[:_SHOWN_STACKS]:
             doing = f"waits for {name_ranks(awaited[number])}" if awaited[number] else "is"
-            lines += [f"rank {number} {doing} at:", stragglers.whereabouts(self._threads[number])]
+            lines += [f"rank {number} {doing} at:", stuck_threads.stack_of(self._threads[number])]
         return make_error("PeerTimeoutError", "\n".join(lines), late)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ringlet._options import Options, inherit, make_charter
+from ringlet._options import Options, inherit, make_config
 from ringlet._torch import compat, dispatch, operations
 from ringlet._torch.monitored import monitored_barrier
 from ringlet._torch.router import Router
@@ -38,10 +38,10 @@ def derive(
     if not all(0 <= rank < len(global_ranks) for rank in ranks):
         raise ValueError(f"`ranks` is {ranks}, but the group's are 0 to {len(global_ranks) - 1}")
     labels = labels or [global_ranks[rank] for rank in ranks]
-    charter = make_charter(name, labels, timeout or parent.engine.timeout, settings)
-    if not parent.engine.can_adopt(charter):
+    config = make_config(name, labels, timeout or parent.engine.timeout, settings)
+    if not parent.engine.can_split(config):
         raise ValueError("`pg_options` cannot change how a split finds its peers; use `new_group`")
-    router = Router(parent.engine.child(ranks, charter), devices or parent.devices, settings)
+    router = Router(parent.engine.split(ranks, config), devices or parent.devices, settings)
     if parent.bound_device is not None:
         router.connect(parent.bound_device)
     return router

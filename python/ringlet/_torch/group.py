@@ -33,9 +33,9 @@ class Group(compat.GroupBase):  # type: ignore[misc]
         others: Any = None,
         other_types: dict[str, Any] | None = None,
     ) -> None:
-        seat = router.engine.rank, router.engine.size
+        rank_info = router.engine.rank, router.engine.size
         # torch 2.11 cannot construct a subclass with a store.
-        super().__init__(*((store, *seat) if compat.HAS_PYTHON_BACKEND else seat))
+        super().__init__(*((store, *rank_info) if compat.HAS_PYTHON_BACKEND else rank_info))
         self._router = router
         self._store = store
         self._recorder: Any = None

@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ringlet import _autoload, _core
-from ringlet._options import Options, inherit, logger, make_charter
+from ringlet._options import Options, inherit, logger, make_config
 from ringlet._torch import compat
 from ringlet._torch.backend import Backend, own_options
 from ringlet._torch.front import FRONT
@@ -67,15 +67,15 @@ def _make_router(request: Any, options: object, devices: list[str]) -> Router:
     ranks = list(request.global_ranks_in_group or range(request.group_size))
     world = None if is_default else router_of(dist.group.WORLD)
     settings = inherit(world.options if world else None, own_options(options))
-    charter = make_charter(request.group_id, ranks, request.timeout, settings)
-    if world is not None and world.engine.can_adopt(charter):
-        return Router(world.engine.child(ranks, charter), devices, settings)
+    config = make_config(request.group_id, ranks, request.timeout, settings)
+    if world is not None and world.engine.can_split(config):
+        return Router(world.engine.split(ranks, config), devices, settings)
     store = request.store
-    engine = _core.Group.join(FRONT, store, compat.store_host(store), request.group_rank, charter)
+    engine = _core.Group.join(FRONT, store, compat.store_host(store), request.group_rank, config)
     if not is_default and request.group_rank == 0:
         # A store that is written in Python need not be able to delete.
         with contextlib.suppress(RuntimeError):
-            store.delete_key(_core.BOARD_KEY)
+            store.delete_key(_core.RENDEZVOUS_KEY)
     return Router(engine, devices, settings)
 
 

@@ -1,11 +1,11 @@
 //! A group of ranks: the engine's face to the front ends.
 
-mod engine;
-mod ledger;
+mod executor;
 mod pending;
 mod queue;
 mod shrink;
-mod transport;
+mod stats;
+mod topology;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::AcqRel};
@@ -15,28 +15,28 @@ use parking_lot::Mutex;
 use ringlet_call::{Call, Device, RankInfo};
 use ringlet_work::{Deadline, Error, Interrupt, Rank, Result, TICK, UNINTERRUPTED};
 
-pub(crate) use self::ledger::Ledger;
-pub use self::ledger::{Record, Status, Wait};
 pub use self::pending::Pending;
 use self::queue::Queue;
-use crate::mail::Mail;
-pub use crate::membership::Charter;
-use crate::membership::{Membership, Suspicion};
-use crate::node::{Invitation, Node, Peer, Rendezvous};
+pub(crate) use self::stats::Stats;
+pub use self::stats::{Record, Status, Wait};
+use crate::control::{JoinRequest, KeyValueStore, Node, Peer};
+pub use crate::membership::GroupConfig;
+use crate::membership::{FailureDetector, Membership};
+use crate::p2p::P2p;
 
 /// How long closing a group waits for its calls and sends, after the last sign of progress.
 const FLUSH_TIME: Duration = Duration::from_secs(5);
 
 /// What ends a caller's wait, besides a fault.
 #[derive(Clone, Copy)]
-pub struct Patience<'a> {
+pub struct WaitOptions<'a> {
     /// In place of the group's timeout.
     pub timeout: Option<Duration>,
     /// See [`Interrupt`].
     pub interrupt: Interrupt<'a>,
 }
 
-impl Default for Patience<'_> {
+impl Default for WaitOptions<'_> {
     fn default() -> Self {
         Self { timeout: None, interrupt: UNINTERRUPTED }
     }
@@ -46,74 +46,73 @@ impl Default for Patience<'_> {
 pub struct Group {
     membership: Arc<Membership>,
     queue: Arc<Queue>,
-    mail: Arc<Mail>,
+    p2p: Arc<P2p>,
     closed: AtomicBool,
     /// For [`Group::lost_among`].
-    suspicion: Mutex<Suspicion>,
+    detector: Mutex<FailureDetector>,
 }
 
 impl Group {
     /// Makes a group on a new node, whose ranks meet through `store`. Returns when all have come.
     pub fn join(
-        store: &dyn Rendezvous,
+        store: &dyn KeyValueStore,
         rank: Rank,
-        charter: Charter,
+        config: GroupConfig,
         interrupt: Interrupt<'_>,
     ) -> Result<Self> {
-        let Charter { name, global_ranks, timeout, settings } = &charter;
+        let GroupConfig { name, global_ranks, timeout, settings } = &config;
         let size = global_ranks.len();
         if rank >= size {
-            let complaint =
-                format!("`rank` is {rank}, but must be less than the world size, {size}");
-            return Err(Error::Value(complaint));
+            let message = format!("`rank` is {rank}, but must be less than the world size, {size}");
+            return Err(Error::Value(message));
         }
         let (settings, timeout) = (&settings.node, *timeout);
-        let invitation = Invitation { store, rank, group: name, global_ranks, settings, timeout };
-        let node = Node::join(&invitation, interrupt)?;
-        Self::new(node, (0..size).collect(), charter, 0)?.convene(interrupt)
+        let request = JoinRequest { store, rank, group: name, global_ranks, settings, timeout };
+        let node = Node::join(&request, interrupt)?;
+        Self::new(node, (0..size).collect(), config, 0)?.init_barrier(interrupt)
     }
 
     /// Makes a group for every rank at once, for threads of this process to take.
-    pub fn for_threads(charter: &Charter) -> Result<Vec<Self>> {
-        let peers: Arc<[Peer]> = (0..charter.global_ranks.len()).collect();
+    pub fn for_threads(config: &GroupConfig) -> Result<Vec<Self>> {
+        let peers: Arc<[Peer]> = (0..config.global_ranks.len()).collect();
         let nodes = Node::for_threads(peers.len())?;
-        nodes.into_iter().map(|node| Self::new(node, peers.clone(), charter.clone(), 0)).collect()
+        nodes.into_iter().map(|node| Self::new(node, peers.clone(), config.clone(), 0)).collect()
     }
 
     /// Makes a group of `ranks` of this one, in that order. Only they call it. It needs no store,
     /// and works even if this group is broken. Returns when all have come.
-    pub fn child(
+    pub fn split(
         &self,
         ranks: &[Rank],
-        charter: Charter,
+        config: GroupConfig,
         interrupt: Interrupt<'_>,
     ) -> Result<Self> {
-        self.offspring(ranks, charter, 0)?.convene(interrupt)
+        self.new_subgroup(ranks, config, 0)?.init_barrier(interrupt)
     }
 
-    /// Whether a group with `charter` can be a child of this one: it must find its peers alike.
+    /// Whether a group with `config` can be a child of this one: it must find its peers alike.
     /// Threads have no other way to find them.
-    pub fn can_adopt(&self, charter: &Charter) -> bool {
-        self.membership.node.is_thread() || self.membership.settings.node == charter.settings.node
+    pub fn can_split(&self, config: &GroupConfig) -> bool {
+        self.membership.node.is_thread() || self.membership.settings.node == config.settings.node
     }
 
     /// Makes a group with the same members and its own order of calls, without waiting for them.
-    pub fn sibling(&self, purpose: &str) -> Result<Self> {
+    pub fn dup(&self, purpose: &str) -> Result<Self> {
         let ranks: Vec<_> = (0..self.rank_info().size).collect();
         let salt = ringlet_call::stable_hash((self.membership.id, purpose));
-        self.offspring(&ranks, self.charter(), salt)
+        self.new_subgroup(&ranks, self.config(), salt)
     }
 
-    fn offspring(&self, ranks: &[Rank], charter: Charter, salt: u64) -> Result<Self> {
+    fn new_subgroup(&self, ranks: &[Rank], config: GroupConfig, salt: u64) -> Result<Self> {
         self.check_open()?;
         let peers: Option<Arc<[Peer]>> =
             ranks.iter().map(|&r| self.membership.peers.get(r).copied()).collect();
         let distinct: std::collections::HashSet<_> = ranks.iter().collect();
         match peers {
             Some(peers)
-                if distinct.len() == ranks.len() && ranks.len() == charter.global_ranks.len() =>
+                if distinct.len() == ranks.len() && ranks.len() == config.global_ranks.len() =>
             {
-                Self::new(self.membership.node.clone(), peers, charter, salt)
+                Self::new(self.membership.node.clone(), peers, config, salt)
             }
             _ => Err(Error::Value(format!(
                 "`ranks` is {ranks:?}, but must be distinct ranks from 0 to {}",
@@ -122,15 +121,15 @@ impl Group {
         }
     }
 
-    fn new(node: Arc<Node>, peers: Arc<[Peer]>, charter: Charter, salt: u64) -> Result<Self> {
-        let membership = Arc::new(Membership::new(node, peers, charter, salt)?);
-        let (queue, mail) = (Queue::new(membership.clone()), Mail::new(membership.clone()));
-        let (closed, suspicion) = Default::default();
-        Ok(Self { membership, queue, mail, closed, suspicion })
+    fn new(node: Arc<Node>, peers: Arc<[Peer]>, config: GroupConfig, salt: u64) -> Result<Self> {
+        let membership = Arc::new(Membership::new(node, peers, config, salt)?);
+        let (queue, p2p) = (Queue::new(membership.clone()), P2p::new(membership.clone()));
+        let (closed, detector) = Default::default();
+        Ok(Self { membership, queue, p2p, closed, detector })
     }
 
-    fn convene(self, interrupt: Interrupt<'_>) -> Result<Self> {
-        self.queue.convene(interrupt).map(|()| self)
+    fn init_barrier(self, interrupt: Interrupt<'_>) -> Result<Self> {
+        self.queue.init_barrier(interrupt).map(|()| self)
     }
 
     /// This rank and the number of ranks.
@@ -139,10 +138,10 @@ impl Group {
     }
 
     /// What the group was made with, and its timeout now.
-    pub fn charter(&self) -> Charter {
+    pub fn config(&self) -> GroupConfig {
         let Membership { name, global_ranks, settings, .. } = &*self.membership;
         let (name, global_ranks, settings) = (name.clone(), global_ranks.clone(), settings.clone());
-        Charter { name, global_ranks, timeout: self.timeout(), settings }
+        GroupConfig { name, global_ranks, timeout: self.timeout(), settings }
     }
 
     /// How long a call waits for a peer.
@@ -156,19 +155,19 @@ impl Group {
     }
 
     /// Runs `call` to its end: on this thread, if nothing is ahead of it.
-    pub fn run(&self, call: &Arc<Call>, patience: Patience<'_>) -> Result<()> {
-        self.run_now(call, patience).unwrap_or_else(|| {
-            let pending = self.start(vec![call.clone()], patience.timeout)?;
-            pending.wait(Patience { timeout: None, ..patience })
+    pub fn run(&self, call: &Arc<Call>, options: WaitOptions<'_>) -> Result<()> {
+        self.run_now(call, options).unwrap_or_else(|| {
+            let pending = self.start(vec![call.clone()], options.timeout)?;
+            pending.wait(WaitOptions { timeout: None, ..options })
         })
     }
 
     /// Runs a collective on this thread. Does nothing if another is ahead of it, or for a message.
     #[inline]
-    pub fn run_now(&self, call: &Call, patience: Patience<'_>) -> Option<Result<()>> {
+    pub fn run_now(&self, call: &Call, options: WaitOptions<'_>) -> Option<Result<()>> {
         match self.check_call(call) {
             Ok(()) if call.op_type().is_message() => None,
-            Ok(()) => self.queue.run_now(call, patience),
+            Ok(()) => self.queue.run_now(call, options),
             refused => Some(refused),
         }
     }
@@ -180,7 +179,7 @@ impl Group {
             return self.queue.start(calls, timeout);
         }
         match calls.pop() {
-            Some(message) if calls.is_empty() => self.mail.post(message),
+            Some(message) if calls.is_empty() => self.p2p.post(message),
             _ => {
                 Err(Error::Value("a message cannot be coalesced on the CPU; start it alone".into()))
             }
@@ -202,8 +201,8 @@ impl Group {
 
     fn check_open(&self) -> Result<()> {
         self.membership.check_process()?;
-        self.membership.node.check_doom()?;
-        if self.membership.desk.papers().closed { self.membership.check() } else { Ok(()) }
+        self.membership.node.check_aborted()?;
+        if self.membership.group_state.data().closed { self.membership.check() } else { Ok(()) }
     }
 
     /// The first cause, if the group is broken or closed.
@@ -227,20 +226,20 @@ impl Group {
     /// this group is closed.
     pub fn abort_world(&self, why: &str) {
         if !self.membership.is_inherited() {
-            self.membership.node.doom_all(self.membership.aborted(why));
+            self.membership.node.abort_all(self.membership.aborted(why));
         }
     }
 
     /// For another engine that waits for `ranks`: asked about once a [`TICK`], it tells when some
     /// have died. One that has left the group is taken to have done its part.
     pub fn lost_among(&self, ranks: &[Rank]) -> Option<Error> {
-        self.suspicion.lock().check(&self.membership, ranks, "a call", Some(0)).err()
+        self.detector.lock().check(&self.membership, ranks, "a call", Some(0)).err()
     }
 
     /// What the group is doing and has done. It does not communicate.
     pub fn status(&self) -> Result<Status> {
         self.membership.check_process()?;
-        Ok(Status::of(&self.membership, &self.queue, &self.mail))
+        Ok(Status::of(&self.membership, &self.queue, &self.p2p))
     }
 
     /// Lets pending collectives and sends end, for a bounded time, and then leaves the group.
@@ -249,15 +248,15 @@ impl Group {
             return;
         }
         self.flush(interrupt);
-        self.membership.desk.shut(self.membership.aborted("it has been destroyed"));
+        self.membership.group_state.shut(self.membership.aborted("it has been destroyed"));
         self.queue.stop();
-        self.mail.stop();
+        self.p2p.stop();
         self.membership.leave();
     }
 
     fn flush(&self, interrupt: Interrupt<'_>) {
         let limit = FLUSH_TIME.min(self.timeout());
-        let backlog = || (self.queue.backlog(), self.mail.backlog());
+        let backlog = || (self.queue.backlog(), self.p2p.backlog());
         let (mut last, mut deadline) = (backlog(), Deadline::after(limit));
         let mut max_sleep = TICK / 256;
         while last != (0, 0) && !deadline.expired() && self.fault().is_none() && !interrupt() {
@@ -274,7 +273,7 @@ impl Drop for Group {
     fn drop(&mut self) {
         if self.membership.is_inherited() {
             // What these hold belongs to threads that a forked child does not have.
-            std::mem::forget((self.queue.clone(), self.mail.clone()));
+            std::mem::forget((self.queue.clone(), self.p2p.clone()));
         }
         self.close(UNINTERRUPTED);
     }

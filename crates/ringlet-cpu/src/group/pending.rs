@@ -6,68 +6,68 @@ use std::time::Duration;
 use ringlet_call::OpType;
 use ringlet_work::{Deadline, Error, Rank, Result, Work};
 
-use super::Patience;
+use super::WaitOptions;
 use super::queue::Queue;
-use crate::mail::Mail;
 use crate::membership::Membership;
-use crate::ticket::Ticket;
-use crate::watcher::Watcher;
+use crate::monitor::CallMonitor;
+use crate::p2p::P2p;
+use crate::work_state::WorkState;
 
 enum Origin {
     Collective { queue: Arc<Queue>, seq: u64 },
-    Message { mail: Arc<Mail>, peer: Option<Rank> },
+    Message { p2p: Arc<P2p>, peer: Option<Rank> },
 }
 
 /// An operation in flight, or its outcome. Dropping this does not stop it.
 pub struct Pending {
     origin: Origin,
     op_type: OpType,
-    ticket: Arc<Ticket>,
+    work_state: Arc<WorkState>,
 }
 
 impl Pending {
     pub(super) fn of_collective(
         queue: Arc<Queue>,
-        ticket: Arc<Ticket>,
+        work_state: Arc<WorkState>,
         op_type: Option<OpType>,
         seq: u64,
     ) -> Self {
         Self {
             origin: Origin::Collective { queue, seq },
             op_type: op_type.unwrap_or(OpType::Barrier),
-            ticket,
+            work_state,
         }
     }
 
     pub(crate) fn of_message(
-        mail: Arc<Mail>,
-        ticket: Arc<Ticket>,
+        p2p: Arc<P2p>,
+        work_state: Arc<WorkState>,
         op_type: OpType,
         peer: Option<Rank>,
     ) -> Self {
-        Self { origin: Origin::Message { mail, peer }, op_type, ticket }
+        Self { origin: Origin::Message { p2p, peer }, op_type, work_state }
     }
 
     fn group(&self) -> &Membership {
         match &self.origin {
             Origin::Collective { queue, .. } => &queue.group,
-            Origin::Message { mail, .. } => &mail.group,
+            Origin::Message { p2p, .. } => &p2p.group,
         }
     }
 
     /// The operation's state.
     pub fn work(&self) -> &Arc<Work> {
-        &self.ticket.work
+        &self.work_state.work
     }
 
     /// The rank whose message a receive has matched.
     pub fn source(&self) -> Option<Rank> {
-        self.ticket.source.get().copied()
+        self.work_state.source.get().copied()
     }
 
     /// Every rank's bytes, once a [`OpType::AllGatherUnsized`] has succeeded.
     pub fn collected(&self) -> Option<&[Vec<u8>]> {
-        self.ticket.collected.get().map(Vec::as_slice)
+        self.work_state.collected.get().map(Vec::as_slice)
     }
 
     /// Breaks the group as an interrupted wait would, unless the operation has ended.
@@ -77,23 +77,23 @@ impl Pending {
         }
     }
 
-    /// Waits for the end. If `patience` has a timeout and it expires, only this wait fails: the
+    /// Waits for the end. If `options` has a timeout and it expires, only this wait fails: the
     /// operation goes on, and can be awaited again.
-    pub fn wait(&self, patience: Patience<'_>) -> Result<()> {
+    pub fn wait(&self, options: WaitOptions<'_>) -> Result<()> {
         self.group().check_process()?;
         if let Some(outcome) = self.work().outcome() {
             return outcome;
         }
         match &self.origin {
-            Origin::Collective { queue, seq } => self.await_collective(queue, *seq, patience),
-            Origin::Message { mail, peer } => mail.wait(self.work(), self.op_type, *peer, patience),
+            Origin::Collective { queue, seq } => self.await_collective(queue, *seq, options),
+            Origin::Message { p2p, peer } => p2p.wait(self.work(), self.op_type, *peer, options),
         }
     }
 
-    fn await_collective(&self, queue: &Queue, seq: u64, patience: Patience<'_>) -> Result<()> {
-        let Patience { timeout, interrupt } = patience;
+    fn await_collective(&self, queue: &Queue, seq: u64, options: WaitOptions<'_>) -> Result<()> {
+        let WaitOptions { timeout, interrupt } = options;
         if timeout.is_none() {
-            queue.help_until(&self.ticket, interrupt)?;
+            queue.help_until(&self.work_state, interrupt)?;
         }
         // With no timeout here, that of the running call bounds this wait.
         let limit = timeout.unwrap_or(Duration::MAX);
@@ -101,9 +101,9 @@ impl Pending {
             Some(Err(Error::Interrupted)) => Err(queue.group.fail(Error::Interrupted)),
             Some(outcome) => outcome,
             None => {
-                let watcher =
-                    Watcher::new(&queue.group, self.op_type.name(), Some(seq), None, interrupt);
-                let error = watcher.timed_out(&queue.group.others().collect::<Vec<_>>(), limit);
+                let monitor =
+                    CallMonitor::new(&queue.group, self.op_type.name(), Some(seq), None, interrupt);
+                let error = monitor.timed_out(&queue.group.others().collect::<Vec<_>>(), limit);
                 self.work().outcome().unwrap_or(Err(error))
             }
         }

@@ -1,6 +1,6 @@
 //! Runs a group's collectives in the order issued.
 //!
-//! Whoever holds the engine runs the next one. That is the caller, when it blocks and nothing is
+//! Whoever holds the executor runs the next one. That is the caller, when it blocks and nothing is
 //! ahead or when it waits for a call that has not begun; else it is the group's worker.
 
 use std::collections::VecDeque;
@@ -14,48 +14,48 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use ringlet_call::Call;
 use ringlet_work::{Error, Interrupt, Result, State, UNINTERRUPTED};
 
-use super::Patience;
-use super::engine::Engine;
-use super::ledger::{Ledger, Record};
+use super::WaitOptions;
+use super::executor::Executor;
 use super::pending::Pending;
+use super::stats::{Record, Stats};
 use crate::membership::Membership;
-use crate::ticket::Ticket;
-use crate::watcher::Watcher;
+use crate::monitor::CallMonitor;
+use crate::work_state::WorkState;
 
 struct Job {
     calls: Vec<Arc<Call>>,
     /// The number of the first.
     seq: u64,
     timeout: Option<Duration>,
-    ticket: Arc<Ticket>,
+    work_state: Arc<WorkState>,
 }
 
-struct Line {
+struct QueueState {
     /// Absent while a collective runs.
-    engine: Option<Engine>,
-    /// The thread that took the engine last.
+    executor: Option<Executor>,
+    /// The thread that took the executor last.
     holder: usize,
     jobs: VecDeque<Job>,
     /// The number of the last collective issued.
     issued: u64,
     worker: Option<JoinHandle<()>>,
     stopping: bool,
-    ledger: Ledger,
+    stats: Stats,
 }
 
-impl Line {
-    fn take_engine(&mut self) -> Option<Engine> {
-        self.engine.take().inspect(|_| self.holder = this_thread())
+impl QueueState {
+    fn take_executor(&mut self) -> Option<Executor> {
+        self.executor.take().inspect(|_| self.holder = this_thread())
     }
 
     /// A signal handler runs inside the wait of a call, which cannot end before the handler does.
     fn check_not_nested(&self) -> Result<()> {
-        if self.engine.is_some() || self.holder != this_thread() {
+        if self.executor.is_some() || self.holder != this_thread() {
             return Ok(());
         }
-        let complaint = "a signal handler cannot wait for a collective while it interrupts another \
+        let message = "a signal handler cannot wait for a collective while it interrupts another \
                          of the same group; set a flag there, and make the call afterwards";
-        Err(Error::System(complaint.into()))
+        Err(Error::System(message.into()))
     }
 }
 
@@ -67,50 +67,52 @@ fn this_thread() -> usize {
 
 pub(crate) struct Queue {
     pub(super) group: Arc<Membership>,
-    line: Mutex<Line>,
-    /// Signalled when the engine is put back and someone may want it.
-    engine_free: Condvar,
+    state: Mutex<QueueState>,
+    /// Signalled when the executor is put back and someone may want it.
+    executor_free: Condvar,
 }
 
 impl Queue {
     pub(super) fn new(group: Arc<Membership>) -> Arc<Self> {
-        let (holder, jobs, issued, worker, stopping, ledger) = Default::default();
-        let line = Line {
-            engine: Some(Engine::default()),
+        let (holder, jobs, issued, worker, stopping, stats) = Default::default();
+        let state = QueueState {
+            executor: Some(Executor::default()),
             holder,
             jobs,
             issued,
             worker,
             stopping,
-            ledger,
+            stats,
         };
-        Arc::new(Self { group, line: Mutex::new(line), engine_free: Condvar::new() })
+        Arc::new(Self { group, state: Mutex::new(state), executor_free: Condvar::new() })
     }
 
     /// The group's first step, before anyone else can reach the queue.
-    pub(super) fn convene(&self, interrupt: Interrupt<'_>) -> Result<()> {
-        let mut line = self.line.lock();
-        let mut watcher = Watcher::new(&self.group, "set-up", Some(0), None, interrupt);
-        let outcome = line.engine.get_or_insert_default().convene(&self.group, &mut watcher);
+    pub(super) fn init_barrier(&self, interrupt: Interrupt<'_>) -> Result<()> {
+        let mut state = self.state.lock();
+        let mut monitor = CallMonitor::new(&self.group, "set-up", Some(0), None, interrupt);
+        let outcome =
+            state.executor.get_or_insert_default().init_barrier(&self.group, &mut monitor);
         outcome.map_err(|error| self.group.fail(error))
     }
 
     /// Runs `call` here, unless another is ahead of it.
     #[inline]
-    pub(super) fn run_now(&self, call: &Call, patience: Patience<'_>) -> Option<Result<()>> {
-        let (mut engine, seq) = {
-            let mut line = self.line.lock();
-            if let nested @ Err(_) = line.check_not_nested() {
+    pub(super) fn run_now(&self, call: &Call, options: WaitOptions<'_>) -> Option<Result<()>> {
+        let (mut executor, seq) = {
+            let mut state = self.state.lock();
+            if let nested @ Err(_) = state.check_not_nested() {
                 return Some(nested);
             }
-            let engine = if line.jobs.is_empty() { line.take_engine()? } else { return None };
-            line.issued += 1;
-            let seq = line.issued;
-            line.ledger.begin(Record::of(call, Some(seq)));
-            (engine, seq)
+            let executor =
+                if state.jobs.is_empty() { state.take_executor()? } else { return None };
+            state.issued += 1;
+            let seq = state.issued;
+            state.stats.begin(Record::of(call, Some(seq)));
+            (executor, seq)
         };
-        let outcome = self.execute(&mut engine, call, seq, None, patience);
-        self.put_back(engine, outcome.is_ok());
+        let outcome = self.execute(&mut executor, call, seq, None, options);
+        self.put_back(executor, outcome.is_ok());
         Some(outcome)
     }
 
@@ -119,48 +121,52 @@ impl Queue {
         calls: Vec<Arc<Call>>,
         timeout: Option<Duration>,
     ) -> Result<Pending> {
-        let ticket = Arc::new(Ticket::default());
-        let mut line = self.line.lock();
+        let work_state = Arc::new(WorkState::default());
+        let mut state = self.state.lock();
         // Under the lock, so that no job slips in behind `stop`.
         self.group.check()?;
-        if line.worker.is_none() {
+        if state.worker.is_none() {
             let (queue, thread) =
                 (self.clone(), std::thread::Builder::new().name("ringlet-worker".into()));
             let worker = thread.spawn(move || queue.work());
-            line.worker =
+            state.worker =
                 Some(worker.map_err(|cause| Error::system("start a worker thread", cause))?);
         }
-        let seq = line.issued + 1;
-        line.issued += calls.len() as u64;
+        let seq = state.issued + 1;
+        state.issued += calls.len() as u64;
         let pending = Pending::of_collective(
             self.clone(),
-            ticket.clone(),
+            work_state.clone(),
             calls.first().map(|c| c.op_type()),
             seq,
         );
-        line.jobs.push_back(Job { calls, seq, timeout, ticket });
-        if line.engine.is_some() {
-            self.engine_free.notify_all();
+        state.jobs.push_back(Job { calls, seq, timeout, work_state });
+        if state.executor.is_some() {
+            self.executor_free.notify_all();
         }
         Ok(pending)
     }
 
     fn work(&self) {
-        let mut line = self.line.lock();
-        while !(line.stopping && line.jobs.is_empty()) {
-            if self.run_next(&mut line, UNINTERRUPTED).is_none() {
-                self.engine_free.wait(&mut line);
+        let mut state = self.state.lock();
+        while !(state.stopping && state.jobs.is_empty()) {
+            if self.run_next(&mut state, UNINTERRUPTED).is_none() {
+                self.executor_free.wait(&mut state);
             }
         }
     }
 
-    /// Runs jobs on this thread up to the one with `ticket`, for as long as the engine is free.
+    /// Runs jobs on this thread up to the one with `work_state`, for as long as the executor is free.
     /// That spares two thread switches where a call is awaited as soon as it is made.
-    pub(super) fn help_until(&self, ticket: &Ticket, interrupt: Interrupt<'_>) -> Result<()> {
-        let mut line = self.line.lock();
-        line.check_not_nested()?;
-        while ticket.work.state() == State::Queued {
-            match self.run_next(&mut line, interrupt) {
+    pub(super) fn help_until(
+        &self,
+        work_state: &WorkState,
+        interrupt: Interrupt<'_>,
+    ) -> Result<()> {
+        let mut state = self.state.lock();
+        state.check_not_nested()?;
+        while work_state.work.state() == State::Queued {
+            match self.run_next(&mut state, interrupt) {
                 Some(Err(Error::Interrupted)) => return Err(Error::Interrupted),
                 Some(_) => {}
                 None => break,
@@ -169,24 +175,25 @@ impl Queue {
         Ok(())
     }
 
-    /// `None` if there is no job, or the engine is taken.
+    /// `None` if there is no job, or the executor is taken.
     fn run_next(
         &self,
-        line: &mut MutexGuard<'_, Line>,
+        state: &mut MutexGuard<'_, QueueState>,
         interrupt: Interrupt<'_>,
     ) -> Option<Result<()>> {
-        let mut engine = if line.jobs.is_empty() { return None } else { line.take_engine()? };
-        let Job { calls, seq, timeout, ticket } = line.jobs.pop_front()?;
-        ticket.work.start();
-        Some(MutexGuard::unlocked(line, || {
+        let mut executor =
+            if state.jobs.is_empty() { return None } else { state.take_executor()? };
+        let Job { calls, seq, timeout, work_state } = state.jobs.pop_front()?;
+        work_state.work.start();
+        Some(MutexGuard::unlocked(state, || {
             let outcome = calls.into_iter().zip(seq..).try_for_each(|(call, seq)| {
-                self.line.lock().ledger.begin(Record::of(&call, Some(seq)));
-                let patience = Patience { timeout, interrupt };
-                self.execute(&mut engine, &call, seq, Some(&ticket), patience)
+                self.state.lock().stats.begin(Record::of(&call, Some(seq)));
+                let options = WaitOptions { timeout, interrupt };
+                self.execute(&mut executor, &call, seq, Some(&work_state), options)
             });
-            self.put_back(engine, outcome.is_ok());
+            self.put_back(executor, outcome.is_ok());
             // Others may wait for this work, and it is not they who were interrupted.
-            ticket
+            work_state
                 .work
                 .finish(outcome.clone().map_err(|error| self.group.check().err().unwrap_or(error)));
             outcome
@@ -196,73 +203,73 @@ impl Queue {
     #[inline]
     fn execute(
         &self,
-        engine: &mut Engine,
+        executor: &mut Executor,
         call: &Call,
         seq: u64,
-        ticket: Option<&Ticket>,
-        patience: Patience<'_>,
+        work_state: Option<&WorkState>,
+        options: WaitOptions<'_>,
     ) -> Result<()> {
         let group = &*self.group;
         group.check()?;
-        group.desk.enter(call.op_type(), seq);
-        let mut watcher = Watcher::new(
+        group.group_state.enter(call.op_type(), seq);
+        let mut monitor = CallMonitor::new(
             group,
             call.op_type().name(),
             Some(seq),
-            patience.timeout,
-            patience.interrupt,
+            options.timeout,
+            options.interrupt,
         );
         let outcome =
-            catch_unwind(AssertUnwindSafe(|| engine.run(group, call, ticket, &mut watcher)));
+            catch_unwind(AssertUnwindSafe(|| executor.run(group, call, work_state, &mut monitor)));
         match outcome.unwrap_or_else(|_| Err(Error::bug())) {
             Ok(()) => {
-                group.desk.finish(seq);
+                group.group_state.finish(seq);
                 Ok(())
             }
             Err(error) => Err(group.fail(error)),
         }
     }
 
-    fn put_back(&self, engine: Engine, succeeded: bool) {
-        let mut line = self.line.lock();
-        line.engine = Some(engine);
-        line.ledger.end(succeeded);
-        if !line.jobs.is_empty() || line.stopping {
-            self.engine_free.notify_all();
+    fn put_back(&self, executor: Executor, succeeded: bool) {
+        let mut state = self.state.lock();
+        state.executor = Some(executor);
+        state.stats.end(succeeded);
+        if !state.jobs.is_empty() || state.stopping {
+            self.executor_free.notify_all();
         }
     }
 
     /// 0 once no collective is pending; until then, a number that changes as they make progress.
     pub(super) fn backlog(&self) -> usize {
-        let line = self.line.lock();
-        let is_idle =
-            line.jobs.is_empty() && (line.engine.is_some() || line.check_not_nested().is_err());
-        let steps = self.group.desk.finished() + self.group.resumptions.load(Relaxed);
+        let state = self.state.lock();
+        let is_idle = state.jobs.is_empty()
+            && (state.executor.is_some() || state.check_not_nested().is_err());
+        let steps = self.group.group_state.finished() + self.group.resumptions.load(Relaxed);
         if is_idle { 0 } else { 1 + steps as usize }
     }
 
-    /// A copy of the ledger, and the calls that wait for their turn.
-    pub(super) fn books(&self) -> (Ledger, Vec<Record>) {
-        let line = self.line.lock();
-        let calls = line.jobs.iter().flat_map(|job| job.calls.iter().zip(job.seq..));
-        (line.ledger.clone(), calls.map(|(call, seq)| Record::of(call, Some(seq))).collect())
+    /// A copy of the statistics, and the calls that wait for their turn.
+    pub(super) fn snapshot(&self) -> (Stats, Vec<Record>) {
+        let state = self.state.lock();
+        let calls = state.jobs.iter().flat_map(|job| job.calls.iter().zip(job.seq..));
+        (state.stats.clone(), calls.map(|(call, seq)| Record::of(call, Some(seq))).collect())
     }
 
     /// Ends the worker and frees the transport. The group is shut, so every call ends within a tick.
     pub(super) fn stop(&self) {
-        let mut line = self.line.lock();
-        line.stopping = true;
-        for job in std::mem::take(&mut line.jobs) {
-            job.ticket.work.finish(self.group.check());
+        let mut state = self.state.lock();
+        state.stopping = true;
+        for job in std::mem::take(&mut state.jobs) {
+            job.work_state.work.finish(self.group.check());
         }
-        self.engine_free.notify_all();
-        if let Some(worker) = line.worker.take() {
-            let _ = MutexGuard::unlocked(&mut line, || worker.join());
+        self.executor_free.notify_all();
+        if let Some(worker) = state.worker.take() {
+            let _ = MutexGuard::unlocked(&mut state, || worker.join());
         }
-        if line.check_not_nested().is_ok() {
-            let is_taken = |line: &mut Line| line.engine.is_none();
-            self.engine_free.wait_while_for(&mut line, is_taken, Duration::from_secs(1));
+        if state.check_not_nested().is_ok() {
+            let is_taken = |state: &mut QueueState| state.executor.is_none();
+            self.executor_free.wait_while_for(&mut state, is_taken, Duration::from_secs(1));
         }
-        line.engine = line.engine.take().map(|_| Engine::default());
+        state.executor = state.executor.take().map(|_| Executor::default());
     }
 }

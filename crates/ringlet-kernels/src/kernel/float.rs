@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 
 use super::{Kernel, Recipe};
-use crate::Op;
+use crate::ReduceOp;
 use crate::format::Format;
 use crate::vector::{NAN, SIGN, Vector};
 
@@ -65,8 +65,12 @@ impl<V: Vector, F: Format, const N: usize, const OP: u8> Kernel for Float<V, F, 
     fn new(&Recipe { op, divisor, .. }: &Recipe) -> Self {
         Self {
             format: F::default(),
-            scale: if op == Op::Avg { Scale::dividing_by(divisor as f32) } else { Scale::Keep },
-            flip: if op == Op::Max { SIGN } else { 0 },
+            scale: if op == ReduceOp::Avg {
+                Scale::dividing_by(divisor as f32)
+            } else {
+                Scale::Keep
+            },
+            flip: if op == ReduceOp::Max { SIGN } else { 0 },
             vector: PhantomData,
         }
     }

@@ -11,7 +11,7 @@ use std::marker::PhantomData;
 pub(crate) use table::select;
 
 use crate::vector::{Routine, Vector};
-use crate::{DType, Op};
+use crate::{DType, ReduceOp};
 
 /// The most bytes of a source that any kernel takes at a time.
 pub(crate) const MAX_BLOCK: usize = 256;
@@ -19,8 +19,8 @@ pub(crate) const MAX_BLOCK: usize = 256;
 /// What to compute. `op` accepts `dtype`.
 pub(crate) struct Recipe {
     pub dtype: DType,
-    pub op: Op,
-    /// For [`Op::Avg`].
+    pub op: ReduceOp,
+    /// For [`ReduceOp::Avg`].
     pub divisor: f64,
 }
 
@@ -32,7 +32,7 @@ pub(crate) struct Pass<'a> {
     pub recipe: &'a Recipe,
     /// At least one.
     pub sources: &'a [*const u8],
-    /// One a source for [`Op::PremulSum`].
+    /// One a source for [`ReduceOp::PremulSum`].
     pub factors: &'a [f64],
     pub len: usize,
     /// The accumulators that a pass over earlier sources left, or null.

@@ -7,7 +7,7 @@ use std::marker::PhantomData;
 use bytemuck::Pod;
 
 use super::{Kernel, Recipe};
-use crate::{DType, Op};
+use crate::{DType, ReduceOp};
 
 /// An op on one element.
 pub(super) trait Rule<T>: Copy {
@@ -152,16 +152,16 @@ integer_rules! { u8, i8; u16, i16; u32, i32; u64, i64; }
 fn order_mask(&Recipe { dtype, op, .. }: &Recipe) -> u64 {
     let signed = matches!(dtype, DType::I8 | DType::I16 | DType::I32 | DType::I64);
     let sign_bit = u64::from(signed) << (8 * dtype.size() - 1);
-    if op == Op::Max { !sign_bit } else { sign_bit }
+    if op == ReduceOp::Max { !sign_bit } else { sign_bit }
 }
 
 rule!(BXor<u8>(_ => ()), |a, b| a ^ b);
-rule!(Bitwise<u8>(recipe => if recipe.op == Op::BAnd { !0 } else { 0 }), |a, b| a | b,
+rule!(Bitwise<u8>(recipe => if recipe.op == ReduceOp::BAnd { !0 } else { 0 }), |a, b| a | b,
     enter |mask, x| x ^ mask,
     leave |mask, x| x ^ mask);
 
 rule!(Parity<u8>(_ => ()), |a, b| a ^ b, enter |(), x| x.min(1));
-rule!(Logical<u8>(recipe => matches!(recipe.op, Op::Product | Op::Min | Op::BAnd).into()),
+rule!(Logical<u8>(recipe => matches!(recipe.op, ReduceOp::Product | ReduceOp::Min | ReduceOp::BAnd).into()),
     |a, b| a | b,
     enter |mask, x| x.min(1) ^ mask,
     leave |mask, x| x ^ mask);
@@ -169,7 +169,7 @@ rule!(Logical<u8>(recipe => matches!(recipe.op, Op::Product | Op::Min | Op::BAnd
 rule!(Sum<f64>(_ => ()), |a, b| a + b, leave |(), x| one_nan(x));
 rule!(Avg<f64>(recipe => recipe.divisor), |a, b| a + b, leave |divisor, x| one_nan(x / divisor));
 rule!(Product<f64>(_ => ()), |a, b| a * b, leave |(), x| one_nan(x));
-rule!(Extreme<f64>(recipe => u64::from(recipe.op == Op::Max) << 63),
+rule!(Extreme<f64>(recipe => u64::from(recipe.op == ReduceOp::Max) << 63),
     // Each `if` gives its second operand on a tie or a NaN, so both orders keep NaN and -0.0.
     |a, b| f64::from_bits((if a < b { a } else { b }).to_bits() | (if b < a { b } else { a }).to_bits()),
     enter |mask, x| f64::from_bits(x.to_bits() ^ mask),

@@ -10,16 +10,16 @@ use super::plain::{
 use super::{Compiled, Recipe, compile};
 use crate::format::{self, Format};
 use crate::vector::{Scalar, Vector};
-use crate::{DType, Op};
+use crate::{DType, ReduceOp};
 
 /// The kernel for `recipe` on `V`'s instructions. With [`Scalar`], a block divides an element.
 #[inline(always)]
 pub(crate) fn select<V: Vector>(&Recipe { dtype, op, .. }: &Recipe) -> Compiled {
     use DType::*;
     match (dtype, op) {
-        (Complex32, Op::Product) => compile::<Scalar, ComplexProduct<format::F16>>(),
-        (Complex64, Op::Product) => compile::<Scalar, ComplexProduct<format::F32>>(),
-        (Complex128, Op::Product) => plain::<Scalar, [f64; 2], Product, 1>(),
+        (Complex32, ReduceOp::Product) => compile::<Scalar, ComplexProduct<format::F16>>(),
+        (Complex64, ReduceOp::Product) => compile::<Scalar, ComplexProduct<format::F32>>(),
+        (Complex128, ReduceOp::Product) => plain::<Scalar, [f64; 2], Product, 1>(),
         (F32 | Complex64, _) => float::<V, format::F32, 4>(op),
         (F16 | Complex32, _) => float::<V, format::F16, 8>(op),
         (BF16, _) => float::<V, format::BF16, 8>(op),
@@ -28,14 +28,14 @@ pub(crate) fn select<V: Vector>(&Recipe { dtype, op, .. }: &Recipe) -> Compiled 
         (F8E5M2, _) => float::<V, format::E5M2, 2>(op),
         (F8E5M2Fnuz, _) => float::<V, format::E5M2FNUZ, 2>(op),
         (F8E8M0, _) => float::<V, format::E8M0, 2>(op),
-        (F64 | Complex128, Op::Avg) => plain::<V, f64, Avg, 16>(),
-        (F64 | Complex128, Op::PremulSum) => plain::<V, f64, PremulSum, 16>(),
+        (F64 | Complex128, ReduceOp::Avg) => plain::<V, f64, Avg, 16>(),
+        (F64 | Complex128, ReduceOp::PremulSum) => plain::<V, f64, PremulSum, 16>(),
         (F64 | Complex128, _) => arithmetic::<V, f64, 16>(op),
-        (Bool, Op::BXor) => plain::<V, u8, Parity, 64>(),
+        (Bool, ReduceOp::BXor) => plain::<V, u8, Parity, 64>(),
         (Bool, _) => plain::<V, u8, Logical, 64>(),
-        (_, Op::BXor) => plain::<V, u8, BXor, 64>(),
-        (_, Op::BAnd | Op::BOr) => plain::<V, u8, Bitwise, 64>(),
-        (_, Op::Avg) => integer_average(dtype),
+        (_, ReduceOp::BXor) => plain::<V, u8, BXor, 64>(),
+        (_, ReduceOp::BAnd | ReduceOp::BOr) => plain::<V, u8, Bitwise, 64>(),
+        (_, ReduceOp::Avg) => integer_average(dtype),
         (U8 | I8, _) => arithmetic::<V, u8, 64>(op),
         (U16 | I16, _) => arithmetic::<V, u16, 32>(op),
         (U32 | I32, _) => arithmetic::<V, u32, 32>(op),
@@ -45,30 +45,30 @@ pub(crate) fn select<V: Vector>(&Recipe { dtype, op, .. }: &Recipe) -> Compiled 
 }
 
 #[inline(always)]
-fn float<V: Vector, F: Format, const N: usize>(op: Op) -> Compiled {
+fn float<V: Vector, F: Format, const N: usize>(op: ReduceOp) -> Compiled {
     if const { V::LANES == 1 } { float_op::<V, F, 1>(op) } else { float_op::<V, F, N>(op) }
 }
 
 #[inline(always)]
-fn float_op<V: Vector, F: Format, const N: usize>(op: Op) -> Compiled {
+fn float_op<V: Vector, F: Format, const N: usize>(op: ReduceOp) -> Compiled {
     match op {
-        Op::PremulSum => compile::<V, Float<V, F, N, PREMUL_SUM>>(),
-        Op::Product => compile::<V, Float<V, F, N, PRODUCT>>(),
-        Op::Min | Op::Max => compile::<V, Float<V, F, N, EXTREME>>(),
+        ReduceOp::PremulSum => compile::<V, Float<V, F, N, PREMUL_SUM>>(),
+        ReduceOp::Product => compile::<V, Float<V, F, N, PRODUCT>>(),
+        ReduceOp::Min | ReduceOp::Max => compile::<V, Float<V, F, N, EXTREME>>(),
         _ => compile::<V, Float<V, F, N, SUM>>(),
     }
 }
 
 #[inline(always)]
-fn arithmetic<V: Vector, T: Pod, const N: usize>(op: Op) -> Compiled
+fn arithmetic<V: Vector, T: Pod, const N: usize>(op: ReduceOp) -> Compiled
 where
     Sum: Rule<T>,
     Product: Rule<T>,
     Extreme: Rule<T>,
 {
     match op {
-        Op::Product => plain::<V, T, Product, N>(),
-        Op::Min | Op::Max => plain::<V, T, Extreme, N>(),
+        ReduceOp::Product => plain::<V, T, Product, N>(),
+        ReduceOp::Min | ReduceOp::Max => plain::<V, T, Extreme, N>(),
         _ => plain::<V, T, Sum, N>(),
     }
 }

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use ringlet_kernels::{DType, InstructionSet, Op, Reducer, Source};
+use ringlet_kernels::{DType, InstructionSet, ReduceOp, Reducer, Source};
 
 use crate::{elements, reference};
 
@@ -12,7 +12,7 @@ const GUARD: u8 = 0xa5;
 #[derive(Clone, Copy, Debug)]
 struct Case {
     dtype: DType,
-    op: Op,
+    op: ReduceOp,
     sources: usize,
     count: usize,
     divisor: Option<f64>,
@@ -20,8 +20,8 @@ struct Case {
     seed: u64,
 }
 
-fn pairs() -> Vec<(DType, Op)> {
-    let all = DType::NAMED.iter().flat_map(|&dtype| Op::ALL.map(|op| (dtype, op)));
+fn pairs() -> Vec<(DType, ReduceOp)> {
+    let all = DType::NAMED.iter().flat_map(|&dtype| ReduceOp::ALL.map(|op| (dtype, op)));
     all.filter(|&(dtype, op)| op.accepts(dtype)).collect()
 }
 
@@ -178,10 +178,10 @@ fn sixteen_bit_sums_round_every_tie_as_the_reference_does() {
             let nudges: Vec<_> =
                 (0..1 << 16).map(|code| nudge(code) * half_a_place * scale).collect();
             let nudges = elements(dtype, &nudges);
-            let expected = reference::reduce(dtype, Op::Sum, &[&codes, &nudges], &[], 1.0);
+            let expected = reference::reduce(dtype, ReduceOp::Sum, &[&codes, &nudges], &[], 1.0);
             for instructions in InstructionSet::available() {
                 let reducer =
-                    Reducer::new(dtype, Op::Sum).unwrap().with_instruction_set(instructions);
+                    Reducer::new(dtype, ReduceOp::Sum).unwrap().with_instruction_set(instructions);
                 let mut dst = codes.clone();
                 reducer.reduce(&mut dst, &[Source::Destination, Source::Bytes(&nudges)], &[]);
                 assert!(dst == expected, "{dtype} with {instructions:?}");

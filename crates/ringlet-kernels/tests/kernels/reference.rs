@@ -2,11 +2,17 @@
 
 use std::ops::{Add, Div, Mul, Sub};
 
-use ringlet_kernels::{DType, Op};
+use ringlet_kernels::{DType, ReduceOp};
 
-pub fn reduce(dtype: DType, op: Op, sources: &[&[u8]], factors: &[f64], divisor: f64) -> Vec<u8> {
+pub fn reduce(
+    dtype: DType,
+    op: ReduceOp,
+    sources: &[&[u8]],
+    factors: &[f64],
+    divisor: f64,
+) -> Vec<u8> {
     let part = dtype.component().unwrap_or(dtype);
-    let step = if op == Op::Product { dtype.size() } else { part.size() };
+    let step = if op == ReduceOp::Product { dtype.size() } else { part.size() };
     let mut result = Vec::with_capacity(sources[0].len());
     for at in (0..sources[0].len()).step_by(step) {
         let codes = |i: usize| sources.iter().map(move |s| read(part, &s[at + i * part.size()..]));
@@ -29,30 +35,31 @@ pub fn read(dtype: DType, bytes: &[u8]) -> u64 {
     bytes[..dtype.size()].iter().rev().fold(0, |code, &byte| code << 8 | u64::from(byte))
 }
 
-fn logical(op: Op, codes: impl Iterator<Item = u64>) -> u64 {
+fn logical(op: ReduceOp, codes: impl Iterator<Item = u64>) -> u64 {
     let mut truths = codes.map(|code| code != 0);
     u64::from(match op {
-        Op::Sum | Op::Max | Op::BOr => truths.any(|truth| truth),
-        Op::BXor => truths.filter(|&truth| truth).count() % 2 == 1,
+        ReduceOp::Sum | ReduceOp::Max | ReduceOp::BOr => truths.any(|truth| truth),
+        ReduceOp::BXor => truths.filter(|&truth| truth).count() % 2 == 1,
         _ => truths.all(|truth| truth),
     })
 }
 
-fn integer(dtype: DType, op: Op, codes: impl Iterator<Item = u64>, divisor: f64) -> u64 {
+fn integer(dtype: DType, op: ReduceOp, codes: impl Iterator<Item = u64>, divisor: f64) -> u64 {
     let spare = 128 - 8 * dtype.size();
     let signed = matches!(dtype, DType::I8 | DType::I16 | DType::I32 | DType::I64);
     let wrap =
         |x: i128| if signed { x << spare >> spare } else { x & (u128::MAX >> spare) as i128 };
     let folded = codes.map(|code| wrap(code.into())).reduce(|a, b| match op {
-        Op::Product => wrap(a.wrapping_mul(b)),
-        Op::Min => a.min(b),
-        Op::Max => a.max(b),
-        Op::BAnd => a & b,
-        Op::BOr => a | b,
-        Op::BXor => a ^ b,
+        ReduceOp::Product => wrap(a.wrapping_mul(b)),
+        ReduceOp::Min => a.min(b),
+        ReduceOp::Max => a.max(b),
+        ReduceOp::BAnd => a & b,
+        ReduceOp::BOr => a | b,
+        ReduceOp::BXor => a ^ b,
         _ => wrap(a + b),
     });
-    (folded.expect("a source") / if op == Op::Avg { (divisor as i128).max(1) } else { 1 }) as u64
+    (folded.expect("a source") / if op == ReduceOp::Avg { (divisor as i128).max(1) } else { 1 })
+        as u64
 }
 
 trait Accumulator:
@@ -76,7 +83,7 @@ impl Accumulator for f64 {
 /// `codes(i)` gives component `i` of each source's element.
 fn fractional<A: Accumulator, I: Iterator<Item = u64>>(
     dtype: DType,
-    op: Op,
+    op: ReduceOp,
     codes: impl Fn(usize) -> I,
     factors: &[f64],
     divisor: f64,
@@ -85,22 +92,25 @@ fn fractional<A: Accumulator, I: Iterator<Item = u64>>(
     let part = dtype.component().unwrap_or(dtype);
     let values = |i| codes(i).map(|code| A::cast(decode(part, code)));
     let mut round = |x: A| push(encode(part, if x.into().is_nan() { f64::NAN } else { x.into() }));
-    if op == Op::Product && part != dtype {
+    if op == ReduceOp::Product && part != dtype {
         let times = |(a, b), (c, d)| (a * c - b * d, a * d + b * c);
         let (re, im) = values(0).zip(values(1)).reduce(times).expect("a source");
         round(re);
         return round(im);
     }
-    let weigh = |(i, x): (usize, A)| if op == Op::PremulSum { x * A::cast(factors[i]) } else { x };
+    let weigh =
+        |(i, x): (usize, A)| if op == ReduceOp::PremulSum { x * A::cast(factors[i]) } else { x };
     let folded = values(0).enumerate().map(weigh).reduce(|a, b| match op {
-        Op::Product => a * b,
-        Op::Min | Op::Max if a.into().is_nan() || b.into().is_nan() => A::cast(f64::NAN),
-        Op::Min => A::cast(std::cmp::min_by(a.into(), b.into(), f64::total_cmp)),
-        Op::Max => A::cast(std::cmp::max_by(a.into(), b.into(), f64::total_cmp)),
+        ReduceOp::Product => a * b,
+        ReduceOp::Min | ReduceOp::Max if a.into().is_nan() || b.into().is_nan() => {
+            A::cast(f64::NAN)
+        }
+        ReduceOp::Min => A::cast(std::cmp::min_by(a.into(), b.into(), f64::total_cmp)),
+        ReduceOp::Max => A::cast(std::cmp::max_by(a.into(), b.into(), f64::total_cmp)),
         _ => a + b,
     });
     let folded = folded.expect("a source");
-    round(if op == Op::Avg { folded / A::cast(divisor) } else { folded });
+    round(if op == ReduceOp::Avg { folded / A::cast(divisor) } else { folded });
 }
 
 struct Layout {

@@ -22,7 +22,7 @@ use crate::task::{all, both};
 use crate::wire::Wire;
 
 /// A collective that is small enough to travel with the fingerprints.
-pub(super) trait Rider {
+pub(super) trait Piggyback {
     /// The payload for `listener`. It is not changed before the round's sends are done.
     fn load(&self, round: &Round, listener: usize) -> Span<'_>;
 
@@ -34,9 +34,9 @@ pub(super) trait Rider {
 }
 
 /// Carries nothing.
-pub(super) struct NoRider;
+pub(super) struct NoPayload;
 
-impl Rider for NoRider {
+impl Piggyback for NoPayload {
     fn load(&self, _: &Round, _: usize) -> Span<'_> {
         Span::default()
     }
@@ -91,32 +91,33 @@ impl<'a> Agreement<'a> {
         self,
         transfer: impl Future<Output = Result<()>>,
     ) -> Result<Fingerprint> {
-        let fingerprint = self.reach(&mut NoRider).await?;
+        let fingerprint = self.reach(&mut NoPayload).await?;
         if fingerprint.is_agreed() {
             transfer.await?;
         }
         Ok(fingerprint)
     }
 
-    /// Returns the merge of all fingerprints. If that is unanimous, `rider` has been through every round.
-    pub(super) async fn reach(self, rider: &mut dyn Rider) -> Result<Fingerprint> {
+    /// Returns the merge of all fingerprints. If that is unanimous, `piggyback` has been through every round.
+    pub(super) async fn reach(self, piggyback: &mut dyn Piggyback) -> Result<Fingerprint> {
         let mut fingerprint = self.fingerprint;
         let mut fits = true;
         for round in &self.rounds() {
-            let cargo: &dyn Rider = if fits && fingerprint.hash != 0 { rider } else { &NoRider };
-            let frames = self.meet(round, fingerprint, cargo).await?;
+            let payload_source: &dyn Piggyback =
+                if fits && fingerprint.hash != 0 { piggyback } else { &NoPayload };
+            let frames = self.meet(round, fingerprint, payload_source).await?;
             fingerprint =
                 frames.iter().fold(fingerprint, |merged, (theirs, _)| merged.merge(*theirs));
             let payloads: SmallVec<[&[u8]; 4]> = frames.iter().map(|frame| &*frame.1).collect();
-            let due = round.sources().map(|source| rider.due(round, source));
+            let due = round.sources().map(|source| piggyback.due(round, source));
             // Where only two hosts know a length, a wrong one shows in the balance, at the end.
             fits &= fingerprint.hash != 0 && due.eq(payloads.iter().map(|payload| payload.len()));
             if fits {
-                rider.unload(round, &payloads);
+                piggyback.unload(round, &payloads);
             }
         }
         if fingerprint.is_agreed() && !fits {
-            return Err(garbled("a payload of the wrong length for the call that it signed"));
+            return Err(malformed("a payload of the wrong length for the call that it signed"));
         }
         Ok(fingerprint)
     }
@@ -125,10 +126,10 @@ impl<'a> Agreement<'a> {
         &self,
         round: &Round,
         fingerprint: Fingerprint,
-        cargo: &dyn Rider,
+        payload_source: &dyn Piggyback,
     ) -> Result<Vec<Frame<'a>>> {
         let sends = round.listeners().map(async |listener| {
-            let payload = cargo.load(round, listener);
+            let payload = payload_source.load(round, listener);
             let header = Header { fingerprint, len: payload.len() as u32 };
             self.wire.send_after(listener, &header.encode(), payload).await
         });
@@ -144,7 +145,7 @@ impl<'a> Agreement<'a> {
     async fn receive(&self, source: usize) -> Result<Frame<'a>> {
         let mut bytes = [0; Header::SIZE];
         self.wire.receive(source, Span::of(&mut bytes)).await?;
-        let header = Header::decode(&bytes, self.payload_limit()).map_err(garbled)?;
+        let header = Header::decode(&bytes, self.payload_limit()).map_err(malformed)?;
         let mut payload = self.wire.scratch.lease(header.len as usize);
         self.wire.receive(source, Span::of(&mut payload)).await?;
         Ok((header.fingerprint, payload))
@@ -156,7 +157,7 @@ pub(super) fn total(parts: &[Span<'_>]) -> usize {
     parts.iter().map(Span::len).sum()
 }
 
-fn garbled(what: impl std::fmt::Display) -> Error {
+fn malformed(what: impl std::fmt::Display) -> Error {
     Error::System(format!(
         "another host sent {what}. Check that every rank runs the same build of ringlet, and \
          that nothing between the hosts alters their traffic."

@@ -15,25 +15,25 @@ mod small_reduce;
 mod tree;
 
 use ringlet_call::{
-    CollectiveArgs, Concat, Fingerprint, Op, OpType, RankInfo, Reducer, Span, Spans,
+    CollectiveArgs, Concat, Fingerprint, OpType, RankInfo, ReduceOp, Reducer, Span, Spans,
 };
 use ringlet_work::{Error, Result};
 use smallvec::smallvec;
 
-use self::agreement::{Agreement, NoRider};
+use self::agreement::{Agreement, NoPayload};
 use self::pairwise_reduce::Delivery;
-use self::small_copy::{Collected, Direct, Spread};
+use self::small_copy::{AllGather, Broadcast, Direct};
 use crate::scratch::Scratch;
 use crate::wire::Wire;
 use crate::{Task, Transport, Tuning};
 
 /// One end of the network: its tuning, and the buffers that it keeps between collectives.
-pub struct Host {
+pub struct Endpoint {
     tuning: Tuning,
     scratch: Scratch,
 }
 
-impl Host {
+impl Endpoint {
     /// A host that holds no buffer yet.
     pub fn new(tuning: Tuning) -> Self {
         Self { tuning, scratch: Scratch::default() }
@@ -47,11 +47,11 @@ impl Host {
     /// Begins `collective`, on the terms of [`ringlet_call::Collectives::run`].
     pub fn start<'a>(
         &'a self,
-        links: &'a dyn Transport,
+        transport: &'a dyn Transport,
         rank_info: RankInfo,
         collective: &'a CollectiveArgs<'_>,
     ) -> Task<'a, Fingerprint> {
-        let wire = self.wire(links, rank_info);
+        let wire = self.wire(transport, rank_info);
         Task::new(async move { run(&wire, collective).await })
     }
 
@@ -59,18 +59,18 @@ impl Host {
     /// first step: the hosts have agreed on the lengths already.
     pub fn start_swap<'a>(
         &'a self,
-        links: &'a dyn Transport,
+        transport: &'a dyn Transport,
         rank_info: RankInfo,
         sends: &'a [Span<'_>],
         receives: &'a [Span<'_>],
     ) -> Task<'a, ()> {
-        let wire = self.wire(links, rank_info);
+        let wire = self.wire(transport, rank_info);
         Task::new(async move { pairwise::swap(&wire, sends, receives).await })
     }
 
-    fn wire<'a>(&'a self, links: &'a dyn Transport, rank_info: RankInfo) -> Wire<'a> {
+    fn wire<'a>(&'a self, transport: &'a dyn Transport, rank_info: RankInfo) -> Wire<'a> {
         Wire {
-            links,
+            transport,
             scratch: &self.scratch,
             tuning: self.tuning,
             me: rank_info.rank,
@@ -82,12 +82,12 @@ impl Host {
 async fn run(wire: &Wire<'_>, collective: &CollectiveArgs<'_>) -> Result<Fingerprint> {
     let first = Agreement::new(wire, collective.fingerprint, collective.root);
     match (collective.op_type, collective.reducer) {
-        (OpType::Barrier, _) => first.reach(&mut NoRider).await,
+        (OpType::Barrier, _) => first.reach(&mut NoPayload).await,
         (OpType::Broadcast, _) => broadcast(wire, first, collective).await,
         (OpType::AllGather, _) => all_gather(wire, first, collective).await,
-        (op_type, _) if op_type.is_pairwise() => personal(wire, first, collective).await,
+        (op_type, _) if op_type.is_pairwise() => pairwise_parts(wire, first, collective).await,
         (op_type, Some(reducer)) if op_type.reduces() => {
-            reduce(wire, first, collective, Arithmetic::new(reducer, wire.hosts)).await
+            reduce(wire, first, collective, Reduction::new(reducer, wire.hosts)).await
         }
         (op_type, _) => Err(Error::System(format!("{op_type} is not an exchange between hosts"))),
     }
@@ -100,7 +100,7 @@ async fn broadcast(
 ) -> Result<Fingerprint> {
     let data = if wire.me == call.root { call.input() } else { call.output() };
     if data.len() <= first.payload_limit() {
-        return first.reach(&mut Spread { data, root: call.root }).await;
+        return first.reach(&mut Broadcast { data, root: call.root }).await;
     }
     first.then(tree::broadcast(wire, data, call.root)).await
 }
@@ -113,7 +113,7 @@ async fn all_gather(
     let (input, parts) = (call.input(), call.outputs);
     if first.carries_blocks_of(parts) {
         parts[wire.me].copy_from(input);
-        return first.reach(&mut Collected::new(parts)).await;
+        return first.reach(&mut AllGather::new(parts)).await;
     }
     if prefers_ring(wire, parts) {
         return first.then(ring::all_gather(wire, input, parts)).await;
@@ -123,7 +123,7 @@ async fn all_gather(
 }
 
 /// Gather, scatter and all_to_all, where each part has one sender and one receiver.
-async fn personal(
+async fn pairwise_parts(
     wire: &Wire<'_>,
     first: Agreement<'_>,
     call: &CollectiveArgs<'_>,
@@ -141,7 +141,7 @@ async fn reduce(
     wire: &Wire<'_>,
     first: Agreement<'_>,
     call: &CollectiveArgs<'_>,
-    math: Arithmetic,
+    math: Reduction,
 ) -> Result<Fingerprint> {
     let (input, output) = (call.input(), call.output());
     if small_reduce::fits(&first, call, &math) {
@@ -183,7 +183,7 @@ fn longest(parts: &[Span<'_>]) -> usize {
 
 /// A reduction, taken apart for algorithms that pass partial results on.
 #[derive(Clone, Copy)]
-struct Arithmetic {
+struct Reduction {
     /// Reduces all the hosts' own elements in one go.
     whole: Reducer,
     /// Combines partial results, in the accumulator type.
@@ -192,11 +192,11 @@ struct Arithmetic {
     last: Reducer,
 }
 
-impl Arithmetic {
+impl Reduction {
     fn new(whole: Reducer, hosts: usize) -> Self {
         let whole = whole.with_divisor(whole.divisor().unwrap_or(hosts as f64));
         let partial = whole.widened().partial();
-        let last = if whole.op() == Op::Avg { whole.widened() } else { partial };
+        let last = if whole.op() == ReduceOp::Avg { whole.widened() } else { partial };
         Self { whole, partial, last }
     }
 
@@ -206,7 +206,7 @@ impl Arithmetic {
 
     /// Whether a host's elements are partial results as they stand, with no widening or factor.
     fn can_chain(&self) -> bool {
-        !self.is_narrow() && self.whole.op() != Op::PremulSum
+        !self.is_narrow() && self.whole.op() != ReduceOp::PremulSum
     }
 
     /// The size of `len` bytes of elements in the accumulator type.

@@ -10,12 +10,12 @@
 //!   all get equal bits, rounded once. Every wait is for something earlier in an order that all
 //!   hosts share. A finished piece overwrites only input that its owner has received.
 
-use ringlet_call::{Fold, Op, Reducer, Span, Terms};
+use ringlet_call::{Fold, ReduceOp, Reducer, Span, Terms};
 use ringlet_work::Result;
 
 use super::longest;
 use crate::Tuning;
-use crate::task::{Tally, both};
+use crate::task::{Counter, both};
 use crate::wire::Wire;
 
 /// Where the finished chunks go.
@@ -42,8 +42,9 @@ pub(super) async fn run(
     let lag = tuning.window().div_ceil(piece * peers);
     let has_output = !matches!(delivery, Delivery::Root(root, _) if root != wire.me);
     let mut held = wire.scratch.lease(if has_output { 0 } else { (lag + 1) * piece });
-    let factors = if reducer.op() == Op::PremulSum { factors(wire, factor).await? } else { vec![] };
-    let plan = Plan {
+    let factors =
+        if reducer.op() == ReduceOp::PremulSum { factors(wire, factor).await? } else { vec![] };
+    let plan = Schedule {
         wire,
         inputs,
         delivery,
@@ -51,8 +52,8 @@ pub(super) async fn run(
         pieces: longest(inputs).div_ceil(piece),
         lag,
         held: Span::of(&mut held),
-        reduced: Tally::default(),
-        delivered: Tally::default(),
+        reduced: Counter::default(),
+        delivered: Counter::default(),
     };
     both(plan.send(), plan.receive(&reducer, &factors)).await
 }
@@ -66,7 +67,7 @@ async fn factors(wire: &Wire<'_>, own: f64) -> Result<Vec<f64>> {
     Ok(all.into_iter().map(f64::from_le_bytes).collect())
 }
 
-struct Plan<'a> {
+struct Schedule<'a> {
     wire: &'a Wire<'a>,
     inputs: &'a [Span<'a>],
     delivery: Delivery<'a>,
@@ -77,11 +78,11 @@ struct Plan<'a> {
     lag: usize,
     /// On a host with no output, room for the finished pieces that are yet to be sent.
     held: Span<'a>,
-    reduced: Tally,
-    delivered: Tally,
+    reduced: Counter,
+    delivered: Counter,
 }
 
-impl<'a> Plan<'a> {
+impl<'a> Schedule<'a> {
     fn piece(&self, chunk: Span<'a>, index: usize) -> Span<'a> {
         chunk.window(index * self.piece, self.piece)
     }

@@ -17,15 +17,15 @@ use std::ops::Range;
 use ringlet_call::{Fold, Span, Terms};
 use ringlet_work::Result;
 
-use super::{Arithmetic, longest};
-use crate::task::{Tally, both};
+use super::{Reduction, longest};
+use crate::task::{Counter, both};
 use crate::wire::Wire;
 
 pub(super) async fn all_reduce(
     wire: &Wire<'_>,
     inputs: &[Span<'_>],
     outputs: &[Span<'_>],
-    math: &Arithmetic,
+    math: &Reduction,
 ) -> Result<()> {
     let rounds = 0..2 * (wire.hosts - 1);
     run(wire, rounds, Chunks { inputs, own: outputs[wire.me], outputs }, Some(math)).await
@@ -35,7 +35,7 @@ pub(super) async fn reduce_scatter(
     wire: &Wire<'_>,
     inputs: &[Span<'_>],
     own: Span<'_>,
-    math: &Arithmetic,
+    math: &Reduction,
 ) -> Result<()> {
     run(wire, 0..wire.hosts - 1, Chunks { inputs, own, outputs: &[] }, Some(math)).await
 }
@@ -57,7 +57,7 @@ async fn run(
     wire: &Wire<'_>,
     rounds: Range<usize>,
     chunks: Chunks<'_>,
-    math: Option<&Arithmetic>,
+    math: Option<&Reduction>,
 ) -> Result<()> {
     let longest = longest(chunks.inputs).max(longest(chunks.outputs));
     let passes_sums = math.is_some() && wire.hosts > 2;
@@ -75,8 +75,8 @@ struct Ring<'a> {
     longest: usize,
     /// A slot for each segment of a lap, where a partial result waits to be sent on.
     sums: Span<'a>,
-    sent: Tally,
-    received: Tally,
+    sent: Counter,
+    received: Counter,
 }
 
 /// One segment sent and one received. Either is empty if its chunk has ended.
@@ -130,7 +130,7 @@ impl<'a> Ring<'a> {
         Ok(())
     }
 
-    async fn receive(&self, math: Option<&Arithmetic>) -> Result<()> {
+    async fn receive(&self, math: Option<&Reduction>) -> Result<()> {
         let (wire, last_sum) = (self.wire, self.wire.hosts - 1);
         let mut inbox = wire.scratch.lease(math.map_or(0, |_| wire.tuning.segment));
         let mut fold = Fold::default();

@@ -1,4 +1,4 @@
-//! Small collectives that only move data, as riders on the first step.
+//! Small collectives that only move data, as piggybacks on the first step.
 //!
 //! Steps: a broadcast is sent by the block that holds the root to the other blocks. In an
 //!   all_gather each block sends all its hosts' parts. In gather, scatter and all_to_all, a short
@@ -8,23 +8,23 @@
 
 use ringlet_call::{Concat, Span, Spans};
 
-use super::agreement::{Rider, total};
+use super::agreement::{Piggyback, total};
 use super::butterfly::Round;
 
 /// A broadcast.
-pub(super) struct Spread<'a> {
+pub(super) struct Broadcast<'a> {
     /// The root's input, or another host's output.
     pub(super) data: Span<'a>,
     pub(super) root: usize,
 }
 
-impl Spread<'_> {
+impl Broadcast<'_> {
     fn held_by(&self, round: &Round, host: usize) -> Span<'_> {
         if round.block_of(host).contains(&self.root) { self.data } else { Span::default() }
     }
 }
 
-impl Rider for Spread<'_> {
+impl Piggyback for Broadcast<'_> {
     fn load(&self, round: &Round, _: usize) -> Span<'_> {
         self.held_by(round, round.me)
     }
@@ -41,12 +41,12 @@ impl Rider for Spread<'_> {
 }
 
 /// An all_gather.
-pub(super) struct Collected<'a> {
+pub(super) struct AllGather<'a> {
     parts: &'a [Span<'a>],
     whole: Concat<'a>,
 }
 
-impl<'a> Collected<'a> {
+impl<'a> AllGather<'a> {
     /// `parts` are the outputs, of which this host's own is filled already.
     pub(super) fn new(parts: &'a [Span<'a>]) -> Self {
         Self { parts, whole: Concat::new(parts.iter().copied()) }
@@ -58,7 +58,7 @@ impl<'a> Collected<'a> {
     }
 }
 
-impl Rider for Collected<'_> {
+impl Piggyback for AllGather<'_> {
     fn load(&self, round: &Round, _: usize) -> Span<'_> {
         self.held_by(round, round.me)
     }
@@ -88,7 +88,7 @@ impl<'a> Direct<'a> {
     }
 }
 
-impl Rider for Direct<'_> {
+impl Piggyback for Direct<'_> {
     fn load(&self, _: &Round, listener: usize) -> Span<'_> {
         self.if_short(self.sends[listener])
     }

@@ -1,4 +1,4 @@
-//! Small all_reduce, reduce and reduce_scatter, as a rider on the first step.
+//! Small all_reduce, reduce and reduce_scatter, as a piggyback on the first step.
 //!
 //! Steps: each host widens its elements to the accumulator type and applies its factor. In every
 //!   round it sends its block's partial result and reduces those of all the blocks, in order. For
@@ -8,17 +8,17 @@
 //! Safe: every host reduces the same partial results in the same order, so all get equal bits.
 //!   Narrow floats are rounded once, at the end. The output is written after the last send.
 
-use ringlet_call::{CollectiveArgs, Fingerprint, Fold, Op, OpType, Reducer, Span, Terms};
+use ringlet_call::{CollectiveArgs, Fingerprint, Fold, OpType, ReduceOp, Reducer, Span, Terms};
 use ringlet_kernels::{narrow, widen};
 use ringlet_work::Result;
 
-use super::agreement::{Agreement, Rider, total};
+use super::agreement::{Agreement, Piggyback, total};
 use super::butterfly::Round;
-use super::{Arithmetic, longest};
+use super::{Reduction, longest};
 use crate::wire::Wire;
 
 /// Whether the reduction is small enough to ride.
-pub(super) fn fits(first: &Agreement<'_>, call: &CollectiveArgs<'_>, math: &Arithmetic) -> bool {
+pub(super) fn fits(first: &Agreement<'_>, call: &CollectiveArgs<'_>, math: &Reduction) -> bool {
     let in_a_frame = if first.is_direct() { longest(call.inputs) } else { total(call.inputs) };
     math.widened(in_a_frame) <= first.payload_limit()
 }
@@ -29,7 +29,7 @@ pub(super) async fn run(
     first: Agreement<'_>,
     call: &CollectiveArgs<'_>,
     input: Span<'_>,
-    math: Arithmetic,
+    math: Reduction,
 ) -> Result<Fingerprint> {
     let (dtype, output) = (math.whole.dtype(), call.output());
     let stays_in_place = math.can_chain() && first.is_direct();
@@ -42,7 +42,7 @@ pub(super) async fn run(
     let mut wide =
         wire.scratch.lease(if math.is_narrow() { math.widened(output.len()) } else { 0 });
     let sums = Span::of(&mut sums);
-    let mut rider = Partial {
+    let mut piggyback = Partial {
         op_type: call.op_type,
         parts: call.inputs,
         math,
@@ -51,12 +51,12 @@ pub(super) async fn run(
         sums,
         result: if math.is_narrow() { Span::of(&mut wide) } else { output },
     };
-    if math.whole.op() == Op::PremulSum {
+    if math.whole.op() == ReduceOp::PremulSum {
         let terms =
-            Terms { own: rider.held, own_position: 0, others: &[], factors: &[call.factor] };
-        rider.accumulate(math.whole.widened(), terms);
+            Terms { own: piggyback.held, own_position: 0, others: &[], factors: &[call.factor] };
+        piggyback.accumulate(math.whole.widened(), terms);
     }
-    let fingerprint = first.reach(&mut rider).await?;
+    let fingerprint = first.reach(&mut piggyback).await?;
     if math.is_narrow() && fingerprint.is_agreed() {
         let mut packed = wire.scratch.lease(output.len());
         narrow(dtype, &wide, &mut packed);
@@ -69,7 +69,7 @@ pub(super) async fn run(
 struct Partial<'a> {
     op_type: OpType,
     parts: &'a [Span<'a>],
-    math: Arithmetic,
+    math: Reduction,
     hosts: usize,
     /// The result for this host's block: the input at first, and later `sums`.
     held: Span<'a>,
@@ -100,7 +100,7 @@ impl<'a> Partial<'a> {
     }
 }
 
-impl Rider for Partial<'_> {
+impl Piggyback for Partial<'_> {
     fn load(&self, round: &Round, listener: usize) -> Span<'_> {
         self.needed_by(round, listener)
     }

@@ -13,7 +13,7 @@ use ringlet_call::{Fold, Span, Terms};
 use ringlet_work::Result;
 use smallvec::SmallVec;
 
-use super::Arithmetic;
+use super::Reduction;
 use crate::task::pause;
 use crate::wire::Wire;
 
@@ -56,7 +56,7 @@ pub(super) async fn reduce(
     input: Span<'_>,
     output: Span<'_>,
     root: usize,
-    math: &Arithmetic,
+    math: &Reduction,
 ) -> Result<()> {
     let (tree, segment) = (Tree::new(wire, root, input.len()), wire.tuning.segment);
     if let (Some(parent), []) = (tree.parent, &tree.children[..]) {

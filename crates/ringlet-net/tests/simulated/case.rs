@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use ringlet_call::{
-    Buffer, Call, CallArgs, DType, Device, Factor, Geometry, Lazy, Op, OpSpec, OpType, Operand,
-    Owner, RankInfo, Reducer,
+    Buffer, Call, CallArgs, DType, Device, Factor, Geometry, Lazy, OpSpec, OpType, Operand, Owner,
+    RankInfo, ReduceOp, Reducer,
 };
 use ringlet_kernels::{Source, narrow, to_f64};
 use ringlet_net::Tuning;
@@ -31,7 +31,7 @@ pub struct Case {
     /// The elements in a part: in the whole message, for an operation that has no parts.
     pub count: usize,
     pub dtype: DType,
-    pub op: Op,
+    pub op: ReduceOp,
     pub root: usize,
     /// Whether parts have any length from none to `count`.
     pub uneven: bool,
@@ -97,7 +97,7 @@ impl Case {
             hosts,
             count,
             dtype: DType::F32,
-            op: Op::Sum,
+            op: ReduceOp::Sum,
             root: hosts / 3,
             uneven: false,
             in_place: false,
@@ -112,7 +112,7 @@ impl Case {
         let mut rng = Rng::with_seed(seed);
         let hosts = 1 + rng.usize(..rng.clone().choice([4, 9, 20]).unwrap());
         let dtype = *rng.choice(DType::NAMED).unwrap();
-        let ops: Vec<_> = Op::ALL.into_iter().filter(|op| op.accepts(dtype)).collect();
+        let ops: Vec<_> = ReduceOp::ALL.into_iter().filter(|op| op.accepts(dtype)).collect();
         let (most, segment) = (rng.choice([3, 30, 300]).unwrap(), 16 * rng.usize(1..6));
         let (radix, eager, in_flight) = (rng.usize(2..6), rng.usize(0..400), rng.usize(1..5));
         Self {
@@ -160,7 +160,7 @@ impl Case {
         let real = self.dtype.component().unwrap_or(self.dtype);
         let mut float = || match self.op {
             _ if !self.exact => rng.f32() * 4.0 - 1.0,
-            Op::Product => rng.choice([-1.0, 1.0]).unwrap(),
+            ReduceOp::Product => rng.choice([-1.0, 1.0]).unwrap(),
             _ => rng.choice([-2.0, -0.5, 1.0, 2.0, 4.0]).unwrap(),
         };
         for element in bytes.chunks_mut(real.size()).filter(|_| real.is_float()) {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use ringlet_call::{DType, Op};
+use ringlet_call::{DType, ReduceOp};
 
 use crate::case::{Case, KINDS};
 use crate::network::{Conditions, Fault, Outcome, Record};
@@ -13,7 +13,7 @@ fn cases() -> impl Iterator<Item = Case> {
     let plain =
         KINDS.into_iter().flat_map(move |op_type| shapes.map(|(p, n)| Case::new(op_type, p, n)));
     plain.flat_map(|case| {
-        let narrow = Case { dtype: DType::BF16, op: Op::PremulSum, ..case };
+        let narrow = Case { dtype: DType::BF16, op: ReduceOp::PremulSum, ..case };
         [Some(case), case.op_type.reduces().then_some(narrow)].into_iter().flatten()
     })
 }

@@ -7,7 +7,7 @@ use std::io::IoSlice;
 
 use fastrand::Rng;
 use ringlet_call::{CollectiveArgs, Fingerprint, RankInfo};
-use ringlet_net::{Host, Step, Transport};
+use ringlet_net::{Endpoint, Step, Transport};
 use ringlet_work::Result;
 
 /// How the pipes behave. Time is in ticks, and computing takes none.
@@ -165,7 +165,7 @@ impl Transport for Port<'_> {
 
 /// Runs a collective on each host, until nothing more can happen.
 pub fn run(
-    hosts: &[Host],
+    hosts: &[Endpoint],
     exchanges: &[CollectiveArgs<'_>],
     conditions: Conditions,
 ) -> Vec<Record> {

@@ -1,14 +1,14 @@
 //! Runs a case on the network, and checks what must hold for any.
 
 use ringlet_call::CollectiveArgs;
-use ringlet_net::Host;
+use ringlet_net::Endpoint;
 
 use crate::case::{Case, Party};
 use crate::network::{self, Conditions, Outcome, Record};
 
 impl Case {
-    pub fn hosts(&self) -> Vec<Host> {
-        (0..self.hosts).map(|_| Host::new(self.tuning)).collect()
+    pub fn hosts(&self) -> Vec<Endpoint> {
+        (0..self.hosts).map(|_| Endpoint::new(self.tuning)).collect()
     }
 
     pub fn parties(&self) -> Vec<Party> {
@@ -16,7 +16,7 @@ impl Case {
     }
 
     /// Runs the case, and checks the arrays of each host that finished.
-    pub fn run_on(&self, hosts: &[Host], conditions: Conditions) -> Vec<Record> {
+    pub fn run_on(&self, hosts: &[Endpoint], conditions: Conditions) -> Vec<Record> {
         let parties = self.parties();
         let records = run(hosts, &parties, conditions);
         let check = self.checker();
@@ -30,7 +30,7 @@ impl Case {
     }
 
     /// Like [`Case::run_on`], and every host must finish, leaving no byte unread.
-    pub fn complete_on(&self, hosts: &[Host], conditions: Conditions) -> Vec<Record> {
+    pub fn complete_on(&self, hosts: &[Endpoint], conditions: Conditions) -> Vec<Record> {
         let records = self.run_on(hosts, conditions);
         assert_settled(&records, self);
         records
@@ -41,7 +41,7 @@ impl Case {
     }
 }
 
-pub fn run(hosts: &[Host], parties: &[Party], conditions: Conditions) -> Vec<Record> {
+pub fn run(hosts: &[Endpoint], parties: &[Party], conditions: Conditions) -> Vec<Record> {
     let mut rooms = vec![Default::default(); parties.len()];
     let exchanges: Vec<_> = parties
         .iter()

@@ -1,7 +1,7 @@
 //! Right answers, equal bits, and mismatches.
 
 use fastrand::Rng;
-use ringlet_call::{DType, Op, OpType};
+use ringlet_call::{DType, OpType, ReduceOp};
 
 use crate::case::{Case, KINDS};
 use crate::network::{Conditions, Outcome};
@@ -16,7 +16,7 @@ fn any_collective_gives_what_one_process_would() {
 
 #[test]
 fn every_op_and_type_goes_through_every_reduction() {
-    for (&dtype, op) in DType::NAMED.iter().flat_map(|dtype| Op::ALL.map(|op| (dtype, op))) {
+    for (&dtype, op) in DType::NAMED.iter().flat_map(|dtype| ReduceOp::ALL.map(|op| (dtype, op))) {
         for op_type in KINDS.into_iter().filter(|op_type| op_type.reduces() && op.accepts(dtype)) {
             for (hosts, count) in [(3, 2), (3, 70), (6, 1), (6, 101)] {
                 Case { dtype, op, ..Case::new(op_type, hosts, count) }.complete(Conditions::IDEAL);
@@ -51,7 +51,7 @@ fn bits_are_equal_on_all_hosts_and_in_every_run() {
 /// exact, so any rounding on the way would show.
 #[test]
 fn narrow_floats_round_once_however_many_hosts_there_are() {
-    for (dtype, op) in [(DType::F8E4M3, Op::Sum), (DType::F8E5M2Fnuz, Op::Avg)] {
+    for (dtype, op) in [(DType::F8E4M3, ReduceOp::Sum), (DType::F8E5M2Fnuz, ReduceOp::Avg)] {
         for op_type in KINDS.into_iter().filter(|op_type| op_type.reduces()) {
             for (hosts, count) in [(3, 5), (37, 2), (37, 90)] {
                 let case = Case { dtype, op, exact: false, ..Case::new(op_type, hosts, count) };

@@ -159,8 +159,8 @@ fn find_route(array: &Bound<'_, PyAny>) -> PyResult<Route> {
             on_own_stream: kind.mro().iter().any(|base| is_cupy(base).unwrap_or(false)),
         }
     } else {
-        let complaint = format!("a {} offers neither the buffer protocol nor DLPack", kind.name()?);
-        return Err(PyTypeError::new_err(complaint));
+        let message = format!("a {} offers neither the buffer protocol nor DLPack", kind.name()?);
+        return Err(PyTypeError::new_err(message));
     };
     if let Some(free) = ROUTES.iter().find(|entry| entry.get().is_none()) {
         let _ = free.set((kind.unbind(), route));

@@ -75,14 +75,14 @@ fn dtype_of(format: &[u8], size: usize) -> PyResult<DType> {
             // A record's field names stand between colons, and are not codes.
             let mut codes = format.split(|&byte| byte == b':').step_by(2).flatten();
             if codes.clone().any(|&code| code == b'O') {
-                let complaint = "it has an object dtype, whose pointers mean nothing to another \
+                let message = "it has an object dtype, whose pointers mean nothing to another \
                                  rank; convert it to numbers or pickle it";
-                return Err(PyTypeError::new_err(complaint));
+                return Err(PyTypeError::new_err(message));
             }
             if codes.any(|code| matches!(code, b'>' | b'!')) {
-                let complaint = "it has a foreign byte order; convert it with \
+                let message = "it has a foreign byte order; convert it with \
                                  `astype(dtype.newbyteorder('='))`";
-                return Err(PyTypeError::new_err(complaint));
+                return Err(PyTypeError::new_err(message));
             }
             opaque(code, size)
         }

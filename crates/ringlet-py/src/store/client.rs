@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use ringlet_store::{Client, Patience, Result, Token};
+use ringlet_store::{CallDeadline, Client, Result, Token};
 
 use super::convert::{self, Exceptions, Text, Texts, Timeout};
 
@@ -28,11 +28,11 @@ pub struct StoreClient {
 }
 
 /// Runs `call` without the GIL. What a signal handler raises meanwhile ends it.
-fn patiently<T: Send>(
+fn with_deadline<T: Send>(
     py: Python<'_>,
     Timeout(timeout): Timeout,
     exceptions: &Exceptions,
-    call: impl FnOnce(&mut Patience) -> Result<T> + Send,
+    call: impl FnOnce(&mut CallDeadline) -> Result<T> + Send,
 ) -> PyResult<T> {
     let mut raised = None;
     let outcome = py.detach(|| {
@@ -40,7 +40,7 @@ fn patiently<T: Send>(
             raised = Python::try_attach(|py| py.check_signals().err()).flatten();
             raised.is_some()
         };
-        call(&mut Patience::new(timeout, &mut interrupted))
+        call(&mut CallDeadline::new(timeout, &mut interrupted))
     });
     crate::logging::flush(py);
     outcome.map_err(|error| raised.unwrap_or_else(|| exceptions.convert(py, &error)))
@@ -51,10 +51,12 @@ impl StoreClient {
         &self,
         py: Python<'_>,
         timeout: Option<Timeout>,
-        call: impl FnOnce(&Client, &mut Patience) -> Result<T> + Send,
+        call: impl FnOnce(&Client, &mut CallDeadline) -> Result<T> + Send,
     ) -> PyResult<T> {
         let timeout = timeout.unwrap_or(self.timeout);
-        patiently(py, timeout, &self.exceptions, |patience| call(&self.client, patience))
+        with_deadline(py, timeout, &self.exceptions, |call_deadline| {
+            call(&self.client, call_deadline)
+        })
     }
 }
 
@@ -72,8 +74,9 @@ impl StoreClient {
         let (port, timeout) = (convert::port(port)?, timeout.unwrap_or(DEFAULT_TIMEOUT));
         let exceptions = Arc::new(exceptions.unwrap_or_else(|| Exceptions::built_in(py)));
         let token = Token::from_env();
-        let connect = |patience: &mut Patience| Client::connect(&host, port, token, patience);
-        let client = patiently(py, timeout, &exceptions, connect)?;
+        let connect =
+            |call_deadline: &mut CallDeadline| Client::connect(&host, port, token, call_deadline);
+        let client = with_deadline(py, timeout, &exceptions, connect)?;
         Ok(Self { client, exceptions, timeout, host, port })
     }
 
@@ -81,8 +84,8 @@ impl StoreClient {
     #[pyo3(signature = (prefix="", timeout=None))]
     fn clone(&self, py: Python<'_>, prefix: &str, timeout: Option<Timeout>) -> PyResult<Self> {
         Ok(Self {
-            client: self.call(py, timeout, |client, patience| {
-                client.duplicate(prefix.as_bytes(), patience)
+            client: self.call(py, timeout, |client, call_deadline| {
+                client.duplicate(prefix.as_bytes(), call_deadline)
             })?,
             exceptions: self.exceptions.clone(),
             host: self.host.clone(),
@@ -99,7 +102,9 @@ impl StoreClient {
         timeout: Option<Timeout>,
     ) -> PyResult<()> {
         let (keys, values) = (keys.slices(), values.slices());
-        self.call(py, timeout, |client, patience| client.multi_set(&keys, &values, patience))
+        self.call(py, timeout, |client, call_deadline| {
+            client.multi_set(&keys, &values, call_deadline)
+        })
     }
 
     #[pyo3(signature = (timeout=None))]
@@ -116,7 +121,9 @@ impl StoreClient {
         value: Text,
         timeout: Option<Timeout>,
     ) -> PyResult<()> {
-        self.call(py, timeout, |client, patience| client.set(key.bytes(), value.bytes(), patience))
+        self.call(py, timeout, |client, call_deadline| {
+            client.set(key.bytes(), value.bytes(), call_deadline)
+        })
     }
 
     #[pyo3(signature = (key, value, timeout=None))]
@@ -127,14 +134,14 @@ impl StoreClient {
         value: Text,
         timeout: Option<Timeout>,
     ) -> PyResult<()> {
-        self.call(py, timeout, |client, patience| {
-            client.append(key.bytes(), value.bytes(), patience)
+        self.call(py, timeout, |client, call_deadline| {
+            client.append(key.bytes(), value.bytes(), call_deadline)
         })
     }
 
     #[pyo3(signature = (key, timeout=None))]
     fn get(&self, py: Python<'_>, key: Text, timeout: Option<Timeout>) -> PyResult<Vec<u8>> {
-        self.call(py, timeout, |client, patience| client.get(key.bytes(), patience))
+        self.call(py, timeout, |client, call_deadline| client.get(key.bytes(), call_deadline))
     }
 
     #[pyo3(signature = (keys, timeout=None))]
@@ -144,17 +151,19 @@ impl StoreClient {
         keys: Texts,
         timeout: Option<Timeout>,
     ) -> PyResult<Vec<Vec<u8>>> {
-        self.call(py, timeout, |client, patience| client.multi_get(&keys.slices(), patience))
+        self.call(py, timeout, |client, call_deadline| {
+            client.multi_get(&keys.slices(), call_deadline)
+        })
     }
 
     #[pyo3(signature = (keys, timeout=None))]
     fn wait(&self, py: Python<'_>, keys: Texts, timeout: Option<Timeout>) -> PyResult<()> {
-        self.call(py, timeout, |client, patience| client.wait(&keys.slices(), patience))
+        self.call(py, timeout, |client, call_deadline| client.wait(&keys.slices(), call_deadline))
     }
 
     #[pyo3(signature = (keys, timeout=None))]
     fn check(&self, py: Python<'_>, keys: Texts, timeout: Option<Timeout>) -> PyResult<bool> {
-        self.call(py, timeout, |client, patience| client.check(&keys.slices(), patience))
+        self.call(py, timeout, |client, call_deadline| client.check(&keys.slices(), call_deadline))
     }
 
     #[pyo3(signature = (key, amount, timeout=None))]
@@ -165,7 +174,9 @@ impl StoreClient {
         amount: i64,
         timeout: Option<Timeout>,
     ) -> PyResult<i64> {
-        self.call(py, timeout, |client, patience| client.add(key.bytes(), amount, patience))
+        self.call(py, timeout, |client, call_deadline| {
+            client.add(key.bytes(), amount, call_deadline)
+        })
     }
 
     #[pyo3(signature = (key, expected, desired, timeout=None))]
@@ -177,14 +188,14 @@ impl StoreClient {
         desired: Text,
         timeout: Option<Timeout>,
     ) -> PyResult<Vec<u8>> {
-        self.call(py, timeout, |client, patience| {
-            client.compare_set(key.bytes(), expected.bytes(), desired.bytes(), patience)
+        self.call(py, timeout, |client, call_deadline| {
+            client.compare_set(key.bytes(), expected.bytes(), desired.bytes(), call_deadline)
         })
     }
 
     #[pyo3(signature = (key, timeout=None))]
     fn delete_key(&self, py: Python<'_>, key: Text, timeout: Option<Timeout>) -> PyResult<bool> {
-        self.call(py, timeout, |client, patience| client.delete(key.bytes(), patience))
+        self.call(py, timeout, |client, call_deadline| client.delete(key.bytes(), call_deadline))
     }
 
     #[pyo3(signature = (timeout=None))]
@@ -200,8 +211,8 @@ impl StoreClient {
         value: Text,
         timeout: Option<Timeout>,
     ) -> PyResult<()> {
-        self.call(py, timeout, |client, patience| {
-            client.queue_push(key.bytes(), value.bytes(), patience)
+        self.call(py, timeout, |client, call_deadline| {
+            client.queue_push(key.bytes(), value.bytes(), call_deadline)
         })
     }
 
@@ -213,12 +224,14 @@ impl StoreClient {
         block: bool,
         timeout: Option<Timeout>,
     ) -> PyResult<Vec<u8>> {
-        self.call(py, timeout, |client, patience| client.queue_pop(key.bytes(), block, patience))
+        self.call(py, timeout, |client, call_deadline| {
+            client.queue_pop(key.bytes(), block, call_deadline)
+        })
     }
 
     #[pyo3(signature = (key, timeout=None))]
     fn queue_len(&self, py: Python<'_>, key: Text, timeout: Option<Timeout>) -> PyResult<usize> {
-        self.call(py, timeout, |client, patience| client.queue_len(key.bytes(), patience))
+        self.call(py, timeout, |client, call_deadline| client.queue_len(key.bytes(), call_deadline))
     }
 
     #[pyo3(signature = (key, world_size, timeout=None))]
@@ -229,7 +242,9 @@ impl StoreClient {
         world_size: i64,
         timeout: Option<Timeout>,
     ) -> PyResult<()> {
-        self.call(py, timeout, |client, patience| client.barrier(key.bytes(), world_size, patience))
+        self.call(py, timeout, |client, call_deadline| {
+            client.barrier(key.bytes(), world_size, call_deadline)
+        })
     }
 
     /// Counts this rank as started.
@@ -246,6 +261,8 @@ impl StoreClient {
         world_size: i64,
         timeout: Option<Timeout>,
     ) -> PyResult<()> {
-        self.call(py, timeout, |client, patience| client.await_ranks(world_size, patience))
+        self.call(py, timeout, |client, call_deadline| {
+            client.await_ranks(world_size, call_deadline)
+        })
     }
 }

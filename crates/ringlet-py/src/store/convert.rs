@@ -136,7 +136,7 @@ impl Exceptions {
             Error::Unreachable { .. }
             | Error::Lost { .. }
             | Error::Restarted { .. }
-            | Error::Garbled { .. } => &self.network,
+            | Error::Malformed { .. } => &self.network,
             Error::Denied { .. }
             | Error::Refused { .. }
             | Error::TooLarge { .. }

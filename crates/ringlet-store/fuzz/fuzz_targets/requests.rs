@@ -52,8 +52,8 @@ fn serve(requests: &[Request], choice: u8) {
             machine.close(client);
             *seat = open(&mut machine, steps);
         }
-        let outbox = machine.outbox(client);
-        assert_eq!(outbox.pieces().map(<[u8]>::len).sum::<usize>(), outbox.len());
-        outbox.advance(outbox.len() / 2);
+        let send_queue = machine.send_queue(client);
+        assert_eq!(send_queue.pieces().map(<[u8]>::len).sum::<usize>(), send_queue.len());
+        send_queue.advance(send_queue.len() / 2);
     }
 }

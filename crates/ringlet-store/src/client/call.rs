@@ -3,8 +3,8 @@
 use std::slice;
 use std::time::Duration;
 
-use super::link::{Fault, Link, Outcome};
-use super::patience::{Patience, Stop};
+use super::deadline::{CallDeadline, WaitEnd};
+use super::link::{Link, LinkError, Outcome};
 use super::pool::Turn;
 use crate::protocol::{Dialect, Key, Request, Status, counter, shown};
 
@@ -19,30 +19,30 @@ pub(super) type Ask<'v> = Request<&'v [u8]>;
 pub(super) struct Call<'a, 'p> {
     pub turn: Turn<'a>,
     pub link: Link,
-    pub patience: &'a mut Patience<'p>,
+    pub call_deadline: &'a mut CallDeadline<'p>,
 }
 
 impl Call<'_, '_> {
     pub fn send(&mut self, request: &Ask) -> Outcome<()> {
-        self.link.send(slice::from_ref(request), self.patience)
+        self.link.send(slice::from_ref(request), self.call_deadline)
     }
 
     /// Sends a request that the server answers at once, and reads its result with `read`.
     pub fn ask<T>(
         &mut self,
         request: &Ask,
-        read: impl FnOnce(&mut Link, &mut Patience) -> Outcome<T>,
+        read: impl FnOnce(&mut Link, &mut CallDeadline) -> Outcome<T>,
     ) -> Outcome<T> {
         self.send(request)?;
-        self.link.begin_reply(self.patience)?;
-        read(&mut self.link, self.patience)
+        self.link.begin_reply(self.call_deadline)?;
+        read(&mut self.link, self.call_deadline)
     }
 
     /// Sends a request that may wait for other clients. `None` means that time ran out.
     pub fn wait<T>(
         &mut self,
         request: &Ask,
-        read: impl FnOnce(&mut Link, &mut Patience) -> Outcome<T>,
+        read: impl FnOnce(&mut Link, &mut CallDeadline) -> Outcome<T>,
     ) -> Outcome<Option<T>> {
         if self.link.unconfirmed && self.link.dialect == Dialect::Torch {
             self.ask(&Request::Ping(0), Link::array::<4>)?;
@@ -51,16 +51,16 @@ impl Call<'_, '_> {
         // With unconfirmed writes, our server answers at once, if only to say that we wait.
         let mut status = Status::Parked;
         if self.link.unconfirmed {
-            status = self.link.status(self.patience)?;
+            status = self.link.status(self.call_deadline)?;
         }
         self.turn.give_up();
         let mut cancelled = false;
         if status == Status::Parked {
-            match self.link.await_reply(self.patience.deadline(), self.patience) {
-                Err(Fault::Stopped(Stop::Expired)) => cancelled = true,
+            match self.link.await_reply(self.call_deadline.deadline(), self.call_deadline) {
+                Err(LinkError::Stopped(WaitEnd::Expired)) => cancelled = true,
                 other => other?,
             }
-            self.patience.extend();
+            self.call_deadline.extend();
             if cancelled {
                 self.send(&Request::Cancel)?;
             }
@@ -70,21 +70,21 @@ impl Call<'_, '_> {
             Status::Cancelled if cancelled => Ok(None),
             Status::Done => {
                 // A wake-up that beat the cancellation counts: it may hold a queue's value.
-                let result = read(&mut self.link, self.patience)?;
+                let result = read(&mut self.link, self.call_deadline)?;
                 if cancelled {
-                    self.link.expect(Status::Cancelled, self.patience)?;
+                    self.link.expect(Status::Cancelled, self.call_deadline)?;
                 }
                 Ok(Some(result))
             }
-            _ => Err(Fault::Garbled("a reply out of turn")),
+            _ => Err(LinkError::Malformed("a reply out of turn")),
         }
     }
 
     /// A refusal leaves the link in use, so the answer to a cancellation must not stay unread.
     fn status_after(&mut self, cancelled: bool) -> Outcome<Status> {
-        let status = self.link.status(self.patience);
-        if cancelled && matches!(status, Err(Fault::Refused(_))) {
-            self.link.expect(Status::Cancelled, self.patience)?;
+        let status = self.link.status(self.call_deadline);
+        if cancelled && matches!(status, Err(LinkError::Refused(_))) {
+            self.link.expect(Status::Cancelled, self.call_deadline)?;
         }
         status
     }
@@ -94,7 +94,9 @@ impl Call<'_, '_> {
     }
 
     pub fn fetch(&mut self, keys: &[Key]) -> Outcome<Option<Vec<Vec<u8>>>> {
-        let read = |link: &mut Link, patience: &mut Patience| link.values(keys.len(), patience);
+        let read = |link: &mut Link, call_deadline: &mut CallDeadline| {
+            link.values(keys.len(), call_deadline)
+        };
         if self.link.dialect == Dialect::Ringlet {
             return self.wait(&Request::Fetch(keys.to_vec()), read);
         }
@@ -114,8 +116,8 @@ impl Call<'_, '_> {
     }
 
     pub fn pop(&mut self, key: &Key) -> Outcome<Option<Vec<u8>>> {
-        self.ask(&Request::Pop(key.clone()), |link, patience| {
-            (link.count(patience)? > 0).then(|| link.value(patience)).transpose()
+        self.ask(&Request::Pop(key.clone()), |link, call_deadline| {
+            (link.count(call_deadline)? > 0).then(|| link.value(call_deadline)).transpose()
         })
     }
 
@@ -127,8 +129,8 @@ impl Call<'_, '_> {
         while value.is_none() && self.wait_for(slice::from_ref(key))?.is_some() {
             value = self.pop(key)?;
             // A rival was quicker, or what ended the wait is a plain key of the same name.
-            match value.is_none().then(|| self.patience.sleep(RIVAL_PAUSE)) {
-                Some(Err(Stop::Expired)) => break,
+            match value.is_none().then(|| self.call_deadline.sleep(RIVAL_PAUSE)) {
+                Some(Err(WaitEnd::Expired)) => break,
                 Some(slept) => slept?,
                 None => {}
             }
@@ -147,11 +149,11 @@ impl Call<'_, '_> {
         for batch in keys.chunks(CHECKED_AT_ONCE) {
             let checks: Vec<_> =
                 batch.iter().map(|key| Request::Check(vec![key.clone()])).collect();
-            self.patience.extend();
-            self.link.send(&checks, self.patience)?;
+            self.call_deadline.extend();
+            self.link.send(&checks, self.call_deadline)?;
             for key in batch {
-                self.link.begin_reply(self.patience)?;
-                if self.link.array(self.patience)? != [0] {
+                self.link.begin_reply(self.call_deadline)?;
+                if self.link.array(self.call_deadline)? != [0] {
                     missing.push(key);
                 }
             }

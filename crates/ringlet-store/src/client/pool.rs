@@ -12,8 +12,8 @@ use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use ringlet_work::fork;
 
+use super::deadline::{CallDeadline, WaitEnd};
 use super::link::Link;
-use super::patience::{Patience, Stop};
 
 #[derive(Debug, Default)]
 struct State {
@@ -43,15 +43,18 @@ impl Pool {
     }
 
     /// Waits for the turn. It comes with a link, unless the caller has to open one.
-    pub fn take_turn(&self, patience: &mut Patience) -> Result<(Turn<'_>, Option<Link>), Stop> {
+    pub fn take_turn(
+        &self,
+        call_deadline: &mut CallDeadline,
+    ) -> Result<(Turn<'_>, Option<Link>), WaitEnd> {
         if self.generation != fork::generation() {
-            return self.heir.get_or_init(|| Box::new(Self::new(None))).take_turn(patience);
+            return self.heir.get_or_init(|| Box::new(Self::new(None))).take_turn(call_deadline);
         }
         let mut state = self.lock();
         while state.taken {
             // The check for interrupts runs the caller's code, so not under the lock.
             drop(state);
-            let slice = patience.slice(patience.answer_by)?;
+            let slice = call_deadline.slice(call_deadline.answer_by)?;
             state = self.lock();
             state.queued += 1;
             let waited = self.freed.wait_timeout_while(state, slice, |state| state.taken);

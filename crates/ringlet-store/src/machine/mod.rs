@@ -4,19 +4,19 @@
 //! that client and of those that [`Machine::next_woken`] names.
 
 mod apply;
-mod gate;
-mod outbox;
+mod auth;
+mod send_queue;
 mod session;
 mod table;
 mod waits;
 
 use std::collections::VecDeque;
 
-pub use outbox::Outbox;
+pub use send_queue::SendQueue;
 
 use crate::protocol::{Decoded, Dialect, Malformed, Request};
 use crate::token::Token;
-use gate::{Gate, Stage};
+use auth::{Authenticator, Stage};
 use session::Session;
 use table::Table;
 use waits::Waits;
@@ -52,7 +52,7 @@ pub enum Violation {
 /// A store and its connections.
 #[derive(Debug)]
 pub struct Machine {
-    gate: Gate,
+    authenticator: Authenticator,
     table: Table,
     waits: Waits,
     sessions: Vec<Session>,
@@ -66,7 +66,7 @@ impl Machine {
     /// An empty store of at most `max_bytes`. `seed` must be random and secret.
     pub fn new(max_bytes: usize, token: Option<Token>, seed: &[u8; 32]) -> Self {
         Self {
-            gate: Gate::new(token, seed),
+            authenticator: Authenticator::new(token, seed),
             table: Table::new(max_bytes),
             waits: Waits::default(),
             sessions: Vec::new(),
@@ -100,7 +100,7 @@ impl Machine {
 
     /// Whether the client has read enough of its replies to be heard again.
     pub fn is_listening_to(&self, client: ClientId) -> bool {
-        self.sessions[client].outbox.len() < OUTBOX_BYTES
+        self.sessions[client].send_queue.len() < OUTBOX_BYTES
     }
 
     /// Consumes `input` for as long as [`Self::is_listening_to`] holds. After an error the
@@ -109,7 +109,9 @@ impl Machine {
         while !input.is_empty() && self.is_listening_to(client) {
             match self.decode(client, input)? {
                 Some(Decoded::Whole(request)) => {
-                    if let Some(request) = self.gate.screen(&mut self.sessions[client], request)? {
+                    if let Some(request) =
+                        self.authenticator.authenticate(&mut self.sessions[client], request)?
+                    {
                         self.answer(client, request, true)?;
                     }
                 }
@@ -125,8 +127,8 @@ impl Machine {
     }
 
     /// What the client has yet to be sent.
-    pub fn outbox(&mut self, client: ClientId) -> &mut Outbox {
-        &mut self.sessions[client].outbox
+    pub fn send_queue(&mut self, client: ClientId) -> &mut SendQueue {
+        &mut self.sessions[client].send_queue
     }
 
     /// A client whose wait has ended. It may have been closed since.

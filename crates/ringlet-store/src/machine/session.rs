@@ -1,7 +1,7 @@
 //! What the server remembers of one connection.
 
-use super::Outbox;
-use super::gate::Stage;
+use super::SendQueue;
+use super::auth::Stage;
 use super::table::Refusal;
 use crate::protocol::{Decoder, Dialect, Key, Status};
 
@@ -10,7 +10,7 @@ pub(super) struct Session {
     pub stage: Stage,
     pub dialect: Dialect,
     pub decoder: Decoder,
-    pub outbox: Outbox,
+    pub send_queue: SendQueue,
     /// Whether writes have come since the last reply.
     pub unconfirmed: bool,
     /// The queue whose push woke this client, which is expected to pop it next.
@@ -25,22 +25,22 @@ impl Session {
             stage: Stage::default(),
             dialect: Dialect::Torch,
             decoder: Decoder::default(),
-            outbox: Outbox::default(),
+            send_queue: SendQueue::default(),
             unconfirmed: false,
             turn_at: None,
             refused: None,
         }
     }
 
-    pub fn status(&mut self, status: Status) -> &mut Outbox {
+    pub fn status(&mut self, status: Status) -> &mut SendQueue {
         self.unconfirmed = false;
-        self.outbox.raw(&[status as u8])
+        self.send_queue.raw(&[status as u8])
     }
 
     /// Starts a reply that carries a result.
-    pub fn reply(&mut self) -> &mut Outbox {
+    pub fn reply(&mut self) -> &mut SendQueue {
         match self.dialect {
-            Dialect::Torch => &mut self.outbox,
+            Dialect::Torch => &mut self.send_queue,
             Dialect::Ringlet => self.status(Status::Done),
         }
     }

@@ -57,7 +57,7 @@ impl Connection {
     pub fn has_work(&self, client: ClientId, machine: &mut Machine) -> bool {
         let has_input = self.readable || !self.backlog.is_empty();
         (has_input && machine.is_listening_to(client))
-            || (self.writable && !machine.outbox(client).is_empty())
+            || (self.writable && !machine.send_queue(client).is_empty())
     }
 
     pub fn read(
@@ -91,18 +91,18 @@ impl Connection {
     }
 
     pub fn write(&mut self, client: ClientId, machine: &mut Machine) {
-        let outbox = machine.outbox(client);
+        let send_queue = machine.send_queue(client);
         let mut sent = 0;
-        while self.writable && !outbox.is_empty() && sent < WRITE_BYTES {
-            match socket::send(&self.socket, outbox.pieces()) {
+        while self.writable && !send_queue.is_empty() && sent < WRITE_BYTES {
+            match socket::send(&self.socket, send_queue.pieces()) {
                 Ok(len) => {
-                    outbox.advance(len);
+                    send_queue.advance(len);
                     sent += len;
                 }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => self.writable = false,
                 // Nobody will read it. The writes that did arrive are still to be applied.
                 Err(_) => {
-                    outbox.advance(outbox.len());
+                    send_queue.advance(send_queue.len());
                     (self.closing, self.readable) = (true, true);
                 }
             }

@@ -1,0 +1,98 @@
+//! What nodes tell each other about a group, and how it is framed on a control link.
+
+use ringlet_work::{Error, Rank};
+use serde::{Deserialize, Serialize};
+
+use super::GroupId;
+use crate::agree::AgreeMessage;
+
+/// The longest frame that a peer may send.
+const LONGEST: usize = 16 << 20;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Message {
+    /// Comes with the memory that the sender's host runs the group's collectives in.
+    Slots,
+    /// Comes with the ring that the sender writes its messages to the receiver in.
+    Ring,
+    /// The sender waits for the receiver, and wants to hear if it leaves or meets a fault.
+    Subscribe,
+    /// The sender has left the group, after `finished` collectives; `None` if it never made it.
+    Left { finished: Option<u64> },
+    /// The group is broken.
+    Fault(Fault),
+    /// What is the receiver doing?
+    Probe { number: u64 },
+    /// The answer to a probe.
+    Report { number: u64, report: Report },
+    /// The result of a probe, passed on so that not every rank has to make one.
+    Stragglers(Stragglers),
+    /// A step in agreeing on who is left.
+    Shrink(AgreeMessage),
+}
+
+impl Message {
+    pub(super) fn has_memory(&self) -> bool {
+        matches!(self, Self::Slots | Self::Ring)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Fault {
+    /// The first cause.
+    pub(crate) error: Error,
+    /// The collectives that the rank that saw it had finished. The others can finish those too.
+    pub(crate) finished: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Report {
+    /// The number of the last collective that the rank entered, if it has made the group.
+    pub(crate) entered: Option<u64>,
+    /// The global ranks that it waits for in this same group.
+    pub(crate) waits_for: Vec<Rank>,
+    /// What it last did and what it waits for, in words.
+    pub(crate) doing: String,
+}
+
+/// Who holds up a collective.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Stragglers {
+    pub(crate) seq: u64,
+    /// Global ranks.
+    pub(crate) ranks: Vec<Rank>,
+    /// A line about each.
+    pub(crate) doing: Vec<String>,
+}
+
+/// A frame: a 32-bit length, then the group and the message.
+pub(super) fn encode(group: GroupId, message: &Message) -> postcard::Result<Vec<u8>> {
+    let mut frame = postcard::to_extend(&(group, message), vec![0; 4])?;
+    let len = frame.len() as u32 - 4;
+    frame[..4].copy_from_slice(&len.to_le_bytes());
+    Ok(frame)
+}
+
+/// Finds frames in a stream of bytes.
+#[derive(Default)]
+pub(super) struct Parser {
+    received: Vec<u8>,
+}
+
+impl Parser {
+    pub(super) fn feed(&mut self, bytes: &[u8]) {
+        self.received.extend(bytes);
+    }
+
+    pub(super) fn next(&mut self) -> postcard::Result<Option<(GroupId, Message)>> {
+        let Some((len, rest)) = self.received.split_first_chunk() else { return Ok(None) };
+        let len = u32::from_le_bytes(*len) as usize;
+        if len > LONGEST {
+            return Err(postcard::Error::DeserializeBadEncoding);
+        }
+        let Some(frame) = rest.get(..len) else { return Ok(None) };
+        let parsed = postcard::from_bytes(frame)?;
+        self.received.drain(..4 + len);
+        Ok(Some(parsed))
+    }
+}

@@ -1,0 +1,83 @@
+//! Which of a group's ranks share a host.
+
+use std::collections::HashMap;
+
+use ringlet_call::RankInfo;
+use ringlet_work::Rank;
+
+pub(super) struct Placement {
+    pub(super) rank_info: RankInfo,
+    /// Each host's ranks, in order. Hosts go by their first ranks.
+    pub(super) hosts: Vec<Vec<Rank>>,
+    /// This rank's host.
+    pub(super) host: usize,
+    /// This rank's position on its host. The leader's is 0.
+    pub(super) local_rank: usize,
+    /// The ranks in this rank's local rank on every host; empty if some host has none.
+    pub(super) cross_ranks: Vec<Rank>,
+    /// How many ranks of each host share a large all_reduce's network traffic.
+    pub(super) rails: usize,
+}
+
+impl Placement {
+    /// `to_global` has one for each rank, equal for those that share a host.
+    pub(super) fn new(to_global: impl Iterator<Item = usize>, rank: Rank) -> Self {
+        let mut hosts: Vec<Vec<Rank>> = Vec::new();
+        let mut numbers = HashMap::new();
+        let (mut size, mut host, mut local_rank) = (0, 0, 0);
+        for label in to_global {
+            let number = *numbers.entry(label).or_insert(hosts.len());
+            hosts.resize_with(numbers.len(), Vec::new);
+            if size == rank {
+                (host, local_rank) = (number, hosts[number].len());
+            }
+            hosts[number].push(size);
+            size += 1;
+        }
+        let cross_ranks: Option<_> =
+            hosts.iter().map(|ranks| ranks.get(local_rank).copied()).collect();
+        let counts = || hosts.iter().map(Vec::len);
+        let (fewest, most) = (counts().min().unwrap_or(1), counts().max().unwrap_or(1));
+        // The ranks in rails do all their host's adding, so they must be a fair share of it.
+        let rails = if 2 * fewest >= most { fewest } else { 1 };
+        Self {
+            rank_info: RankInfo { rank, size },
+            hosts,
+            host,
+            local_rank,
+            cross_ranks: cross_ranks.unwrap_or_default(),
+            rails,
+        }
+    }
+
+    /// The ranks on this host, this one included.
+    pub(super) fn local_ranks(&self) -> &[Rank] {
+        &self.hosts[self.host]
+    }
+
+    /// The host of `rank`, and its local rank there.
+    pub(super) fn locate(&self, rank: Rank) -> (usize, usize) {
+        let mut local_ranks = self.hosts.iter().map(|ranks| ranks.binary_search(&rank)).enumerate();
+        local_ranks
+            .find_map(|(host, local_rank)| Some((host, local_rank.ok()?)))
+            .unwrap_or_default()
+    }
+
+    pub(super) fn leads(&self) -> bool {
+        self.local_rank == 0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ranks_may_be_placed_unevenly_and_in_any_order() {
+        let placed = |rank| Placement::new([7, 2, 7, 2, 2].into_iter(), rank);
+        assert_eq!(placed(3).hosts, [vec![0, 2], vec![1, 3, 4]]);
+        assert_eq!((placed(3).host, placed(3).local_rank, placed(3).rails), (1, 1, 2));
+        assert_eq!((placed(3).cross_ranks, placed(4).cross_ranks), (vec![2, 3], vec![]));
+        assert_eq!(placed(0).locate(4), (1, 2));
+    }
+}

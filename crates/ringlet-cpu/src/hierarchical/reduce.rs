@@ -1,0 +1,196 @@
+//! Reductions in a group of H hosts with several ranks on some.
+//!
+//! Steps: each host reduces its ranks' elements, the hosts reduce their partial results, and each
+//!   host hands out what its ranks are due. all_reduce works in the outputs; a large one is cut
+//!   into rails, each of which a different rank of every host takes across. reduce and
+//!   reduce_scatter pass through the leaders' staging buffers, one bufferful at a time.
+//! Cost: the network carries what it would for H ranks. A staging buffer is bounded whatever the message.
+//! Safe: every element is finished once and then copied, or finished alike on all hosts, so all
+//!   ranks get equal bits. Small narrow floats are widened first and round once. Large ones stay
+//!   narrow and round twice: on their host, and at the end. AVG divides once, at the end.
+
+use ringlet_call::{CollectiveArgs, Concat, OpType, ReduceOp, Reducer, Span, Spans};
+use ringlet_kernels::{narrow, widen};
+use ringlet_net::Tuning;
+
+use super::placement::Placement;
+use super::steps::{Exit, Steps, broadcast};
+
+pub(super) fn run(
+    steps: &mut Steps<'_>,
+    call: &CollectiveArgs<'_>,
+    reducer: Reducer,
+    tuning: Tuning,
+    staging: &mut Vec<u8>,
+) -> Result<(), Exit> {
+    let growth = reducer.widened().dtype().size() / reducer.dtype().size();
+    let len: usize = call.inputs.iter().map(Span::len).sum();
+    if growth == 1 || len * growth > tuning.eager / tuning.radix {
+        return Reduction::new(steps.placement, reducer, call.factor)
+            .run(steps, call, tuning, staging);
+    }
+    let mut packed = vec![0; len];
+    Concat::new(call.inputs.iter().copied()).span().read(&mut packed);
+    let (mut inputs, mut output) = (vec![0; len * growth], vec![0; call.output().len() * growth]);
+    widen(reducer.dtype(), &packed, &mut inputs);
+    let parts = cut(Span::of(&mut inputs), call.inputs.iter().map(|part| part.len() * growth));
+    let wide = CollectiveArgs { inputs: &parts, outputs: &[Span::of(&mut output)], ..*call };
+    run(steps, &wide, reducer.widened(), tuning, staging)?;
+    let packed = &mut packed[..call.output().len()];
+    narrow(reducer.dtype(), &output, packed);
+    call.output().write(packed);
+    Ok(())
+}
+
+fn cut(mut whole: Span<'_>, lens: impl Iterator<Item = usize>) -> Spans<'_> {
+    lens.map(|len| whole.take(len)).collect()
+}
+
+/// An op, with this rank's factor for it.
+#[derive(Clone, Copy)]
+struct ScaledOp(Reducer, f64);
+
+impl ScaledOp {
+    fn step<'a>(
+        self,
+        op_type: OpType,
+        inputs: &'a [Span<'a>],
+        output: &'a Span<'a>,
+    ) -> CollectiveArgs<'a> {
+        let step = CollectiveArgs::internal(op_type, inputs, std::slice::from_ref(output));
+        CollectiveArgs { reducer: Some(self.0), factor: self.1, ..step }
+    }
+}
+
+/// One op as two: within a host, and across hosts.
+struct Reduction {
+    within: ScaledOp,
+    across: ScaledOp,
+}
+
+impl Reduction {
+    fn new(placement: &Placement, reducer: Reducer, factor: f64) -> Self {
+        let (dtype, ranks) = (reducer.dtype(), placement.rank_info.size as f64);
+        let (within, across) = match reducer.op() {
+            // A host's sum might overflow the narrow type, where the average would not. Dividing
+            // it by a power of two adds no rounding.
+            ReduceOp::Avg if dtype != dtype.accumulator() => {
+                let most = placement.hosts.iter().map(Vec::len).max().unwrap_or(1);
+                let scale = most.next_power_of_two() as f64;
+                (reducer.with_divisor(scale), reducer.with_divisor(ranks / scale))
+            }
+            ReduceOp::Avg => (reducer.partial(), reducer.with_divisor(ranks)),
+            _ => (reducer, reducer.partial()),
+        };
+        Self { within: ScaledOp(within, factor), across: ScaledOp(across, 1.0) }
+    }
+
+    fn run(
+        &self,
+        steps: &mut Steps<'_>,
+        call: &CollectiveArgs<'_>,
+        tuning: Tuning,
+        staging: &mut Vec<u8>,
+    ) -> Result<(), Exit> {
+        let Placement { hosts, rails, .. } = steps.placement;
+        let len: usize = call.inputs.iter().map(Span::len).sum();
+        if call.op_type == OpType::AllReduce {
+            let fills_rails = *rails > 1 && len >= rails * hosts.len() * tuning.segment;
+            let all_reduce = if fills_rails { Self::on_rails } else { Self::through_leaders };
+            return all_reduce(self, steps, call.input(), call.output());
+        }
+        // Each host's chunk of a bufferful is a whole segment at least.
+        let room = (4 * tuning.window()).max(hosts.len() * tuning.segment);
+        let piece = (room / call.inputs.len()).max(1).next_multiple_of(Tuning::GRAIN);
+        let needed = if steps.placement.leads() { len.min(piece * call.inputs.len()) } else { 0 };
+        staging.resize(staging.len().max(needed), 0);
+        let longest = call.inputs.iter().map(Span::len).max().unwrap_or(0);
+        for offset in (0..longest).step_by(piece) {
+            let (staging, output) = (Span::of(staging), call.output().window(offset, piece));
+            let input = |rank: usize| call.inputs[rank].window(offset, piece);
+            match call.op_type {
+                OpType::Reduce => self.reduce(steps, input(0), staging, output, call.root)?,
+                _ => self.reduce_scatter(steps, input, staging, output)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn through_leaders(
+        &self,
+        steps: &mut Steps<'_>,
+        input: Span<'_>,
+        output: Span<'_>,
+    ) -> Result<(), Exit> {
+        steps.within(self.within.step(OpType::Reduce, &[input], &output))?;
+        steps.across(self.across.step(OpType::AllReduce, &[output], &output))?;
+        steps.within(broadcast(&output, 0))
+    }
+
+    fn on_rails(
+        &self,
+        steps: &mut Steps<'_>,
+        input: Span<'_>,
+        output: Span<'_>,
+    ) -> Result<(), Exit> {
+        let placement = steps.placement;
+        let width = input.len().div_ceil(placement.rails).next_multiple_of(Tuning::GRAIN);
+        let rails = |whole| cut(whole, placement.local_ranks().iter().map(|_| width));
+        let outputs = rails(output);
+        let own = outputs[placement.local_rank];
+        steps.within(self.within.step(OpType::ReduceScatter, &rails(input), &own))?;
+        steps.agree()?;
+        if !own.is_empty() {
+            steps.along_rail(&self.across.step(OpType::AllReduce, &[own], &own))?;
+        }
+        steps.within(CollectiveArgs::internal(OpType::AllGather, &[own], &outputs))
+    }
+
+    fn reduce(
+        &self,
+        steps: &mut Steps<'_>,
+        input: Span<'_>,
+        staging: Span<'_>,
+        output: Span<'_>,
+        root: usize,
+    ) -> Result<(), Exit> {
+        let placement = steps.placement;
+        let (host, local_rank) = placement.locate(root);
+        let sum =
+            if placement.rank_info.rank == root && local_rank == 0 { output } else { staging };
+        let sum = sum.window(0, input.len());
+        steps.within(self.within.step(OpType::Reduce, &[input], &sum))?;
+        steps.across(CollectiveArgs {
+            root: host,
+            ..self.across.step(OpType::Reduce, &[sum], &sum)
+        })?;
+        if placement.host != host || local_rank == 0 {
+            return Ok(());
+        }
+        let lens =
+            placement.local_ranks().iter().map(|&rank| usize::from(rank == root) * sum.len());
+        steps.within(CollectiveArgs::internal(OpType::Scatter, &cut(sum, lens), &[output]))
+    }
+
+    /// `input` gives each rank's part.
+    fn reduce_scatter<'a>(
+        &self,
+        steps: &mut Steps<'_>,
+        input: impl Fn(usize) -> Span<'a>,
+        staging: Span<'_>,
+        output: Span<'_>,
+    ) -> Result<(), Exit> {
+        let placement = steps.placement;
+        let by_host = Concat::new(placement.hosts.iter().flatten().map(|&rank| input(rank)));
+        let sums = staging.window(0, by_host.span().len());
+        steps.within(self.within.step(OpType::Reduce, &[by_host.span()], &sums))?;
+
+        let len = |&rank: &usize| input(rank).len();
+        let chunks = cut(sums, placement.hosts.iter().map(|ranks| ranks.iter().map(len).sum()));
+        let own = chunks[placement.host];
+        steps.across(self.across.step(OpType::ReduceScatter, &chunks, &own))?;
+
+        let parts = cut(own, placement.local_ranks().iter().map(len));
+        steps.within(CollectiveArgs::internal(OpType::Scatter, &parts, &[output]))
+    }
+}

@@ -1,0 +1,164 @@
+//! The steps of one collective, within the host and across hosts, and the agreement that rides
+//! on them.
+//!
+//! Steps: the first step within a host merges its ranks' fingerprints. The leaders' first step across
+//!   merges the hosts'. In the next step within, a leader that found a mismatch stops its ranks,
+//!   and then tells them the merged fingerprint. Where a collective lacks one of the three steps, a
+//!   barrier takes its local rank.
+//! Cost: nothing beyond the collective's own steps, and those barriers.
+//! Safe: each of the three begins the same way whatever the collective, and touches no peer's data
+//!   unless the fingerprints so far agree. Only leaders use the network before the last of them.
+
+use std::time::Duration;
+
+use ringlet_call::{CollectiveArgs, Collectives, Fingerprint, OpType, Span};
+use ringlet_net::Tcp;
+use ringlet_work::{Error, Monitor, Rank, Result};
+use smallvec::SmallVec;
+
+use super::placement::Placement;
+
+/// Why a collective ends early.
+pub(super) enum Exit {
+    /// With the merge of every rank's fingerprint.
+    Mismatch(Fingerprint),
+    Failed(Error),
+}
+
+impl From<Error> for Exit {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+/// How far the agreement has got.
+#[derive(Clone, Copy)]
+enum Phase {
+    /// With this rank's fingerprint.
+    Entered(Fingerprint),
+    /// With the merged fingerprint of this host.
+    HostMerged(Fingerprint),
+    /// The leader knows that all agree. The other ranks assume so, until the next step.
+    LeadersMerged,
+    Agreed,
+}
+
+/// No other fingerprint agrees with this one.
+const NO_MATCH: Fingerprint = Fingerprint { hash: 0, balance: 0 };
+
+pub(super) struct Steps<'a> {
+    pub(super) placement: &'a Placement,
+    host: &'a mut dyn Collectives,
+    tcp: &'a mut Tcp,
+    monitor: &'a mut dyn Monitor,
+    phase: Phase,
+}
+
+impl<'a> Steps<'a> {
+    pub(super) fn new(
+        placement: &'a Placement,
+        host: &'a mut dyn Collectives,
+        tcp: &'a mut Tcp,
+        monitor: &'a mut dyn Monitor,
+        fingerprint: Fingerprint,
+    ) -> Self {
+        Self { placement, host, tcp, monitor, phase: Phase::Entered(fingerprint) }
+    }
+
+    /// Runs `step` among this host's ranks, which it numbers by their local ranks.
+    pub(super) fn within(&mut self, mut step: CollectiveArgs<'_>) -> Result<(), Exit> {
+        if let Phase::Entered(fingerprint) = self.phase {
+            step.fingerprint = fingerprint;
+            let merged = self.run_within(&step)?;
+            self.phase = Phase::HostMerged(merged);
+            // The balance comes out even only over all hosts.
+            return if merged.hash == 0 { self.agree() } else { Ok(()) };
+        }
+        if !self.run_within(&step)?.is_agreed() {
+            return Err(self.broadcast_mismatch(NO_MATCH)?);
+        }
+        if let Phase::LeadersMerged = self.phase {
+            self.phase = Phase::Agreed;
+        }
+        Ok(())
+    }
+
+    /// Runs `step` among the leaders, which it numbers by their hosts. Every rank calls this.
+    pub(super) fn across(&mut self, mut step: CollectiveArgs<'_>) -> Result<(), Exit> {
+        if let Phase::Entered(_) = self.phase {
+            self.within(CollectiveArgs::barrier(Fingerprint::INTERNAL))?;
+        }
+        if let Phase::HostMerged(fingerprint) = self.phase {
+            (step.fingerprint, self.phase) = (fingerprint, Phase::LeadersMerged);
+        }
+        if self.placement.leads() {
+            let merged = self.tcp.run_among(&self.placement.cross_ranks, &step, self.monitor)?;
+            if !merged.is_agreed() {
+                self.run_within(&CollectiveArgs::barrier(NO_MATCH))?;
+                return Err(self.broadcast_mismatch(merged)?);
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes those of the agreement's steps that have not been taken.
+    pub(super) fn agree(&mut self) -> Result<(), Exit> {
+        if let Phase::Entered(_) | Phase::HostMerged(_) = self.phase {
+            self.across(CollectiveArgs::barrier(Fingerprint::INTERNAL))?;
+        }
+        if let Phase::LeadersMerged = self.phase {
+            self.within(CollectiveArgs::barrier(Fingerprint::INTERNAL))?;
+        }
+        Ok(())
+    }
+
+    /// Runs `step` among the ranks in this rank's local rank on every host. Only once agreed.
+    pub(super) fn along_rail(&mut self, step: &CollectiveArgs<'_>) -> Result<()> {
+        self.tcp.run_among(&self.placement.cross_ranks, step, self.monitor).map(drop)
+    }
+
+    /// Trades parts with ranks on other hosts, directly. Only once agreed.
+    pub(super) fn swap(&mut self, sends: &[Span<'_>], receives: &[Span<'_>]) -> Result<()> {
+        self.tcp.swap(sends, receives, self.monitor)
+    }
+
+    /// Only the leader's `merged` counts.
+    #[cold]
+    fn broadcast_mismatch(&mut self, merged: Fingerprint) -> Result<Exit> {
+        let mut words = [merged.hash, merged.balance].map(u64::to_ne_bytes);
+        self.run_within(&broadcast(&Span::of(words.as_flattened_mut()), 0))?;
+        let [hash, balance] = words.map(u64::from_ne_bytes);
+        Ok(Exit::Mismatch(Fingerprint { hash, balance }))
+    }
+
+    fn run_within(&mut self, step: &CollectiveArgs<'_>) -> Result<Fingerprint> {
+        self.host.run(
+            step,
+            &mut ByLocalRank { ranks: self.placement.local_ranks(), monitor: self.monitor },
+        )
+    }
+}
+
+/// A step that copies the `data` of `root` to everyone else's.
+pub(super) fn broadcast<'a>(data: &'a Span<'a>, root: usize) -> CollectiveArgs<'a> {
+    let data = std::slice::from_ref(data);
+    CollectiveArgs { root, ..CollectiveArgs::internal(OpType::Broadcast, data, data) }
+}
+
+/// Turns local ranks on a host into ranks of the group.
+struct ByLocalRank<'a> {
+    ranks: &'a [Rank],
+    monitor: &'a mut dyn Monitor,
+}
+
+impl Monitor for ByLocalRank<'_> {
+    fn blocked(&mut self, local_ranks: &[Rank]) -> Result<Duration> {
+        let ranks: SmallVec<[Rank; 16]> =
+            local_ranks.iter().map(|&local_rank| self.ranks[local_rank]).collect();
+        self.monitor.blocked(&ranks)
+    }
+
+    fn resumed(&mut self) {
+        self.monitor.resumed();
+    }
+}

@@ -1,0 +1,181 @@
+//! Ends a wait that would otherwise hang: on a fault, a signal, a lost peer or the timeout.
+//!
+//! A call that never blocks pays nothing for this, not even a look at the clock.
+
+mod probe;
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use ringlet_work::{CallSite, Error, Interrupt, Monitor, Rank, RankList, Result, TICK};
+
+use crate::control::{Stall, Stragglers};
+use crate::membership::{FailureDetector, Membership};
+
+/// A shorter wait is not worth a connection to the peer, nor a line in anyone's report.
+const NOTICE_AFTER: Duration = Duration::from_millis(20);
+/// How long a call that another rank has finished may go without progress in a broken group.
+const LAST_CHANCE: Duration = Duration::from_millis(300);
+
+/// The [`Monitor`] of one call.
+pub(crate) struct CallMonitor<'a> {
+    group: &'a Membership,
+    call: &'a str,
+    /// Absent for a message.
+    seq: Option<u64>,
+    /// The group's, if absent.
+    timeout: Option<Duration>,
+    interrupt: Interrupt<'a>,
+    /// When the interrupt was last asked, which may take the GIL.
+    last_tick: Option<Instant>,
+    warned: bool,
+    wait: Option<Box<BlockedWait>>,
+}
+
+/// A stretch of time without progress.
+struct BlockedWait {
+    since: Instant,
+    last_report: Instant,
+    ranks: Vec<Rank>,
+    detector: FailureDetector,
+    on_record: bool,
+    fault_seen: Option<Instant>,
+}
+
+impl BlockedWait {
+    /// Names it among the group state's stalls. It is boxed, so its address lasts.
+    fn key(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+}
+
+impl<'a> CallMonitor<'a> {
+    pub(crate) fn new(
+        group: &'a Membership,
+        call: &'a str,
+        seq: Option<u64>,
+        timeout: Option<Duration>,
+        interrupt: Interrupt<'a>,
+    ) -> Self {
+        Self { group, call, seq, timeout, interrupt, last_tick: None, warned: false, wait: None }
+    }
+
+    pub(crate) fn site(&self) -> CallSite {
+        self.group.site(self.call, self.seq)
+    }
+
+    /// The error for a wait of `waited` that is held up by `ranks`, or by those that they wait for.
+    pub(crate) fn timed_out(&self, ranks: &[Rank], waited: Duration) -> Error {
+        match probe::stragglers(self.group, self.seq, ranks, self.interrupt) {
+            Ok(Stragglers { ranks, doing, .. }) => {
+                Error::PeerTimeout { site: self.site().into(), ranks, waited, doing }
+            }
+            Err(error) => error,
+        }
+    }
+
+    fn warn(&self, ranks: &[Rank], waited: Duration) -> Result<()> {
+        let Stragglers { ranks, doing, .. } =
+            probe::stragglers(self.group, self.seq, ranks, self.interrupt)?;
+        let (site, seconds, ranks) = (self.site(), waited.as_secs_f64(), RankList(&ranks));
+        let doing: String = doing.iter().take(8).map(|line| format!("\n  {line}")).collect();
+        log::warn!("{site} has waited {seconds:.0}s for {ranks}, and goes on waiting{doing}");
+        Ok(())
+    }
+
+    fn check_wait(&mut self, wait: &mut BlockedWait, now: Instant) -> Result<Duration> {
+        if let Some(fault) = self.group.group_state.fault() {
+            let may_finish = self.seq.is_some_and(|seq| seq <= fault.finished);
+            if !may_finish || now - *wait.fault_seen.get_or_insert(now) >= LAST_CHANCE {
+                return Err(fault.error);
+            }
+        }
+        if now - *self.last_tick.get_or_insert(now) >= TICK {
+            self.last_tick = Some(now);
+            if (self.interrupt)() {
+                return Err(Error::Interrupted);
+            }
+        }
+        let waited = now - wait.since;
+        if waited >= NOTICE_AFTER {
+            let stall = Stall {
+                site: self.site(),
+                ranks: self.group.to_global(&wait.ranks),
+                since: wait.since,
+            };
+            self.group.group_state.data().stalls.insert(wait.key(), stall);
+            wait.on_record = true;
+            let BlockedWait { detector, ranks, .. } = wait;
+            // A receive from any rank has no single peer to lose; the progress thread sees to it.
+            if self.seq.is_some() {
+                detector.check(self.group, ranks, self.call, self.seq)?;
+            }
+        }
+        let timeout = self.timeout.unwrap_or_else(|| self.group.timeout());
+        if waited >= timeout && !wait.ranks.is_empty() {
+            return Err(self.timed_out(&wait.ranks, timeout));
+        }
+        if waited >= self.group.settings.warn_after && !wait.ranks.is_empty() && !self.warned {
+            self.warned = true;
+            // A fault that ends the probe is met again at the next report.
+            if self.warn(&wait.ranks, waited) == Err(Error::Interrupted) {
+                return Err(Error::Interrupted);
+            }
+        }
+        let max_sleep = if waited < NOTICE_AFTER { NOTICE_AFTER } else { TICK };
+        Ok(max_sleep.min(timeout.saturating_sub(waited)))
+    }
+
+    /// Adds the time since the last report to the ranks that were awaited.
+    fn account(&self, wait: &mut BlockedWait, now: Instant) {
+        let micros = (now - std::mem::replace(&mut wait.last_report, now)).as_micros() as u64;
+        for &rank in &wait.ranks {
+            self.group.waited_micros[rank].fetch_add(micros, Relaxed);
+        }
+    }
+}
+
+impl Monitor for CallMonitor<'_> {
+    fn blocked(&mut self, peers: &[Rank]) -> Result<Duration> {
+        let now = Instant::now();
+        let mut wait = self.wait.take().unwrap_or_else(|| {
+            let (ranks, detector, on_record, fault_seen) = Default::default();
+            Box::new(BlockedWait {
+                since: now,
+                last_report: now,
+                ranks,
+                detector,
+                on_record,
+                fault_seen,
+            })
+        });
+        self.account(&mut wait, now);
+        peers.clone_into(&mut wait.ranks);
+        let decision = self.check_wait(&mut wait, now);
+        self.wait = Some(wait);
+        decision
+    }
+
+    fn disconnected(&mut self, peer: Rank, how: &str) -> Error {
+        let ranks = self.group.to_global(&[peer]);
+        Error::PeerLost { site: self.site().into(), ranks, how: how.into() }
+    }
+
+    fn resumed(&mut self) {
+        if let Some(mut wait) = self.wait.take() {
+            self.account(&mut wait, Instant::now());
+            if self.seq.is_some() {
+                self.group.resumptions.fetch_add(1, Relaxed);
+            }
+            if wait.on_record {
+                self.group.group_state.data().stalls.remove(&wait.key());
+            }
+        }
+    }
+}
+
+impl Drop for CallMonitor<'_> {
+    fn drop(&mut self) {
+        self.resumed();
+    }
+}

@@ -1,0 +1,171 @@
+//! A group's pipes to and from its peers, each made at first use.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::net::TcpStream;
+use std::sync::Arc;
+use std::time::Instant;
+
+use ringlet_work::fork::Guarded;
+use ringlet_work::{Error, Rank, Result, Work};
+use rustix::event::PollFlags;
+
+use super::Request;
+use super::inbound::{Arrival, Inbound};
+use super::outbound::Outbound;
+use super::pipe::{Doorbell, Pipe};
+use super::ring::{self, End, Ring};
+use crate::control::{Incoming, Message, Purpose};
+use crate::membership::Membership;
+
+pub(super) struct Connections {
+    group: Arc<Membership>,
+    pub(super) doorbell: Arc<Doorbell>,
+    pub(super) outbound: BTreeMap<Rank, Outbound>,
+    pub(super) inbound: BTreeMap<Rank, Inbound>,
+    arrivals_seen: u64,
+}
+
+impl Connections {
+    pub(super) fn open(group: Arc<Membership>) -> Result<Self> {
+        let doorbell =
+            Doorbell::new(&group).map_err(|cause| Error::system("open a Unix socket", cause))?;
+        let doorbell = Arc::new(doorbell);
+        let ringer = doorbell.clone();
+        group.group_state.data().on_arrival.push(Box::new(move || ringer.ring_own()));
+        let (outbound, inbound, arrivals_seen) = Default::default();
+        Ok(Self { group, doorbell, outbound, inbound, arrivals_seen })
+    }
+
+    /// The way to `rank`, opened at first use.
+    pub(super) fn outbound_to(&mut self, rank: Rank) -> Result<&mut Outbound> {
+        let group = &self.group;
+        let entry = match self.outbound.entry(rank) {
+            Entry::Occupied(open) => return Ok(open.into_mut()),
+            Entry::Vacant(entry) => entry,
+        };
+        if !group.shares_host_with(rank) {
+            group.node.dial(group.peers[rank], Purpose::P2p(group.id));
+            return Ok(entry.insert(Outbound::new(Pipe::Connecting)));
+        }
+        let shared = group.node.allocate(ring::BYTES)?;
+        let ring = Ring::new(shared.region.clone(), End::Writer).map_err(no_ring)?;
+        group.send(rank, Message::Ring, Some(shared));
+        // A small send ends once it is in the ring, and the process may end right after. So
+        // nothing goes in before the ring itself is on its way.
+        let (handed_over, doorbell) =
+            (group.node.start_flush(Some(group.peers[rank])), self.doorbell.clone());
+        handed_over.on_finish(move || doorbell.ring_own());
+        let outbound = entry.insert(Outbound::new(Pipe::Ring(ring)));
+        outbound.held_for = Some(handed_over);
+        Ok(outbound)
+    }
+
+    /// Takes over the pipes that the node has filed since the last call.
+    pub(super) fn adopt_arrivals(&mut self) -> Result<()> {
+        let arrivals = self.group.group_state.arrivals();
+        if std::mem::replace(&mut self.arrivals_seen, arrivals) == arrivals {
+            return Ok(());
+        }
+        let mut data = self.group.group_state.data();
+        for (peer, incoming) in data.incoming.drain(..) {
+            let pipe = match incoming {
+                Incoming::Ring(region) => {
+                    Pipe::Ring(Ring::new(region, End::Reader).map_err(no_ring)?)
+                }
+                Incoming::Socket(socket) => Pipe::Socket(socket.into()),
+            };
+            self.inbound.extend(self.group.rank_of(peer).map(|rank| (rank, Inbound::new(pipe))));
+        }
+        for (peer, socket) in data.outgoing.drain(..) {
+            if let Some(to) = self.group.rank_of(peer).and_then(|rank| self.outbound.get_mut(&rank))
+            {
+                to.pipe = Pipe::Socket(socket.into());
+            }
+        }
+        Ok(())
+    }
+
+    /// The lowest rank, from `rank` up, that has a pipe to this one.
+    pub(super) fn first_source_from(&self, rank: Rank) -> Option<Rank> {
+        self.inbound.range(rank..).next().map(|(&source, _)| source)
+    }
+
+    /// The next whole thing from `source`. Sets `moved` if any byte came.
+    pub(super) fn read(&mut self, source: Rank, moved: &mut bool) -> Option<Arrival> {
+        let from = self.inbound.get_mut(&source)?;
+        let before = from.moved;
+        let arrival = from.read();
+        *moved |= from.moved != before;
+        if from.pipe.must_wake_peer() {
+            self.doorbell.ring(&self.group, source);
+        }
+        arrival
+    }
+
+    /// Writes to every peer, hands `sent` the sends that are done, and tells whether any byte went.
+    pub(super) fn write(&mut self, mut sent: impl FnMut(Request)) -> bool {
+        let mut moved = false;
+        for (&rank, to) in &mut self.outbound {
+            moved |= to.write(&mut sent) > 0;
+            if to.pipe.must_wake_peer() {
+                self.doorbell.ring(&self.group, rank);
+            }
+        }
+        moved
+    }
+
+    /// The sends that have not ended, and the receives whose messages are on their way.
+    pub(super) fn requests(&self) -> impl Iterator<Item = &Request> {
+        let sends = self.outbound.values().flat_map(Outbound::sends);
+        sends.chain(self.inbound.values().flat_map(Inbound::receives))
+    }
+
+    /// The bytes so far on the pipe that carries `work`'s message, once that needs no more from its
+    /// peer than room in the pipe. Until then, other traffic is no sign that it will ever move.
+    pub(super) fn flow(&self, work: &Work) -> Option<usize> {
+        let is_it = |request: &Request| std::ptr::eq(&*request.work_state.work, work);
+        let to = self.outbound.values().find(|to| to.under_way().any(is_it));
+        let from = || self.inbound.values().find(|from| from.receives().any(is_it));
+        to.map(|to| to.moved).or_else(|| from().map(|from| from.moved))
+    }
+
+    /// Whether something waits to be written to a pipe that may yet take it.
+    pub(super) fn has_frames_due(&self) -> bool {
+        self.outbound
+            .values()
+            .any(|to| to.has_frames() && !matches!(to.pipe, Pipe::Disconnected(_)))
+    }
+
+    /// Whether a stream from `rank` is open, so that more may come though that rank has ended.
+    pub(super) fn is_draining(&self, rank: Rank) -> bool {
+        self.inbound.get(&rank).is_some_and(|from| matches!(from.pipe, Pipe::Socket(_)))
+    }
+
+    /// When a stream to or from `rank` ended, if one has.
+    pub(super) fn disconnected(&self, rank: Rank) -> Option<Instant> {
+        let pipes =
+            [self.inbound.get(&rank).map(|i| &i.pipe), self.outbound.get(&rank).map(|o| &o.pipe)];
+        pipes.into_iter().flatten().find_map(|pipe| match pipe {
+            Pipe::Disconnected(when) => Some(*when),
+            _ => None,
+        })
+    }
+
+    /// Prepares to sleep, and returns the sockets to poll. Make progress once more before that.
+    pub(super) fn arm(&self) -> Vec<(Arc<Guarded<TcpStream>>, PollFlags)> {
+        let reading =
+            self.inbound.values().filter_map(|from| Some((from.pipe.arm()?, PollFlags::IN)));
+        let blocked = self.outbound.values().filter(|to| to.has_frames());
+        reading.chain(blocked.filter_map(|to| Some((to.pipe.arm()?, PollFlags::OUT)))).collect()
+    }
+
+    /// Drops every pipe, and the requests in them.
+    pub(super) fn close(&mut self) {
+        (self.outbound, self.inbound) = Default::default();
+    }
+}
+
+fn no_ring(cause: std::io::Error) -> Error {
+    Error::system("open a ring", cause)
+}

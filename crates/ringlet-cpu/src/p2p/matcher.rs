@@ -1,0 +1,252 @@
+//! Matches messages to receives, by source and tag, and moves whatever can move without blocking.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use ringlet_call::OpType;
+use ringlet_work::{Error, Rank, Result};
+
+use super::Request;
+use super::connections::Connections;
+use super::frame::{Envelope, Frame, LARGEST_EAGER};
+use super::inbound::Arrival;
+use crate::group::{Record, Stats};
+use crate::membership::Membership;
+
+/// A message that has come, or been offered.
+struct Unexpected {
+    source: Rank,
+    envelope: Envelope,
+    payload: Payload,
+}
+
+enum Payload {
+    Here(Vec<u8>),
+    AtSender(u32),
+    /// From this rank to itself, and too large to keep a copy of.
+    Own(Request),
+}
+
+pub(super) struct Matcher {
+    group: Arc<Membership>,
+    pub(super) connections: Connections,
+    /// Receives that no message has matched, and messages that no receive has; oldest first.
+    posted: VecDeque<Request>,
+    unexpected: VecDeque<Unexpected>,
+    pub(super) stats: Stats,
+}
+
+fn matches(receive: &Request, message: &Unexpected) -> bool {
+    receive.call.tag() == message.envelope.tag
+        && receive.call.peer().is_none_or(|peer| peer == message.source)
+}
+
+impl Matcher {
+    pub(super) fn open(group: Arc<Membership>) -> Result<Self> {
+        let connections = Connections::open(group.clone())?;
+        let (posted, unexpected, stats) = Default::default();
+        Ok(Self { group, connections, posted, unexpected, stats })
+    }
+
+    pub(super) fn post(&mut self, request: Request) -> Result<()> {
+        request.work_state.work.start();
+        match (request.call.op_type(), request.call.peer()) {
+            (OpType::Send, Some(peer)) if peer != self.group.rank_info.rank => {
+                self.connections.outbound_to(peer)?.send(request)
+            }
+            (OpType::Send, _) => self.send_to_self(request)?,
+            _ => self.match_receive(request)?,
+        }
+        Ok(())
+    }
+
+    fn send_to_self(&mut self, send: Request) -> Result<()> {
+        let envelope = Envelope::of(&send.call);
+        let payload = if envelope.len <= LARGEST_EAGER {
+            let mut bytes = vec![0; envelope.len];
+            send.call.input().read(&mut bytes);
+            succeed(&mut self.stats, send);
+            Payload::Here(bytes)
+        } else {
+            Payload::Own(send)
+        };
+        self.match_message(Unexpected { source: self.group.rank_info.rank, envelope, payload })
+    }
+
+    /// Gives a receive the oldest message that it matches, or keeps it for one to come.
+    fn match_receive(&mut self, receive: Request) -> Result<()> {
+        let index = self.unexpected.iter().position(|message| matches(&receive, message));
+        match index.and_then(|index| self.unexpected.remove(index)) {
+            Some(message) => return self.deliver(message, receive),
+            None => self.posted.push_back(receive),
+        }
+        Ok(())
+    }
+
+    /// Gives a message to the oldest receive that it matches, or keeps it for one to come.
+    fn match_message(&mut self, message: Unexpected) -> Result<()> {
+        let index = self.posted.iter().position(|receive| matches(receive, &message));
+        match index.and_then(|index| self.posted.remove(index)) {
+            Some(receive) => return self.deliver(message, receive),
+            None => self.unexpected.push_back(message),
+        }
+        Ok(())
+    }
+
+    /// A message that does not fit its receive is dropped. The receive fails, and so does a send
+    /// that is still waiting; the group goes on.
+    fn deliver(&mut self, message: Unexpected, receive: Request) -> Result<()> {
+        let Unexpected { source, envelope, payload } = message;
+        let expected = Envelope::of(&receive.call);
+        let _ = receive.work_state.source.set(source);
+        let fits = envelope == expected;
+        if !fits {
+            let error = self.mismatch(
+                OpType::Recv,
+                (source, envelope),
+                (self.group.rank_info.rank, expected),
+            );
+            if let Payload::Own(send) = &payload {
+                send.work_state.work.finish(Err(error.clone()));
+            }
+            receive.work_state.work.finish(Err(error));
+        }
+        match payload {
+            Payload::Here(bytes) => {
+                if fits {
+                    receive.call.output().write(&bytes);
+                    succeed(&mut self.stats, receive);
+                }
+                if let Some(credit) =
+                    self.connections.inbound.get_mut(&source).and_then(|from| from.free(envelope))
+                {
+                    self.connections.outbound_to(source)?.push_frame(Frame::Credit(credit));
+                }
+            }
+            Payload::AtSender(id) if fits => {
+                self.connections
+                    .inbound
+                    .get_mut(&source)
+                    .map(|from| from.accepted.insert(id, (receive, 0)));
+                self.connections.outbound_to(source)?.push_frame(Frame::ClearToSend { id });
+            }
+            Payload::AtSender(id) => {
+                self.connections.outbound_to(source)?.push_frame(Frame::Reject { id, expected })
+            }
+            Payload::Own(send) if fits => {
+                receive.call.output().copy_from(send.call.input());
+                succeed(&mut self.stats, send);
+                succeed(&mut self.stats, receive);
+            }
+            Payload::Own(_) => {}
+        }
+        Ok(())
+    }
+
+    fn mismatch(
+        &self,
+        op_type: OpType,
+        sent: (Rank, Envelope),
+        expected: (Rank, Envelope),
+    ) -> Error {
+        let mut ranks = self.group.to_global(&[sent.0, expected.0]);
+        let calls = vec![
+            format!("rank {} sends {}", ranks[0], sent.1.describe()),
+            format!("rank {} expects {}", ranks[1], expected.1.describe()),
+        ];
+        ranks.sort_unstable();
+        ranks.dedup();
+        Error::Mismatch { site: self.group.site(op_type.name(), None).into(), ranks, calls }
+    }
+
+    /// Moves what can move, and tells whether anything did.
+    pub(super) fn progress(&mut self) -> Result<bool> {
+        self.connections.adopt_arrivals()?;
+        let mut moved = false;
+        let mut next = 0;
+        while let Some(source) = self.connections.first_source_from(next) {
+            // Stops at the end of a large piece, so that one busy peer does not hold up the rest.
+            while let Some(arrival) = self.connections.read(source, &mut moved) {
+                match arrival {
+                    Arrival::Piece => break,
+                    arrival => self.handle(source, arrival)?,
+                }
+            }
+            next = source + 1;
+        }
+        Ok(self.connections.write(|send| succeed(&mut self.stats, send)) || moved)
+    }
+
+    fn handle(&mut self, source: Rank, arrival: Arrival) -> Result<()> {
+        let to = self.connections.outbound.get_mut(&source);
+        let understood = match arrival {
+            Arrival::Eager(envelope, bytes) => {
+                return self.match_message(Unexpected {
+                    source,
+                    envelope,
+                    payload: Payload::Here(bytes),
+                });
+            }
+            Arrival::Frame(Frame::ReadyToSend { id, envelope }) => {
+                return self.match_message(Unexpected {
+                    source,
+                    envelope,
+                    payload: Payload::AtSender(id),
+                });
+            }
+            Arrival::Received(receive) => {
+                succeed(&mut self.stats, receive);
+                return Ok(());
+            }
+            Arrival::Frame(Frame::ClearToSend { id }) => to.and_then(|to| to.accept(id)),
+            Arrival::Frame(Frame::Credit(bytes)) => to.map(|to| to.credit(bytes)),
+            Arrival::Frame(Frame::Reject { id, expected }) => {
+                to.and_then(|to| to.withdraw(id)).map(|send| {
+                    let sent = (self.group.rank_info.rank, Envelope::of(&send.call));
+                    send.work_state.work.finish(Err(self.mismatch(
+                        OpType::Send,
+                        sent,
+                        (source, expected),
+                    )));
+                })
+            }
+            Arrival::Frame(_) | Arrival::Piece | Arrival::Malformed => None,
+        };
+        understood.ok_or_else(|| {
+            let rank = self.group.global_ranks[source];
+            Error::System(format!("rank {rank} sent bytes that are not ringlet's protocol"))
+        })
+    }
+
+    /// Every send and receive that has not ended.
+    pub(super) fn requests(&self) -> impl Iterator<Item = &Request> {
+        let own = self.unexpected.iter().filter_map(|message| match &message.payload {
+            Payload::Own(send) => Some(send),
+            _ => None,
+        });
+        self.connections.requests().chain(own).chain(&self.posted)
+    }
+
+    /// Whether anything is waiting to move.
+    pub(super) fn is_busy(&self) -> bool {
+        self.requests().next().is_some() || self.connections.has_frames_due()
+    }
+
+    /// Ends every request with `error`, and lets go of their buffers.
+    pub(super) fn fail_all(&mut self, error: &Error) {
+        let work_states: Vec<_> =
+            self.requests().map(|request| request.work_state.clone()).collect();
+        self.connections.close();
+        (self.posted, self.unexpected) = Default::default();
+        for work_state in work_states {
+            work_state.work.finish(Err(error.clone()));
+        }
+    }
+}
+
+fn succeed(stats: &mut Stats, request: Request) {
+    stats.add(Record { peer: request.peer(), ..Record::of(&request.call, None) });
+    let Request { call, work_state } = request;
+    drop(call);
+    work_state.work.finish(Ok(()));
+}

@@ -1,0 +1,200 @@
+//! Point-to-point messages. They have pipes of their own, made at first use, and move whatever
+//! collective is waiting.
+//!
+//! A small message is sent at once, up to a window of bytes that the receiver has not asked for.
+//! A large one is only offered, and waits at the sender, so it neither fills the receiver's memory
+//! nor blocks other tags. A thread that waits moves messages itself, while they move, for a tick
+//! at most; at all other times the group's progress thread does.
+
+mod connections;
+mod frame;
+mod inbound;
+mod matcher;
+mod outbound;
+mod pipe;
+mod progress;
+mod ring;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Instant;
+
+use parking_lot::{Condvar, Mutex};
+use ringlet_call::{Call, OpType};
+use ringlet_work::{Error, Monitor, Rank, Result, TICK, Work};
+
+use self::matcher::Matcher;
+use self::progress::Progress;
+use crate::group::{Pending, Record, Stats, WaitOptions};
+use crate::membership::Membership;
+use crate::monitor::CallMonitor;
+use crate::work_state::WorkState;
+
+/// A send or a receive that has not ended.
+struct Request {
+    call: Arc<Call>,
+    work_state: Arc<WorkState>,
+}
+
+impl Request {
+    /// The other end. A receive from any rank has none until a message matches it.
+    fn peer(&self) -> Option<Rank> {
+        self.call.peer().or(self.work_state.source.get().copied())
+    }
+}
+
+#[derive(Default)]
+struct State {
+    /// Made by the first message, and gone once the group is closed.
+    matcher: Option<Matcher>,
+    thread: Option<JoinHandle<()>>,
+    progress_state: Progress,
+    /// Counts the times that a caller made progress, which the progress thread then leaves to callers.
+    caller_polls: u64,
+    /// Counts the times that bytes moved.
+    moves: usize,
+}
+
+pub(crate) struct P2p {
+    pub(crate) group: Arc<Membership>,
+    state: Mutex<State>,
+    progress_needed: Condvar,
+}
+
+impl P2p {
+    pub(crate) fn new(group: Arc<Membership>) -> Arc<Self> {
+        Arc::new(Self { group, state: Mutex::default(), progress_needed: Condvar::new() })
+    }
+
+    pub(crate) fn post(self: &Arc<Self>, call: Arc<Call>) -> Result<Pending> {
+        let work_state = Arc::new(WorkState::default());
+        let pending =
+            Pending::of_message(self.clone(), work_state.clone(), call.op_type(), call.peer());
+        let mut state = self.state.lock();
+        // Under the lock, so that nothing is posted behind `stop`.
+        self.group.check()?;
+        let matcher = match &mut state.matcher {
+            Some(matcher) => matcher,
+            empty => empty.insert(Matcher::open(self.group.clone())?),
+        };
+        matcher.post(Request { call, work_state }).map_err(|error| self.group.fail(error))?;
+        self.progress(&mut state);
+        state.caller_polls += 1;
+        self.wake_progress_thread(&mut state, false).map_err(|error| self.group.fail(error))?;
+        Ok(pending)
+    }
+
+    /// Tells whether anything moved. An error ends every request and breaks the group.
+    fn progress(&self, state: &mut State) -> bool {
+        let Some(matcher) = &mut state.matcher else { return false };
+        let outcome = catch_unwind(AssertUnwindSafe(|| matcher.progress()));
+        let moved = outcome.unwrap_or_else(|_| Err(Error::bug())).unwrap_or_else(|error| {
+            matcher.fail_all(&self.group.fail(error));
+            false
+        });
+        state.moves += usize::from(moved);
+        moved
+    }
+
+    /// Waits for a send to `peer` or a receive from it. Its timeout starts here.
+    pub(crate) fn wait(
+        self: &Arc<Self>,
+        work: &Work,
+        op_type: OpType,
+        peer: Option<Rank>,
+        options: WaitOptions<'_>,
+    ) -> Result<()> {
+        let WaitOptions { timeout, interrupt } = options;
+        let mut monitor = CallMonitor::new(&self.group, op_type.name(), None, timeout, interrupt);
+        let mut spinner = self.group.spin().start();
+        let mut since = None;
+        for turn in 1u64.. {
+            let mut state = self.state.lock();
+            state.caller_polls += 1;
+            if self.progress(&mut state) {
+                spinner = self.group.spin().start();
+            }
+            if let Some(outcome) = work.outcome() {
+                return self.wake_progress_thread(&mut state, false).and(outcome);
+            }
+            drop(state);
+            // Traffic may keep things moving for ever, and this loop sees no signal or timeout:
+            // leave a long wait to the progress thread. A short one never looks at the clock.
+            let is_long = turn % 64 == 0 && since.get_or_insert_with(Instant::now).elapsed() > TICK;
+            if is_long || turn > 4096 || !spinner.once_more() {
+                break;
+            }
+        }
+        self.wake_progress_thread(&mut self.state.lock(), true)?;
+
+        let awaited = peer.map_or_else(|| self.group.others().collect(), |peer| vec![peer]);
+        let awaited = if awaited.is_empty() { vec![self.group.rank_info.rank] } else { awaited };
+        let mut flow = None;
+        loop {
+            match monitor.blocked(&awaited).map(|max_sleep| work.wait_for(max_sleep)) {
+                Ok(Some(outcome)) => return outcome,
+                // The group's timeout counts time without progress, and the caller's own all time.
+                Ok(None) if timeout.is_none() => {
+                    let now = self.flow(work);
+                    if std::mem::replace(&mut flow, now) != now {
+                        monitor.resumed();
+                    }
+                }
+                Ok(None) => {}
+                // The caller's own timeout ends only this wait.
+                Err(error @ Error::PeerTimeout { .. }) if timeout.is_some() => {
+                    return work.outcome().unwrap_or(Err(error));
+                }
+                Err(error) => {
+                    let error = self.group.fail(error);
+                    self.fail_if_broken(&mut self.state.lock());
+                    let interrupted = error == Error::Interrupted;
+                    return work.outcome().filter(|_| !interrupted).unwrap_or(Err(error));
+                }
+            }
+        }
+    }
+
+    fn flow(&self, work: &Work) -> Option<usize> {
+        self.state.lock().matcher.as_ref()?.connections.flow(work)
+    }
+
+    /// In a broken group, lets what has arrived succeed and ends the rest.
+    fn fail_if_broken(&self, state: &mut State) {
+        if let Err(error) = self.group.check() {
+            self.progress(state);
+            state.matcher.iter_mut().for_each(|matcher| matcher.fail_all(&error));
+        }
+    }
+
+    /// 0 once no send is pending; until then, a number that changes whenever bytes move.
+    pub(crate) fn backlog(&self) -> usize {
+        let state = self.state.lock();
+        let mut requests = state.matcher.iter().flat_map(Matcher::requests);
+        let sending = requests.any(|request| {
+            request.call.op_type() == OpType::Send
+                && request.peer() != Some(self.group.rank_info.rank)
+        });
+        if sending { 1 + state.moves } else { 0 }
+    }
+
+    /// A copy of the statistics, and the requests that have not ended.
+    pub(crate) fn snapshot(&self) -> (Stats, Vec<Record>) {
+        let Some(matcher) = &self.state.lock().matcher else { return Default::default() };
+        let records = matcher.requests().map(|request| Record::of(&request.call, None));
+        (matcher.stats.clone(), records.collect())
+    }
+
+    /// Ends the progress thread and frees the pipes. The group is shut.
+    pub(crate) fn stop(&self) {
+        let (matcher, thread) = {
+            let mut state = self.state.lock();
+            self.fail_if_broken(&mut state);
+            self.progress_needed.notify_all();
+            (state.matcher.take(), state.thread.take())
+        };
+        matcher.iter().for_each(|matcher| matcher.connections.doorbell.ring_own());
+        let _ = thread.map(JoinHandle::join);
+    }
+}

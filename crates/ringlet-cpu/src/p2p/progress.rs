@@ -1,0 +1,146 @@
+//! The thread that moves a group's messages while no caller does, and notices a peer that a
+//! pending message has lost. It starts when a message is first left pending.
+//!
+//! Waking a thread costs more than a small message does. So while callers are active the progress thread
+//! only polls in every millisecond, and a receive that is awaited at once never disturbs it.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::MutexGuard;
+use ringlet_work::{Error, Rank, Result, TICK};
+use rustix::event::{PollFd, PollFlags, poll};
+
+use super::{P2p, State};
+use crate::membership::FailureDetector;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(1);
+/// Polls at an idle matcher before the progress thread sleeps for good.
+const IDLE_POLLS: u32 = 50;
+/// A stream that ends has a cause that the node finds within this time, unless both ends live.
+const UNEXPLAINED: Duration = Duration::from_secs(3);
+
+/// What the progress thread is doing.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Progress {
+    #[default]
+    Asleep,
+    Periodic,
+    /// A caller is about to sleep, and counts on it.
+    Woken,
+    Polling,
+}
+
+impl P2p {
+    /// Makes sure that what is pending will move: within a poll, or `at_once`.
+    pub(super) fn wake_progress_thread(
+        self: &Arc<Self>,
+        state: &mut State,
+        at_once: bool,
+    ) -> Result<()> {
+        let Some(matcher) = state.matcher.as_ref().filter(|matcher| matcher.is_busy()) else {
+            return Ok(());
+        };
+        match state.progress_state {
+            Progress::Polling => matcher.connections.doorbell.ring_own(),
+            Progress::Periodic if !at_once => return Ok(()),
+            Progress::Woken => return Ok(()),
+            Progress::Asleep | Progress::Periodic => drop(self.progress_needed.notify_all()),
+        }
+        state.progress_state = if at_once { Progress::Woken } else { Progress::Periodic };
+        if state.thread.is_none() {
+            let (p2p, thread) =
+                (self.clone(), std::thread::Builder::new().name("ringlet-progress".into()));
+            let thread = thread.spawn(move || p2p.progress_loop());
+            state.thread =
+                Some(thread.map_err(|cause| Error::system("start a progress thread", cause))?);
+        }
+        Ok(())
+    }
+
+    fn progress_loop(&self) {
+        let mut state = self.state.lock();
+        let (mut caller_polls, mut idle) = (state.caller_polls, 0);
+        let (mut detector, mut last_check) = (FailureDetector::default(), Instant::now());
+        while let Some(matcher) = &state.matcher {
+            let polled = std::mem::replace(&mut caller_polls, state.caller_polls) != caller_polls;
+            if !matcher.is_busy() || (polled && state.progress_state != Progress::Woken) {
+                idle = if polled { 0 } else { idle + 1 };
+                self.idle_wait(&mut state, idle < IDLE_POLLS);
+            } else if self.progress(&mut state) {
+                MutexGuard::bump(&mut state);
+            } else {
+                self.await_pipes(&mut state);
+            }
+            if last_check.elapsed() >= TICK {
+                last_check = Instant::now();
+                if let Err(error) = self.check_peers(&mut state, &mut detector) {
+                    self.group.fail(error);
+                }
+            }
+            self.fail_if_broken(&mut state);
+        }
+    }
+
+    fn idle_wait(&self, state: &mut MutexGuard<'_, State>, briefly: bool) {
+        if briefly {
+            state.progress_state = Progress::Periodic;
+            self.progress_needed.wait_for(state, POLL_INTERVAL);
+        } else {
+            state.progress_state = Progress::Asleep;
+            self.progress_needed.wait(state);
+        }
+    }
+
+    /// Sleeps until a pipe can move, for at most a tick.
+    fn await_pipes(&self, state: &mut MutexGuard<'_, State>) {
+        state.matcher.iter().for_each(|matcher| drop(matcher.connections.arm()));
+        if self.progress(state) {
+            return;
+        }
+        let Some(matcher) = &state.matcher else { return };
+        let doorbell = matcher.connections.doorbell.clone();
+        let sockets = matcher.connections.arm();
+        state.progress_state = Progress::Polling;
+        let mut polled: Vec<_> =
+            sockets.iter().map(|(socket, flags)| PollFd::new(socket, *flags)).collect();
+        polled.push(PollFd::new(&doorbell, PollFlags::IN));
+        // However the sleep ends, the caller looks again.
+        let _ = MutexGuard::unlocked(state, || poll(&mut polled, TICK.try_into().ok().as_ref()));
+        doorbell.drain();
+    }
+
+    /// A receive from any rank needs only one that is alive.
+    fn check_peers(&self, state: &mut State, detector: &mut FailureDetector) -> Result<()> {
+        self.progress(state);
+        let (group, Some(matcher)) = (&*self.group, &state.matcher) else { return Ok(()) };
+        // What a peer sent before it ended may still be on its way, with the stream's end behind.
+        let is_draining = |rank| {
+            matcher.connections.is_draining(rank)
+                && group.node.loss(group.peers[rank]).is_none_or(|f| f.certain)
+        };
+        for request in matcher.requests() {
+            let (call, peer) = (request.call.op_type().name(), request.peer());
+            let alive =
+                || group.others().find(|&r| group.loss(r, None).is_none() || is_draining(r));
+            match peer.or_else(alive) {
+                Some(rank) if is_draining(rank) => group.subscribe(&[rank]),
+                Some(rank) => detector.check(group, &[rank], call, None)?,
+                None => detector.check(group, &group.others().collect::<Vec<_>>(), call, None)?,
+            }
+            let is_cut_off = |&rank: &Rank| {
+                let disconnected = matcher
+                    .connections
+                    .disconnected(rank)
+                    .is_some_and(|when| when.elapsed() >= UNEXPLAINED);
+                disconnected && group.loss(rank, None).is_none()
+            };
+            if let Some(rank) = peer.filter(is_cut_off) {
+                let how = "the connection to it was reset, perhaps by a firewall".into();
+                let (site, ranks) = (group.site(call, None).into(), group.to_global(&[rank]));
+                return Err(Error::PeerLost { site, ranks, how });
+            }
+        }
+        Ok(())
+    }
+}

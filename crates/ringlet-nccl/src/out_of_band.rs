@@ -1,0 +1,122 @@
+//! The little that the engine says to its peers on the CPU side: ids, and what each has called.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::time::Duration;
+
+use ringlet_call::{
+    Buffer, Call, CallArgs, DType, Device, Geometry, Lazy, OpSpec, OpType, Operand, Owner,
+};
+use ringlet_work::{Error, Rank, Result};
+
+use crate::peers::{Completion, Peers};
+
+/// Messages between two ranks keep their order within a topic.
+#[derive(Clone, Copy)]
+pub(crate) enum Topic {
+    /// The id of a communicator.
+    Id,
+    /// What one end says of a message: on the pair's own communicator or the group's.
+    Message { lone: bool, from_sender: bool },
+}
+
+impl Topic {
+    fn tag(self) -> i64 {
+        match self {
+            Self::Id => 0,
+            Self::Message { lone, from_sender } => 1 + 2 * i64::from(lone) + i64::from(from_sender),
+        }
+    }
+}
+
+/// A few bytes to pass between ranks.
+pub(crate) struct OobBuffer<const N: usize>(Arc<[AtomicU8; N]>);
+
+impl<const N: usize> OobBuffer<N> {
+    pub(crate) fn new(bytes: [u8; N]) -> Self {
+        Self(Arc::new(bytes.map(AtomicU8::new)))
+    }
+
+    /// To be asked only while no call on the buffer is under way.
+    pub(crate) fn bytes(&self) -> [u8; N] {
+        self.0.each_ref().map(|byte| byte.load(Ordering::Relaxed))
+    }
+
+    /// Starts a send, a receive or a broadcast of the buffer.
+    pub(crate) fn pass(
+        &self,
+        peers: &dyn Peers,
+        op_type: OpType,
+        peer: Rank,
+        topic: Topic,
+    ) -> Result<Completion> {
+        let address = self.0.as_ptr().expose_provenance();
+        let geometry =
+            Geometry { address, shape: &[N], strides: &[], unit: 1, lazy: Lazy::default() };
+        // SAFETY: the owner keeps the bytes alive, atomics may be written through a shared
+        // pointer, and `bytes` is not asked while the call runs.
+        let buffer = unsafe {
+            Buffer::new(geometry, DType::U8, Device::Cpu, true, Owner::new(self.0.clone()))
+        };
+        let request = CallArgs {
+            output: Operand::Whole(buffer),
+            input: Operand::InPlace,
+            peer: Some(peer as i64),
+            tag: topic.tag(),
+            ..CallArgs::default()
+        };
+        let spec = OpSpec { op_type, output: "".into(), input: "".into(), peer: "".into() };
+        peers.start(request.check(&spec, peers.rank_info())?, peers.timeout())
+    }
+}
+
+/// Starts to compare the call that `metadata` stands for with what the other ranks called.
+pub(crate) fn compare(
+    peers: &dyn Peers,
+    metadata: Call,
+    lone: bool,
+    timeout: Duration,
+) -> Result<Completion> {
+    match metadata.peer().filter(|_| metadata.op_type().is_message()) {
+        Some(peer) => compare_message(peers, &metadata, peer, lone),
+        None => peers.start(metadata, timeout),
+    }
+}
+
+/// Each end tells the other its size and type.
+fn compare_message(
+    peers: &dyn Peers,
+    metadata: &Call,
+    peer: Rank,
+    lone: bool,
+) -> Result<Completion> {
+    let count = metadata.bytes().checked_div(metadata.dtype().size()).unwrap_or(0);
+    let claim = format!("{count} elements of {}", metadata.dtype());
+    let mut ours = [b' '; 64];
+    ours.iter_mut().zip(claim.bytes()).for_each(|(slot, byte)| *slot = byte);
+    let (sends, theirs) = (metadata.op_type() == OpType::Send, OobBuffer::new(ours));
+    let topic = |from_sender| Topic::Message { lone, from_sender };
+    let told = OobBuffer::new(ours).pass(peers, OpType::Send, peer, topic(sends))?;
+    let heard = theirs.pass(peers, OpType::Recv, peer, topic(!sends))?;
+
+    let (me, peer) = (peers.global_rank(metadata.rank_info().rank), peers.global_rank(peer));
+    let site = peers.site(metadata.op_type().to_string());
+    let check = move || {
+        if theirs.bytes() == ours {
+            return Ok(());
+        }
+        let mut ends = [(me, ours), (peer, theirs.bytes())];
+        ends.rotate_left(usize::from(!sends));
+        let line = |((rank, claim), verb): (&(Rank, [u8; 64]), &str)| {
+            format!("rank {rank} {verb} {}", String::from_utf8_lossy(claim).trim_end())
+        };
+        let calls = ends.iter().zip(["sends", "expects"]).map(line).collect();
+        Err(Error::Mismatch {
+            site: site.clone().into(),
+            ranks: vec![me.min(peer), me.max(peer)],
+            calls,
+        })
+    };
+    Ok(Box::new(move || Some(heard()?.and(told()?).and_then(|()| check()))))
+}
