@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 use ringlet_call::{RankInfo, stable_hash};
 use ringlet_work::{CallSite, Error, Rank, Result, TICK, fork};
 
-use crate::control::{Fault, GroupId, GroupState, Loss, Message, Node, Peer};
+use crate::control::{
+    Channel, Connector, Fault, GroupId, GroupState, Loss, Message, Node, Peer, Stall,
+};
 use crate::region::SharedMemory;
 use crate::settings::Settings;
 use crate::spin::Spin;
@@ -77,6 +79,30 @@ impl Membership {
     pub(crate) fn leave(&self) {
         self.node.close_group(self.id, &self.group_state);
         self.node.group_closed();
+    }
+
+    /// Whether new groups may be made from this one. A fault in it does not forbid that.
+    pub(crate) fn check_open(&self) -> Result<()> {
+        self.check_process()?;
+        self.node.check_aborted()?;
+        if self.group_state.data().closed { self.check() } else { Ok(()) }
+    }
+
+    pub(crate) fn connector(&self, channel: Channel) -> Connector {
+        let (node, group_state) = (self.node.clone(), self.group_state.clone());
+        let (group, peers) = (self.id, self.peers.clone());
+        Connector { node, group_state, group, peers, channel, arrivals_seen: 0 }
+    }
+
+    /// A name for an abstract Unix socket of `rank` in this group, which no other socket has.
+    pub(crate) fn socket_name(&self, rank: Rank) -> String {
+        let token = self.node.directory.entries[self.peers[rank]].token;
+        format!("{}-{:x}", token.socket_name(), self.id)
+    }
+
+    /// This rank's long waits in the group.
+    pub(crate) fn stalls(&self) -> Vec<Stall> {
+        self.group_state.data().stalls.values().cloned().collect()
     }
 
     pub(crate) fn timeout(&self) -> Duration {

@@ -21,8 +21,13 @@ pub(crate) struct Token(pub(crate) [u8; 12]);
 impl Token {
     /// An abstract Unix address, which leaves no file and dies with its socket.
     pub(crate) fn unix_address(self, suffix: &str) -> io::Result<SockAddr> {
+        SockAddr::unix(format!("\0{}{suffix}", self.socket_name()))
+    }
+
+    /// The name of an abstract Unix socket, which leaves no file and dies with its owner.
+    pub(crate) fn socket_name(self) -> String {
         let hex: String = self.0.iter().map(|byte| format!("{byte:02x}")).collect();
-        SockAddr::unix(format!("\0ringlet-{hex}{suffix}"))
+        format!("ringlet-{hex}")
     }
 }
 

@@ -6,6 +6,7 @@
 
 mod bootstrap;
 mod commands;
+mod connector;
 mod dial;
 mod directory;
 #[cfg(fuzzing)]
@@ -32,6 +33,7 @@ use ringlet_work::{Deadline, Error, Interrupt, Result, UNINTERRUPTED, Work};
 
 pub(crate) use self::bootstrap::JoinRequest;
 use self::commands::{Command, Commands};
+pub(crate) use self::connector::{Channel, Connector, Endpoint};
 use self::directory::{Directory, Entry, random};
 pub(crate) use self::directory::{Peer, Token};
 pub(crate) use self::group_state::{GroupData, GroupState, Incoming, Stall};
@@ -39,7 +41,7 @@ pub(crate) use self::handshake::Purpose;
 use self::machine::Cores;
 pub use self::machine::usable_cores;
 pub(crate) use self::message::{Fault, Message, Report, Stragglers};
-use self::registry::Channel;
+use self::registry::Channel as Way;
 pub(crate) use self::registry::{Loss, Registry};
 use self::service::Service;
 pub use self::store_keys::{KeyValueStore, RENDEZVOUS_KEY};
@@ -75,7 +77,7 @@ impl Node {
         let start = || {
             let poll = mio::Poll::new()?;
             let commands = Arc::new(Commands::new(&poll)?);
-            let channel = Channel::Sockets(commands.clone());
+            let channel = Way::Sockets(commands.clone());
             let registry = Arc::new(Registry::new(request.rank, Arc::new(directory), channel));
             let timeout = request.settings.host_timeout;
             let service = Service::new(registry.clone(), commands, poll, listeners, timeout)?;
@@ -94,7 +96,7 @@ impl Node {
         let directory = Arc::new(Directory { secret: [0; 32], entries, spin });
         let all = Arc::new(OnceLock::new());
         let registry =
-            |me| Arc::new(Registry::new(me, directory.clone(), Channel::Threads(all.clone())));
+            |me| Arc::new(Registry::new(me, directory.clone(), Way::Threads(all.clone())));
         let registries: Vec<_> = (0..size).map(registry).collect();
         all.get_or_init(|| registries.iter().map(Arc::downgrade).collect());
         Ok(registries.into_iter().map(|registry| Self::new(registry, None)).collect())
@@ -113,8 +115,8 @@ impl Node {
     pub(crate) fn start_flush(&self, peer: Option<Peer>) -> Arc<Work> {
         let flushed = Arc::new(Work::default());
         match &self.channel {
-            Channel::Sockets(commands) => commands.push(Command::Flush(peer, flushed.clone())),
-            Channel::Threads(_) => _ = flushed.finish(Ok(())),
+            Way::Sockets(commands) => commands.push(Command::Flush(peer, flushed.clone())),
+            Way::Threads(_) => _ = flushed.finish(Ok(())),
         }
         flushed
     }
@@ -134,7 +136,7 @@ impl Node {
             lifecycle.service.take()
         };
         self.retire();
-        if let (Some(service), Channel::Sockets(commands)) = (service, &self.channel) {
+        if let (Some(service), Way::Sockets(commands)) = (service, &self.channel) {
             self.flush(Duration::from_secs(1));
             commands.push(Command::Stop);
             let _ = service.join();
