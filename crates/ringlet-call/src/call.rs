@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ringlet_kernels::{DType, ReduceOp, Reducer};
-use ringlet_work::{Error, Rank, Result};
+use ringlet_work::{Rank, Result};
 use smallvec::SmallVec;
 
 use crate::side::Side;
@@ -23,10 +23,21 @@ pub enum Factor {
     Tensor(Arc<Buffer>),
 }
 
+/// Which of a call's buffers share memory, other than by being in place. In place, the input of
+/// this rank's own part is the very span of that part's output.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Overlap {
+    /// None do.
+    None,
+    /// Writing the output could spoil input that is still needed. An engine works from a copy of
+    /// the input.
+    Input,
+    /// The output holds some memory twice, as [`coalesce`](crate::coalesce) allows. An engine works
+    /// on copies of both sides, and stores the result in order.
+    Output,
+}
+
 /// A call whose arguments have been checked. It keeps its memory alive.
-///
-/// Outputs never overlap one another. The input of this rank's own part may be the very span of
-/// that part's output; any other overlap is reported by [`Call::input_overlaps_output`].
 pub struct Call {
     pub(crate) op_type: OpType,
     pub(crate) rank_info: RankInfo,
@@ -40,7 +51,7 @@ pub struct Call {
     pub(crate) output: Side,
     /// A hash of the signatures of the calls that were coalesced into this one; else 0.
     pub(crate) grouping: u64,
-    pub(crate) input_overlaps_output: bool,
+    pub(crate) overlap: Overlap,
     pub(crate) is_metadata: bool,
     pub(crate) owners: SmallVec<[Owner; 2]>,
 }
@@ -60,7 +71,7 @@ impl Call {
             input: Side::default(),
             output: Side::default(),
             grouping: 0,
-            input_overlaps_output: false,
+            overlap: Overlap::None,
             is_metadata: false,
             owners: SmallVec::new(),
         }
@@ -149,10 +160,9 @@ impl Call {
         if self.input.part_count() == 0 { &self.output } else { &self.input }
     }
 
-    /// Whether writing the output could spoil input that is still needed. An engine then works
-    /// from a copy of the input.
-    pub fn input_overlaps_output(&self) -> bool {
-        self.input_overlaps_output
+    /// Which buffers share memory.
+    pub fn overlap(&self) -> Overlap {
+        self.overlap
     }
 
     /// The number of elements in `span`.
@@ -214,10 +224,7 @@ impl Call {
         Fingerprint { hash: stable_hash(self.signature()), balance }
     }
 
-    /// The same call with its memory let go, for an engine that only compares it between ranks.
-    /// Its spans must not be read or written.
-    #[must_use]
-    pub fn metadata(&self) -> Self {
+    pub(crate) fn stand_in(&self) -> Self {
         Self { is_metadata: true, factor: Factor::Scalar(1.0), ..self.without_owners() }
     }
 
@@ -238,39 +245,14 @@ impl Call {
         if calls.len() == 1 {
             return Ok(calls.to_vec());
         }
-        // Each collective signs the whole list, so that lists which differ never match in part.
-        let signatures: Vec<_> = calls.iter().map(|call| call.signature()).collect();
-        let grouping = stable_hash(signatures);
-        let mut by_type: Vec<Vec<Arc<Self>>> = Vec::new();
-        for call in calls {
-            match by_type.iter_mut().find(|like| like[0].dtype == call.dtype) {
-                Some(like) => like.push(call.clone()),
-                None => by_type.push(vec![call.clone()]),
-            }
-        }
-        by_type.into_iter().map(|like| Self::join(like, grouping)).collect()
+        let joined = crate::coalesce::join_by_type(calls)?.into_iter().map(|mut joined| {
+            joined.owners.push(Owner::new(calls.to_vec()));
+            Arc::new(joined)
+        });
+        Ok(joined.collect())
     }
 
-    fn join(calls: Vec<Arc<Self>>, grouping: u64) -> Result<Arc<Self>> {
-        let first = &calls[0];
-        let refuse = |complaint| Error::Value(format!("coalesced {}: {complaint}", first.op_type));
-        let identity =
-            |call: &Self| (call.op_type, call.op(), call.peer, call.device, call.rank_info);
-        if calls.iter().any(|call| identity(call) != identity(first)) {
-            return Err(refuse("the calls differ in device, kind or op; make them apart".into()));
-        }
-        let mut joined = Self {
-            input: Side::join(calls.iter().map(|call| &call.input)),
-            output: Side::join(calls.iter().map(|call| &call.output)),
-            grouping,
-            ..first.without_owners()
-        };
-        joined.check_overlap().map_err(|complaint| refuse(format!("the output {complaint}")))?;
-        joined.owners.push(Owner::new(calls));
-        Ok(Arc::new(joined))
-    }
-
-    fn op(&self) -> Option<ReduceOp> {
+    pub(crate) fn op(&self) -> Option<ReduceOp> {
         self.reducer.map(|reducer| reducer.op())
     }
 
@@ -289,7 +271,7 @@ impl Call {
         }
         let me = self.rank_info.rank;
         let in_place = self.own_parts().is_some_and(|(input, output)| input.is_same(&output));
-        self.input_overlaps_output = if !in_place {
+        let meets = if !in_place {
             overlap::may_meet(&self.input.pieces, &self.output.pieces)
         } else if self.input.part_count() == 0 {
             false
@@ -299,6 +281,7 @@ impl Call {
                 for_peers.flat_map(|rank| self.input.part(rank).to_pieces()).collect();
             overlap::may_meet(&rest, &self.output.pieces)
         };
+        self.overlap = if meets { Overlap::Input } else { Overlap::None };
         Ok(())
     }
 }

@@ -84,6 +84,16 @@ impl<'a> CollectiveArgs<'a> {
         (each(self.inputs, gathers, scatters), each(self.outputs, scatters, gathers))
     }
 
+    /// The bytes of all inputs.
+    pub fn input_len(&self) -> usize {
+        self.inputs.iter().map(Span::len).sum()
+    }
+
+    /// The bytes of all outputs.
+    pub fn output_len(&self) -> usize {
+        self.outputs.iter().map(Span::len).sum()
+    }
+
     /// The only input; empty where this rank has none.
     pub fn input(&self) -> Span<'a> {
         self.inputs.first().copied().unwrap_or_default()

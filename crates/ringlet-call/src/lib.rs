@@ -7,10 +7,12 @@
 mod args;
 mod buffer;
 mod call;
+mod coalesce;
 mod collective;
 mod concat;
 mod fold;
 mod layout;
+mod metadata;
 mod mismatch;
 mod op_type;
 mod overlap;
@@ -21,11 +23,13 @@ mod stream;
 
 pub use args::{CallArgs, OpSpec, Operand, RankInfo};
 pub use buffer::{Buffer, Device, Geometry, Lazy, Owner};
-pub use call::{Call, Factor, Spans};
+pub use call::{Call, Factor, Overlap, Spans};
+pub use coalesce::{coalesce, coalesced_metadata};
 pub use collective::{CollectiveArgs, Collectives};
 pub use concat::Concat;
 pub use fold::{Fold, Terms};
 pub use layout::Strides;
+pub use metadata::CallMetadata;
 pub use mismatch::{MismatchReport, explain_mismatch};
 pub use op_type::OpType;
 pub use ringlet_kernels::{Cache, DType, ReduceOp, Reducer};

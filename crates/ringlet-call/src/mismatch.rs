@@ -7,7 +7,7 @@ use std::hash::Hash;
 use ringlet_work::{CallSite, Error, Rank, RankList};
 use serde::{Deserialize, Serialize};
 
-use crate::{Call, Signature};
+use crate::{CallMetadata, Signature};
 
 /// What one rank says of its call, after the fingerprints have shown a disagreement.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -27,15 +27,15 @@ struct Dispute {
 }
 
 impl MismatchReport {
-    /// `offered[r]` is what [`Call::count_to`] gives on rank r for this rank. It is empty if the
+    /// `offered[r]` is what rank r sends to this rank, in elements. It is empty if the
     /// signatures differ.
-    pub fn new(call: &Call, offered: &[u64]) -> Self {
+    pub fn new(call: &CallMetadata, offered: &[u64]) -> Self {
         let dispute = offered.iter().enumerate().find_map(|(source, &sent)| {
-            let expected = call.count_from(source)?;
+            let expected = call.counts.get(source)?.1?;
             (sent != expected).then_some(Dispute { source, sent, expected })
         });
-        let counts = (0..offered.len()).flat_map(|r| [call.count_to(r), call.count_from(r)]);
-        Self { signature: call.signature(), usual_count: most_common(counts.flatten()), dispute }
+        let counts = call.counts.iter().take(offered.len()).flat_map(|&(to, from)| [to, from]);
+        Self { signature: call.signature, usual_count: most_common(counts.flatten()), dispute }
     }
 }
 

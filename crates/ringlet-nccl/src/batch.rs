@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ringlet_call::{Call, OpType};
+use ringlet_call::{Call, CallMetadata, OpType, Overlap, coalesced_metadata};
 use ringlet_work::{Error, Result};
 use smallvec::SmallVec;
 
@@ -15,30 +15,24 @@ pub(crate) struct Batch {
     /// One for each call.
     pub(crate) arithmetic: SmallVec<[Arithmetic; 1]>,
     /// What the ranks compare.
-    pub(crate) metadata_list: SmallVec<[Call; 1]>,
-    /// Whether some output covers an input, so that all inputs are copied first.
-    pub(crate) stage_inputs: bool,
+    pub(crate) metadata_list: SmallVec<[CallMetadata; 1]>,
+    /// The worst overlap among the calls, which decides what all of them copy.
+    pub(crate) overlap: Overlap,
 }
 
 impl Batch {
     pub(crate) fn new(calls: Calls, arithmetic: SmallVec<[Arithmetic; 1]>) -> Result<Self> {
         check_messages_to_self(&calls)?;
-        let (mut metadata_list, mut stage_inputs) = (SmallVec::new(), false);
-        let mut compare = |call: &Call| {
-            stage_inputs |= call.input_overlaps_output();
-            metadata_list.push(call.metadata());
-        };
+        let mut metadata_list = SmallVec::<[CallMetadata; 1]>::new();
         let identity =
             |call: &Call| (call.op_type(), call.reducer().map(|reducer| reducer.op()), call.peer());
         for alike in calls.chunk_by(|a, b| !a.op_type().is_message() && identity(a) == identity(b))
         {
-            match alike {
-                [call] => compare(call),
-                // As one, because NCCL runs calls that are grouped otherwise than those that are not.
-                _ => Call::coalesce(alike)?.iter().for_each(|call| compare(call)),
-            }
+            // As one, because NCCL runs calls that are grouped otherwise than those that are not.
+            metadata_list.extend(coalesced_metadata(alike)?);
         }
-        Ok(Self { calls, arithmetic, metadata_list, stage_inputs })
+        let overlap = metadata_list.iter().map(|call| call.overlap).fold(Overlap::None, Ord::max);
+        Ok(Self { calls, arithmetic, metadata_list, overlap })
     }
 }
 

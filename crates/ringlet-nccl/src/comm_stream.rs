@@ -100,7 +100,7 @@ impl CommStream {
         };
         let seq = (!op_type.is_message()).then_some(state.collectives + 1);
         state.collectives +=
-            batch.metadata_list.iter().filter(|call| !call.op_type().is_message()).count() as u64;
+            batch.metadata_list.iter().filter(|call| !call.op_type.is_message()).count() as u64;
         let gpu_work = Arc::new(GpuWork {
             work: Work::default(),
             op_type,
@@ -159,8 +159,7 @@ impl CommStream {
     fn plan(&self, batch: &Batch, scratch: &mut ScratchList) -> Result<Plan> {
         let mut plan = Plan::default();
         for (call, &arithmetic) in batch.calls.iter().zip(&batch.arithmetic) {
-            let stage_input = batch.stage_inputs;
-            Planner { plan: &mut plan, scratch, call, arithmetic, stage_input }.run()?;
+            Planner { plan: &mut plan, scratch, call, arithmetic, overlap: batch.overlap }.run()?;
         }
         if let Some(partner) = self.partner {
             let rank_in_pair = usize::from(partner > batch.calls[0].rank_info().rank);

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
 
 use ringlet_call::{
-    Buffer, Call, CallArgs, DType, Device, Geometry, Lazy, OpSpec, OpType, Operand, Owner,
+    Buffer, CallArgs, CallMetadata, DType, Device, Geometry, Lazy, OpSpec, OpType, Operand, Owner,
 };
 use ringlet_work::{Error, Rank, Result};
 
@@ -74,34 +74,34 @@ impl<const N: usize> OobBuffer<N> {
 /// Starts to compare the call that `metadata` stands for with what the other ranks called.
 pub(crate) fn compare(
     peers: &dyn Peers,
-    metadata: Call,
+    metadata: CallMetadata,
     lone: bool,
     timeout: Duration,
 ) -> Result<Completion> {
-    match metadata.peer().filter(|_| metadata.op_type().is_message()) {
+    match metadata.peer.filter(|_| metadata.op_type.is_message()) {
         Some(peer) => compare_message(peers, &metadata, peer, lone),
-        None => peers.start(metadata, timeout),
+        None => peers.compare(metadata, timeout),
     }
 }
 
 /// Each end tells the other its size and type.
 fn compare_message(
     peers: &dyn Peers,
-    metadata: &Call,
+    metadata: &CallMetadata,
     peer: Rank,
     lone: bool,
 ) -> Result<Completion> {
-    let count = metadata.bytes().checked_div(metadata.dtype().size()).unwrap_or(0);
-    let claim = format!("{count} elements of {}", metadata.dtype());
+    let count = metadata.bytes.checked_div(metadata.dtype.size()).unwrap_or(0);
+    let claim = format!("{count} elements of {}", metadata.dtype);
     let mut ours = [b' '; 64];
     ours.iter_mut().zip(claim.bytes()).for_each(|(slot, byte)| *slot = byte);
-    let (sends, theirs) = (metadata.op_type() == OpType::Send, OobBuffer::new(ours));
+    let (sends, theirs) = (metadata.op_type == OpType::Send, OobBuffer::new(ours));
     let topic = |from_sender| Topic::Message { lone, from_sender };
     let told = OobBuffer::new(ours).pass(peers, OpType::Send, peer, topic(sends))?;
     let heard = theirs.pass(peers, OpType::Recv, peer, topic(!sends))?;
 
-    let (me, peer) = (peers.global_rank(metadata.rank_info().rank), peers.global_rank(peer));
-    let site = peers.site(metadata.op_type().to_string());
+    let (me, peer) = (peers.global_rank(metadata.rank_info.rank), peers.global_rank(peer));
+    let site = peers.site(metadata.op_type.to_string());
     let check = move || {
         if theirs.bytes() == ours {
             return Ok(());

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ringlet_call::{Call, RankInfo};
+use ringlet_call::{Call, CallMetadata, RankInfo};
 use ringlet_work::{CallSite, Deadline, Error, Rank, Result};
 
 /// How a call on the CPU side ended, once it has. Asking never waits.
@@ -18,8 +18,12 @@ pub trait Peers: Send + Sync {
     fn global_rank(&self, rank: Rank) -> Rank;
     /// How long a call may wait for a peer.
     fn timeout(&self) -> Duration;
-    /// Starts a call on host memory, or a [`Call::metadata`], in the background.
+    /// Starts a call on host memory in the background.
     fn start(&self, call: Call, timeout: Duration) -> Result<Completion>;
+    /// Starts to check that every rank made the collective that `call` describes.
+    fn compare(&self, call: CallMetadata, timeout: Duration) -> Result<Completion> {
+        self.start(call.into_call(), timeout)
+    }
     /// Tells of one of `ranks` that has died. One that left in good order does not count: its
     /// GPU had finished all that it was asked to do.
     fn lost_among(&self, ranks: &[Rank]) -> Option<Error>;

@@ -9,7 +9,7 @@
 //!   strides and whether a side is a list, which they do not share, decide only the copies. All
 //!   inputs are staged before any output is written.
 
-use ringlet_call::{Call, OpType, Span};
+use ringlet_call::{Call, OpType, Overlap, Span};
 use ringlet_work::{Error, Rank, Result};
 use smallvec::SmallVec;
 
@@ -57,8 +57,8 @@ pub(crate) struct Planner<'a> {
     pub(crate) scratch: &'a mut ScratchList,
     pub(crate) call: &'a Call,
     pub(crate) arithmetic: Arithmetic,
-    /// Whether an output, of this call or of one beside it, may cover the input.
-    pub(crate) stage_input: bool,
+    /// Of this call and those beside it.
+    pub(crate) overlap: Overlap,
 }
 
 impl Planner<'_> {
@@ -163,14 +163,17 @@ impl Planner<'_> {
     /// Where NCCL can read `span`.
     fn read(&mut self, span: Span<'_>) -> Result<usize> {
         match contiguous(span) {
-            Some(address) if !self.stage_input || span.is_empty() => Ok(address),
+            Some(address) if self.overlap == Overlap::None || span.is_empty() => Ok(address),
             _ => self.stage(span, Direction::Pack),
         }
     }
 
     /// Where NCCL can write `span`.
     fn write(&mut self, span: Span<'_>) -> Result<usize> {
-        contiguous(span).map_or_else(|| self.stage(span, Direction::Unpack), Ok)
+        match contiguous(span) {
+            Some(address) if self.overlap != Overlap::Output || span.is_empty() => Ok(address),
+            _ => self.stage(span, Direction::Unpack),
+        }
     }
 
     fn stage(&mut self, span: Span<'_>, direction: Direction) -> Result<usize> {

@@ -10,7 +10,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use ringlet_call::Call;
+use ringlet_call::CallMetadata;
 use ringlet_work::{CallSite, Deadline, Error, Rank, Result};
 use smallvec::SmallVec;
 
@@ -28,7 +28,7 @@ const UNMATCHED: &str = "the GPU has not finished this message. On CUDA a pair's
 /// A work, and what is known of it so far.
 pub(crate) struct Tracked {
     pub(crate) gpu_work: Arc<GpuWork>,
-    metadata_list: SmallVec<[Call; 1]>,
+    metadata_list: SmallVec<[CallMetadata; 1]>,
     /// The comparisons under way.
     completions: Vec<Completion>,
     /// The ranks at the other end, if it holds only messages.
@@ -42,7 +42,7 @@ pub(crate) struct Tracked {
 impl Tracked {
     pub(crate) fn new(
         gpu_work: Arc<GpuWork>,
-        metadata_list: SmallVec<[Call; 1]>,
+        metadata_list: SmallVec<[CallMetadata; 1]>,
         timeout: Duration,
     ) -> Self {
         Self {
@@ -57,8 +57,7 @@ impl Tracked {
     }
 
     fn start_comparing(&mut self, peers: &dyn Peers, lone: bool) -> Result<()> {
-        let other_end =
-            |metadata: &Call| metadata.peer().filter(|_| metadata.op_type().is_message());
+        let other_end = |call: &CallMetadata| call.peer.filter(|_| call.op_type.is_message());
         self.message_peers = self.metadata_list.iter().map(other_end).collect();
         for metadata in self.metadata_list.drain(..) {
             self.completions.push(compare(peers, metadata, lone, self.timeout)?);
@@ -219,7 +218,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn no_sweep_gets_in_while_the_flights_are_taken_out() {
+    fn no_sweep_gets_in_while_the_works_are_taken_out() {
         let work_queue = WorkQueue::default();
         thread::scope(|scope| {
             let _launch = work_queue.new.lock();

@@ -2,8 +2,8 @@
 //! disagree.
 
 use ringlet_call::{
-    Call, CollectiveArgs, Collectives, Fingerprint, MismatchReport, OpType, Span, Spans,
-    explain_mismatch, stable_hash,
+    Call, CallMetadata, CollectiveArgs, Collectives, Fingerprint, MismatchReport, OpType, Overlap,
+    Span, Spans, explain_mismatch, stable_hash,
 };
 use ringlet_work::{Error, Result};
 
@@ -63,11 +63,24 @@ impl Executor {
         let mut running = self.running(group, monitor)?;
         let agreed = match call.op_type() {
             OpType::AllGatherUnsized => running.collect(call, work_state)?,
-            _ if call.input_overlaps_output() && !call.is_metadata() => {
+            _ if call.overlap() != Overlap::None && !call.is_metadata() => {
                 running.run_from_copy(call)?
             }
             _ => running.agrees(&CollectiveArgs::of(call, &mut Default::default()))?,
         };
+        if agreed { Ok(()) } else { Err(running.explain(&call.metadata())?) }
+    }
+
+    /// Checks that every rank made the same call, which another engine runs.
+    #[allow(dead_code)]
+    pub(super) fn compare(
+        &mut self,
+        group: &Membership,
+        call: &CallMetadata,
+        monitor: &mut CallMonitor<'_>,
+    ) -> Result<()> {
+        let mut running = self.running(group, monitor)?;
+        let agreed = running.agrees(&CollectiveArgs::barrier(call.fingerprint))?;
         if agreed { Ok(()) } else { Err(running.explain(call)?) }
     }
 }
@@ -84,7 +97,14 @@ impl Running<'_, '_> {
         let collective = CollectiveArgs::of(call, &mut room);
         let inputs: Spans<'_> =
             collective.inputs.iter().map(|part| rest.take(part.len())).collect();
-        self.agrees(&CollectiveArgs { inputs: &inputs, ..collective })
+        if call.overlap() == Overlap::Input {
+            return self.agrees(&CollectiveArgs { inputs: &inputs, ..collective });
+        }
+        // Only an all_reduce comes here, so the copy can take the result too.
+        let in_copy = CollectiveArgs { inputs: &inputs, outputs: &inputs, ..collective };
+        let agreed = self.agrees(&in_copy)?;
+        collective.output().copy_from(inputs[0]);
+        Ok(agreed)
     }
 
     /// Gathers the sizes, and then the bytes.
@@ -117,15 +137,13 @@ impl Running<'_, '_> {
 
     /// Every rank comes here from the same call, so they can go on to compare their calls in full.
     #[cold]
-    fn explain(&mut self, call: &Call) -> Result<Error> {
+    fn explain(&mut self, call: &CallMetadata) -> Result<Error> {
         let size = self.group.rank_info.size;
         let mut offered = Vec::new();
         // Only ranks that made the same call have sizes to compare, which takes every pair.
-        if self
-            .agrees(&CollectiveArgs::barrier(Fingerprint { balance: 0, ..call.fingerprint() }))?
-        {
-            let count_to = |rank| call.count_to(rank).unwrap_or(0).to_le_bytes();
-            let mut to_send: Vec<_> = (0..size).map(count_to).collect();
+        if self.agrees(&CollectiveArgs::barrier(Fingerprint { balance: 0, ..call.fingerprint }))? {
+            let count_to = |rank| call.counts.get(rank).and_then(|&(to, _)| to).unwrap_or(0);
+            let mut to_send: Vec<_> = (0..size).map(count_to).map(u64::to_le_bytes).collect();
             offered.resize(size, [0; 8]);
             self.agrees(&CollectiveArgs::internal(
                 OpType::AllToAll,
