@@ -7,8 +7,9 @@ use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs, UdpSocket};
 use std::ops::RangeInclusive;
 
+use ringlet_sys::host;
+use ringlet_sys::socket::{Address, Socket};
 use ringlet_work::{Error, Result};
-use socket2::{Domain, Socket, Type};
 
 /// An address of this host.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,31 +36,30 @@ pub fn choose(
     choose_on(&Kernel, interface, store_host, remote_peers)
 }
 
-/// A non-blocking listener on `ip` alone: on the first free one of `ports`, else on any port.
-pub fn listen(ip: IpAddr, ports: Option<RangeInclusive<u16>>) -> Result<TcpListener> {
-    let failed = |cause: &dyn std::fmt::Display| Error::system(format!("listen on {ip}"), cause);
-    let Some(ports) = ports else { return listen_at((ip, 0).into()).map_err(|e| failed(&e)) };
-    for port in ports.clone() {
-        match listen_at((ip, port).into()) {
-            Err(error) if error.kind() == ErrorKind::AddrInUse => {}
-            other => return other.map_err(|e| failed(&format_args!("port {port}: {e}"))),
+/// A listener on `ip` alone, with its address: on the first free one of `ports`, else on any port.
+pub fn open_listener(
+    ip: IpAddr,
+    ports: Option<RangeInclusive<u16>>,
+) -> Result<(Socket, SocketAddr)> {
+    let (first, last) = ports.map_or((0, 0), RangeInclusive::into_inner);
+    for port in first..=last {
+        let address = SocketAddr::new(ip, port);
+        match Socket::listen(&Address::Tcp(address)).and_then(|it| Ok((it.local_address()?, it))) {
+            Ok((address, listener)) => return Ok((listener, address)),
+            Err(error) if error.kind() == ErrorKind::AddrInUse && port != 0 => {}
+            Err(error) => return Err(Error::system(format!("listen on {address}"), error)),
         }
     }
-    Err(failed(&format_args!(
-        "every port from {} to {} is taken. Each rank on a host needs one: widen the port range",
-        ports.start(),
-        ports.end()
+    Err(Error::System(format!(
+        "could not listen on {ip}: every port from {first} to {last} is taken. Each rank on a \
+         host needs one: widen the port range"
     )))
 }
 
-fn listen_at(address: SocketAddr) -> io::Result<TcpListener> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
-    // A restarted job must get its ports back while the old connections are in TIME_WAIT.
-    socket.set_reuse_address(address.port() != 0)?;
-    socket.bind(&address.into())?;
-    // The kernel cuts this down to `somaxconn`.
-    socket.listen(i32::MAX)?;
-    Ok(socket.into())
+/// [`open_listener`], as the standard library's type.
+pub fn listen(ip: IpAddr, ports: Option<RangeInclusive<u16>>) -> Result<TcpListener> {
+    let copy = std::os::fd::AsFd::as_fd(&open_listener(ip, ports)?.0).try_clone_to_owned();
+    Ok(copy.map_err(|cause| Error::system("listen", cause))?.into())
 }
 
 /// What the choice depends on, so that tests can describe any host.
@@ -178,37 +178,12 @@ impl Network for Kernel {
     }
 
     fn addresses(&self) -> io::Result<Vec<(String, IpAddr)>> {
-        let all = if_addrs::get_if_addrs()?;
-        Ok(all.into_iter().map(|interface| (interface.name.clone(), interface.ip())).collect())
+        host::addresses()
     }
 
     fn default_interfaces(&self) -> Vec<String> {
-        let table = |name| std::fs::read_to_string(format!("/proc/thread-self/net/{name}"));
-        default_interfaces(
-            &table("route").unwrap_or_default(),
-            &table("ipv6_route").unwrap_or_default(),
-        )
+        host::default_interfaces()
     }
-}
-
-/// Reads the kernel's two routing tables: IPv4 before IPv6, and then by metric.
-fn default_interfaces(v4: &str, v6: &str) -> Vec<String> {
-    let zero = |field: &str| field.bytes().all(|digit| digit == b'0');
-    let mut routes = Vec::new();
-    for line in v4.lines().chain(v6.lines()) {
-        match line.split_whitespace().collect::<Vec<_>>()[..] {
-            [name, _, _, _, _, _, metric, mask, _, _, _] if zero(mask) => {
-                routes.push((4, metric.parse().ok(), name));
-            }
-            [_, prefix, _, _, _, metric, _, _, _, name] if zero(prefix) => {
-                routes.push((6, u32::from_str_radix(metric, 16).ok(), name));
-            }
-            _ => {}
-        }
-    }
-    routes.sort_unstable();
-    // The kernel keeps its "unreachable" routes on loopback.
-    routes.into_iter().filter(|route| route.2 != "lo").map(|route| route.2.to_owned()).collect()
 }
 
 #[cfg(test)]
@@ -296,16 +271,6 @@ mod tests {
     }
 
     #[test]
-    fn routing_tables_give_their_default_interfaces() {
-        let v4 = "Iface Destination Gateway Flags RefCnt Use Metric Mask MTU Window IRTT\n\
-                  wlan0 00000000 010200C0 0003 0 0 600 00000000 0 0 0\n\
-                  ib0 006433C6 00000000 0001 0 0 0 00FFFFFF 0 0 0\n\
-                  eth0 00000000 010200C0 0003 0 0 100 00000000 0 0 0";
-        let v6 = "0 00 0 00 0 ffffffff 1 0 00200200 lo\n0 00 0 00 1 00000400 1 0 00000003 eth6";
-        assert_eq!(default_interfaces(v4, v6), ["eth0", "wlan0", "eth6"]);
-    }
-
-    #[test]
     fn the_kernel_knows_loopback() {
         assert_eq!(choose(Some("lo"), None, &[]).unwrap().ip, ip("127.0.0.1"));
         assert_eq!(choose(None, Some("127.0.1.1"), &[]).unwrap().ip, ip("127.0.0.1"));
@@ -313,11 +278,10 @@ mod tests {
 
     #[test]
     fn a_used_up_port_range_is_named() {
-        let first = listen(ip("127.0.0.1"), None).unwrap();
-        let taken = first.local_addr().unwrap();
+        let (first, taken) = open_listener(ip("127.0.0.1"), None).unwrap();
         assert_eq!(taken.ip(), ip("127.0.0.1"));
         assert_eq!(first.accept().unwrap_err().kind(), ErrorKind::WouldBlock);
-        let error = listen(taken.ip(), Some(taken.port()..=taken.port())).unwrap_err();
+        let error = open_listener(taken.ip(), Some(taken.port()..=taken.port())).unwrap_err();
         assert!(error.to_string().contains(&format!("from {0} to {0} is taken", taken.port())));
     }
 }

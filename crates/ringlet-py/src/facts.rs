@@ -1,7 +1,7 @@
 //! What the front ends and the command line need to know about this build and this machine.
 
 use std::net::IpAddr;
-use std::os::fd::{IntoRawFd, RawFd};
+use std::os::fd::{AsFd, IntoRawFd, RawFd};
 
 use pyo3::exceptions::{PyOSError, PyValueError};
 use pyo3::prelude::*;
@@ -16,6 +16,7 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("RENDEZVOUS_KEY", ringlet_cpu::RENDEZVOUS_KEY)?;
     module.add_function(wrap_pyfunction!(instruction_set, module)?)?;
     module.add_function(wrap_pyfunction!(usable_cores, module)?)?;
+    module.add_function(wrap_pyfunction!(count_interrupts, module)?)?;
     module.add_function(wrap_pyfunction!(choose_address, module)?)?;
     module.add_function(wrap_pyfunction!(listen, module)?)?;
     module.add_function(wrap_pyfunction!(parse_bool, module)?)?;
@@ -31,7 +32,13 @@ fn instruction_set() -> &'static str {
 /// The cores that this process may use, by its affinity and its cgroup's quota.
 #[pyfunction]
 fn usable_cores() -> usize {
-    ringlet_cpu::usable_cores()
+    ringlet_sys::host::usable_cores()
+}
+
+/// How many SIGINTs have been noticed. Call it only while Python has a handler for them.
+#[pyfunction]
+fn count_interrupts() -> u64 {
+    ringlet_sys::sigint::count_interrupts()
 }
 
 /// The address that a rank would give its peers, and why.
@@ -46,7 +53,8 @@ fn choose_address(store_host: Option<&str>, peers: Vec<IpAddr>) -> PyResult<(Str
 #[pyfunction]
 fn listen(ip: IpAddr) -> PyResult<RawFd> {
     let ports = Settings::resolve(&[]).map_err(local_error)?.node.port_range;
-    Ok(address::listen(ip, ports).map_err(local_error)?.into_raw_fd())
+    let (listener, _) = address::open_listener(ip, ports).map_err(local_error)?;
+    Ok(listener.as_fd().try_clone_to_owned()?.into_raw_fd())
 }
 
 fn local_error(error: Error) -> PyErr {

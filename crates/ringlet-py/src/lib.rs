@@ -9,7 +9,6 @@ mod front;
 mod group;
 mod logging;
 mod rendezvous;
-mod sigint;
 mod store;
 mod work;
 
@@ -21,7 +20,6 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     logging::install();
     cuda::register(module)?;
     facts::register(module)?;
-    module.add_function(wrap_pyfunction!(sigint::count_interrupts, module)?)?;
     module.add_class::<array::View>()?;
     module.add_class::<call::Call>()?;
     module.add_class::<call::OpSpec>()?;

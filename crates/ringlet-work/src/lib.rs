@@ -1,13 +1,17 @@
-//! What every engine shares: the [`Work`] state machine, deadlines, errors and fork safety.
+//! What every engine shares: the [`Work`] state machine, waiting, errors, the handshake, and the
+//! parsers of settings.
 
 mod error;
-pub mod fork;
+pub mod handshake;
+mod spin;
 pub mod units;
 mod wait;
 mod work;
 
 pub use error::{CallSite, Error, RankList, Result};
-pub use wait::{Deadline, Interrupt, Monitor, TICK, UNINTERRUPTED};
+pub use ringlet_sys::fork;
+pub use spin::{Spin, Spinner};
+pub use wait::{Backoff, Deadline, Interrupt, Monitor, TICK, UNINTERRUPTED, Waiter};
 pub use work::{State, Work};
 
 /// A position in a group, from 0.

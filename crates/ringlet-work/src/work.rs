@@ -8,7 +8,7 @@ use std::time::Duration;
 #[cfg(loom)]
 use loom::sync::{Condvar, Mutex, MutexGuard};
 
-use crate::{Deadline, Error, Interrupt, Result};
+use crate::{Deadline, Error, Interrupt, Result, Waiter};
 
 /// Where an operation stands.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -131,17 +131,8 @@ impl Work {
     /// Waits for the end. `None` means that the deadline came first; then, and after an
     /// interrupt, the operation itself goes on.
     pub fn wait(&self, deadline: Deadline, interrupt: Interrupt<'_>) -> Option<Result<()>> {
-        loop {
-            if let Some(outcome) = self.wait_for(deadline.next_sleep()) {
-                return Some(outcome);
-            }
-            if interrupt() {
-                return Some(Err(Error::Interrupted));
-            }
-            if deadline.expired() {
-                return None;
-            }
-        }
+        let wait = || Waiter::new(interrupt).block(deadline, |max_sleep| self.wait_for(max_sleep));
+        self.outcome().or_else(wait)
     }
 }
 

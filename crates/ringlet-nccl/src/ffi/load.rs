@@ -7,7 +7,8 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use libloading::os::unix::{Library, RTLD_LAZY, RTLD_LOCAL};
-use ringlet_work::{Error, Result, fork};
+use ringlet_sys::{RTLD_NOLOAD, fork};
+use ringlet_work::{Error, Result};
 
 use super::checked::checked;
 use super::raw;
@@ -89,7 +90,7 @@ type Opened<'a> = (&'static Library, &'a PathBuf);
 /// The candidates' initialisers must be safe to run.
 unsafe fn open<'a>(what: &str, candidates: &'a [PathBuf], remedy: &str) -> Result<Opened<'a>> {
     let mut tried = String::new();
-    for only_if_loaded in [libc::RTLD_NOLOAD, 0] {
+    for only_if_loaded in [RTLD_NOLOAD, 0] {
         for path in candidates {
             // SAFETY: the caller's promise.
             match unsafe { Library::open(Some(path), RTLD_LAZY | RTLD_LOCAL | only_if_loaded) } {

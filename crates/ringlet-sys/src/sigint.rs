@@ -9,8 +9,6 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::{mem, ptr};
 
-use pyo3::prelude::*;
-
 static COUNT: AtomicU64 = AtomicU64::new(0);
 /// The handler that was found first, and the only one that is ever wrapped.
 static PYTHONS: AtomicUsize = AtomicUsize::new(0);
@@ -29,8 +27,7 @@ extern "C" fn count(signal: c_int) {
 
 /// How many SIGINTs have been noticed. Call it only while Python has a handler for them; the GIL
 /// then keeps that from changing meanwhile.
-#[pyfunction]
-pub(crate) fn count_interrupts() -> u64 {
+pub fn count_interrupts() -> u64 {
     // SAFETY: zeroes are a valid `sigaction`, and each call gets valid pointers or null. `count`
     // touches only atomics before it calls the handler that was there.
     unsafe {

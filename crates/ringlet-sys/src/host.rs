@@ -1,0 +1,101 @@
+//! What a process can tell about the machine that it runs on.
+
+use std::fs::read_to_string;
+use std::io;
+use std::net::IpAddr;
+use std::os::unix::fs::MetadataExt;
+
+use rustix::thread::{CpuSet, sched_getaffinity};
+
+/// The host's name.
+pub fn name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// Equal for processes that share a kernel. Clones of one virtual machine may share it too.
+pub fn boot_id() -> String {
+    read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
+}
+
+/// The network namespace and the user. Only processes with the same ones share local sockets.
+pub fn local_scope() -> (Option<u64>, u32) {
+    let network = std::fs::metadata("/proc/thread-self/ns/net").map(|file| file.ino());
+    (network.ok(), rustix::process::geteuid().as_raw())
+}
+
+/// The cores that this process may use, by its affinity and its cgroup's quota.
+pub fn usable_cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// The numbers of the cores that this thread may run on, in order.
+pub fn affinity() -> Vec<usize> {
+    match sched_getaffinity(None) {
+        Ok(set) => (0..CpuSet::MAX_CPU).filter(|&core| set.is_set(core)).collect(),
+        Err(_) => (0..usable_cores()).collect(),
+    }
+}
+
+/// The bytes of the third-level cache, divided among the processors that share it.
+pub fn cache_per_core() -> Option<usize> {
+    let read = |name| read_to_string(format!("/sys/devices/system/cpu/cpu0/cache/index3/{name}"));
+    share(&read("size").ok()?, &read("shared_cpu_map").ok()?)
+}
+
+fn share(kibibytes: &str, hexadecimal_mask: &str) -> Option<usize> {
+    let digits = hexadecimal_mask.chars().filter_map(|digit| digit.to_digit(16));
+    let sharers: u32 = digits.map(u32::count_ones).sum();
+    (kibibytes.trim().strip_suffix('K')?.parse::<usize>().ok()? << 10).checked_div(sharers as usize)
+}
+
+/// Each address of this host, with the name of its interface.
+pub fn addresses() -> io::Result<Vec<(String, IpAddr)>> {
+    let all = if_addrs::get_if_addrs()?;
+    Ok(all.into_iter().map(|interface| (interface.name.clone(), interface.ip())).collect())
+}
+
+/// The interfaces that default routes leave by: IPv4 before IPv6, and then by metric.
+pub fn default_interfaces() -> Vec<String> {
+    let table = |name| read_to_string(format!("/proc/thread-self/net/{name}")).unwrap_or_default();
+    default_interfaces_in(&table("route"), &table("ipv6_route"))
+}
+
+fn default_interfaces_in(v4: &str, v6: &str) -> Vec<String> {
+    let zero = |field: &str| field.bytes().all(|digit| digit == b'0');
+    let mut routes = Vec::new();
+    for line in v4.lines().chain(v6.lines()) {
+        match line.split_whitespace().collect::<Vec<_>>()[..] {
+            [name, _, _, _, _, _, metric, mask, _, _, _] if zero(mask) => {
+                routes.push((4, metric.parse().ok(), name));
+            }
+            [_, prefix, _, _, _, metric, _, _, _, name] if zero(prefix) => {
+                routes.push((6, u32::from_str_radix(metric, 16).ok(), name));
+            }
+            _ => {}
+        }
+    }
+    routes.sort_unstable();
+    // The kernel keeps its "unreachable" routes on loopback.
+    routes.into_iter().filter(|route| route.2 != "lo").map(|route| route.2.to_owned()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_share_is_read_as_the_kernel_writes_it() {
+        assert_eq!(share("32768K\n", "000000ff,000000ff\n"), Some(2 << 20));
+        assert_eq!(share("32768K\n", "0\n"), None);
+    }
+
+    #[test]
+    fn routing_tables_give_their_default_interfaces_in() {
+        let v4 = "Iface Destination Gateway Flags RefCnt Use Metric Mask MTU Window IRTT\n\
+                  wlan0 00000000 010200C0 0003 0 0 600 00000000 0 0 0\n\
+                  ib0 006433C6 00000000 0001 0 0 0 00FFFFFF 0 0 0\n\
+                  eth0 00000000 010200C0 0003 0 0 100 00000000 0 0 0";
+        let v6 = "0 00 0 00 0 ffffffff 1 0 00200200 lo\n0 00 0 00 1 00000400 1 0 00000003 eth6";
+        assert_eq!(default_interfaces_in(v4, v6), ["eth0", "wlan0", "eth6"]);
+    }
+}

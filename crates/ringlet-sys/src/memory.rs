@@ -1,0 +1,107 @@
+//! Memory that ranks share.
+//!
+//! Between processes it is a sealed memfd, passed over a socket. It has no name to collide or to
+//! leak, does not count against `/dev/shm`, and cannot be shrunk under a peer.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+use crate::fork::{self, Guarded};
+
+/// A mapping, zeroed at first. Forked children do not inherit it.
+pub struct Region {
+    base: NonNull<u8>,
+    len: usize,
+    generation: u64,
+}
+
+// SAFETY: a region is only an address range; those who use it synchronise their accesses.
+unsafe impl Send for Region {}
+// SAFETY: as above.
+unsafe impl Sync for Region {}
+
+/// A region on its way to a peer.
+#[derive(Clone)]
+pub struct SharedMemory {
+    /// This process's mapping.
+    pub region: Arc<Region>,
+    /// What another process needs to map it. A thread needs none.
+    pub file: Option<Arc<Guarded<OwnedFd>>>,
+}
+
+const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+impl SharedMemory {
+    /// A memfd of `len` bytes.
+    pub fn for_processes(len: usize) -> io::Result<Self> {
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let file = Guarded::open(|| Ok(fs::memfd_create("ringlet", flags)?))?;
+        fs::ftruncate(&file, len as u64)?;
+        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        Ok(Self { region: Arc::new(Region::map(&file)?), file: Some(Arc::new(file)) })
+    }
+
+    /// `len` bytes that only this process can reach.
+    pub fn for_threads(len: usize) -> io::Result<Self> {
+        // SAFETY: the kernel picks the address, so no existing mapping is touched.
+        let base =
+            unsafe { mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, MapFlags::PRIVATE) };
+        Ok(Self { region: Arc::new(Region::own(base?.cast(), len)?), file: None })
+    }
+}
+
+impl Region {
+    /// Maps the whole of a memfd.
+    pub fn map(file: impl AsFd) -> io::Result<Self> {
+        if !fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK) {
+            return Err(io::Error::other("the memory is not sealed"));
+        }
+        let len = usize::try_from(fs::fstat(&file)?.st_size).map_err(io::Error::other)?;
+        // SAFETY: the kernel picks the address, and the seal keeps all `len` bytes in being.
+        let base = unsafe { mm::mmap(ptr::null_mut(), len, READ_WRITE, MapFlags::SHARED, file, 0) };
+        Self::own(base?.cast(), len)
+    }
+
+    fn own(base: *mut u8, len: usize) -> io::Result<Self> {
+        let base = NonNull::new(base).ok_or_else(|| io::Error::other("mapped at address 0"))?;
+        // SAFETY: the range is this new mapping. If the advice is refused, a child merely keeps
+        // the memory alive for longer.
+        let _ = unsafe { mm::madvise(base.as_ptr().cast(), len, Advice::LinuxDontFork) };
+        Ok(Self { base, len, generation: fork::generation() })
+    }
+
+    /// The first byte.
+    pub fn base(&self) -> *mut u8 {
+        self.base.as_ptr()
+    }
+
+    /// The number of bytes.
+    #[allow(clippy::len_without_is_empty, reason = "the kernel maps no empty range")]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// The word at `offset`, which is only ever accessed as such.
+    pub fn word(&self, offset: usize) -> &AtomicU32 {
+        assert!(offset.is_multiple_of(4) && offset + 4 <= self.len);
+        // SAFETY: the word is aligned and inside the mapping, which outlives the borrow.
+        unsafe { AtomicU32::from_ptr(self.base().add(offset).cast()) }
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        // In a forked child the range is not ours, and something else may lie there by now.
+        if self.generation == fork::generation() {
+            // SAFETY: the range is this mapping, and every borrow of it has ended.
+            let _ = unsafe { mm::munmap(self.base().cast(), self.len) };
+        }
+    }
+}
