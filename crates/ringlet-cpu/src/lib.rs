@@ -4,7 +4,6 @@
 //! between hosts, and carries point-to-point messages beside them (`p2p`). All of a rank's groups
 //! share one `control`, which knows where the peers are and whether they live.
 
-mod agree;
 mod control;
 mod group;
 mod hierarchical;
@@ -19,6 +18,6 @@ mod work_state;
 
 #[cfg(fuzzing)]
 pub use control::fuzzing;
-pub use control::{KeyValueStore, RENDEZVOUS_KEY, usable_cores};
+pub use control::{KeyValueStore, RENDEZVOUS_KEY};
 pub use group::{Group, GroupConfig, Pending, Record, Status, Wait, WaitOptions};
 pub use settings::{NodeSettings, Settings};

@@ -2,17 +2,14 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ringlet_call::{RankInfo, stable_hash};
-use ringlet_work::{CallSite, Error, Rank, Result, TICK, fork};
+use ringlet_work::{CallSite, Deadline, Error, Interrupt, Rank, Result, Spin, TICK, Waiter, fork};
 
-use crate::control::{
-    Channel, Connector, Fault, GroupId, GroupState, Loss, Message, Node, Peer, Stall,
-};
-use crate::region::SharedMemory;
+pub(crate) use crate::control::FailureDetector;
+use crate::control::{Channel, Connector, GroupId, GroupState, Loss, Node, Peer, Protocol, Stall};
 use crate::settings::Settings;
-use crate::spin::Spin;
 
 /// What a new group is made with.
 #[derive(Clone, Debug)]
@@ -57,8 +54,8 @@ impl Membership {
         let Some(rank) = peers.iter().position(|&peer| peer == node.me) else {
             return Err(Error::Value(format!("this rank is not a member of group {name:?}")));
         };
-        let (id, group_state) = node.open_group(stable_hash((&name, &peers, salt)), peers.clone());
-        node.group_opened();
+        let seed = stable_hash((&name, &peers, salt));
+        let (id, group_state) = node.with(|protocol| protocol.open(seed, peers.clone(), rank));
         Ok(Self {
             node,
             group_state,
@@ -77,32 +74,27 @@ impl Membership {
 
     /// Called once.
     pub(crate) fn leave(&self) {
-        self.node.close_group(self.id, &self.group_state);
-        self.node.group_closed();
+        self.node.leave(self.id);
     }
 
     /// Whether new groups may be made from this one. A fault in it does not forbid that.
     pub(crate) fn check_open(&self) -> Result<()> {
         self.check_process()?;
-        self.node.check_aborted()?;
-        if self.group_state.data().closed { self.check() } else { Ok(()) }
+        self.node.with(|protocol| protocol.check_open(self.id, &self.group_state))
     }
 
     pub(crate) fn connector(&self, channel: Channel) -> Connector {
-        let (node, group_state) = (self.node.clone(), self.group_state.clone());
-        let (group, peers) = (self.id, self.peers.clone());
-        Connector { node, group_state, group, peers, channel, arrivals_seen: 0 }
+        Connector::new(self.node.clone(), self.id, self.peers.clone(), channel)
     }
 
     /// A name for an abstract Unix socket of `rank` in this group, which no other socket has.
     pub(crate) fn socket_name(&self, rank: Rank) -> String {
-        let token = self.node.directory.entries[self.peers[rank]].token;
-        format!("{}-{:x}", token.socket_name(), self.id)
+        format!("ringlet-{}-{:x}", self.node.directory.entries[self.peers[rank]].token, self.id)
     }
 
     /// This rank's long waits in the group.
     pub(crate) fn stalls(&self) -> Vec<Stall> {
-        self.group_state.data().stalls.values().cloned().collect()
+        self.node.with(|protocol| protocol.stalls(self.id).cloned().collect())
     }
 
     pub(crate) fn timeout(&self) -> Duration {
@@ -118,7 +110,7 @@ impl Membership {
     }
 
     pub(crate) fn shares_host_with(&self, rank: Rank) -> bool {
-        self.node.shares_host_with(self.peers[rank])
+        self.node.directory.entries[self.peers[rank]].address.is_none()
     }
 
     pub(crate) fn is_on_one_host(&self) -> bool {
@@ -129,10 +121,6 @@ impl Membership {
         (0..self.rank_info.rank).chain(self.rank_info.rank + 1..self.rank_info.size)
     }
 
-    pub(crate) fn rank_of(&self, peer: Peer) -> Option<Rank> {
-        self.peers.iter().position(|&member| member == peer)
-    }
-
     pub(crate) fn to_global(&self, ranks: &[Rank]) -> Vec<Rank> {
         ranks.iter().map(|&rank| self.global_ranks[rank]).collect()
     }
@@ -141,8 +129,16 @@ impl Membership {
         CallSite { group: self.name.clone(), call: call.into(), seq: seq.filter(|&seq| seq > 0) }
     }
 
-    pub(crate) fn send(&self, rank: Rank, message: Message, memory: Option<SharedMemory>) {
-        self.node.send(self.peers[rank], self.id, message, memory);
+    /// Polls the protocol after each event, and once a tick, until it answers. `poll` keeps its own
+    /// deadline, by the protocol's time.
+    pub(crate) fn wait<T>(
+        &self,
+        interrupt: Interrupt<'_>,
+        mut poll: impl FnMut(&mut Protocol) -> Result<Option<T>>,
+    ) -> Result<T> {
+        let attempt = |max_sleep| self.node.find(max_sleep, |s| poll(&mut s.protocol).transpose());
+        let answer = Waiter::new(interrupt).block(Deadline::after(Duration::MAX), attempt);
+        answer.unwrap_or_else(|| Err(Error::bug()))
     }
 
     /// In a forked child the group's threads and memory are gone, and its locks may be held.
@@ -164,7 +160,7 @@ impl Membership {
     /// The first cause, if the group is broken.
     #[inline]
     pub(crate) fn check(&self) -> Result<()> {
-        self.group_state.fault().map_or(Ok(()), |fault| Err(fault.error))
+        self.group_state.check()
     }
 
     pub(crate) fn aborted(&self, why: &str) -> Error {
@@ -176,54 +172,26 @@ impl Membership {
     pub(crate) fn fail(&self, error: Error) -> Error {
         let interrupted = error == Error::Interrupted;
         let error = if interrupted { self.aborted("a call was interrupted") } else { error };
-        let fault = Fault { error: error.clone(), finished: self.group_state.finished() };
-        // To its peers, a rank that destroys the group has simply left.
-        if !self.group_state.is_shut() {
-            self.node.break_group(self.id, &self.group_state, fault, false);
-            // The caller may well exit now, and its peers should hear why before they see that.
-            self.node.flush(2 * TICK);
-        }
+        self.node.with(|protocol| protocol.fail(self.id, error.clone()));
+        // The caller may well exit now, and its peers should hear why before they see that.
+        self.node.flush(2 * TICK);
         if interrupted { Error::Interrupted } else { self.check().err().unwrap_or(error) }
     }
 
     /// Makes sure of hearing if any of `ranks` dies, leaves or meets a fault.
     pub(crate) fn subscribe(&self, ranks: &[Rank]) {
-        let fresh: Vec<_> = {
-            let mut data = self.group_state.data();
-            let is_fresh = |&rank: &Rank| {
-                rank != self.rank_info.rank && data.subscriptions.insert(self.peers[rank])
-            };
-            ranks.iter().copied().filter(is_fresh).collect()
-        };
-        fresh.into_iter().for_each(|rank| self.send(rank, Message::Subscribe, None));
+        self.node.with(|protocol| protocol.subscribe(self.id, ranks));
     }
 
     /// Why `rank` will never do its part of collective `seq`, or of anything if that is `None`.
     pub(crate) fn loss(&self, rank: Rank, seq: Option<u64>) -> Option<Loss> {
-        let peer = self.peers[rank];
-        let left = self.group_state.data().left.get(&peer).copied();
-        match left {
-            // It did its part before it left, and what it sent is on its way.
-            Some(Some(finished)) if seq.is_some_and(|seq| seq <= finished) => None,
-            Some(_) => {
-                let how = "it has destroyed the group, or has ended, without making this call";
-                Some(Loss { how: how.into(), certain: true })
-            }
-            None => self.node.loss(peer),
-        }
+        self.node.with(|protocol| protocol.loss(self.id, rank, seq))
     }
 }
 
 fn micros(duration: Duration) -> u64 {
     duration.as_micros().try_into().unwrap_or(u64::MAX)
 }
-
-/// The peers that one waiter has found gone, and since when.
-///
-/// A peer counts as lost only a little later. By then the waiter has looked for its data once
-/// more, data in flight has come, and so has word of an earlier cause that made the peer give up.
-#[derive(Default)]
-pub(crate) struct FailureDetector(Vec<(Rank, Instant)>);
 
 impl FailureDetector {
     /// Watches `ranks`, and fails if some are lost.
@@ -234,25 +202,9 @@ impl FailureDetector {
         call: &str,
         seq: Option<u64>,
     ) -> Result<()> {
-        group.subscribe(ranks);
-        let mut lost = Vec::new();
-        let mut reason = None;
-        for (rank, loss) in ranks.iter().filter_map(|&rank| Some((rank, group.loss(rank, seq)?))) {
-            let grace = if group.shares_host_with(rank) { TICK / 2 } else { 6 * TICK };
-            match self.0.iter().find(|(suspect, _)| *suspect == rank) {
-                Some((_, since)) if since.elapsed() >= grace => {
-                    lost.push(rank);
-                    reason.get_or_insert(loss.how);
-                }
-                Some(_) => {}
-                None => self.0.push((rank, Instant::now())),
-            }
-        }
-        let Some(how) = reason else { return Ok(()) };
-        Err(Error::PeerLost {
-            site: group.site(call, seq).into(),
-            ranks: group.to_global(&lost),
-            how,
-        })
+        let lost = group.node.with(|protocol| self.poll(protocol, group.id, ranks, seq));
+        let Some((lost, how)) = lost else { return Ok(()) };
+        let (site, ranks) = (group.site(call, seq).into(), group.to_global(&lost));
+        Err(Error::PeerLost { site, ranks, how })
     }
 }

@@ -1,1 +1,1 @@
-pub(crate) use ringlet_sys::memory::{Region, SharedMemory};
+pub(crate) use ringlet_sys::memory::Region;

@@ -104,7 +104,7 @@ impl Group {
     }
 
     fn new_subgroup(&self, ranks: &[Rank], config: GroupConfig, salt: u64) -> Result<Self> {
-        self.check_open()?;
+        self.membership.check_open()?;
         let peers: Option<Arc<[Peer]>> =
             ranks.iter().map(|&r| self.membership.peers.get(r).copied()).collect();
         let distinct: std::collections::HashSet<_> = ranks.iter().collect();
@@ -197,12 +197,6 @@ impl Group {
             return Err(Error::Value(format!("{op_type}: the CPU engine cannot reach {device}")));
         }
         self.membership.check()
-    }
-
-    fn check_open(&self) -> Result<()> {
-        self.membership.check_process()?;
-        self.membership.node.check_aborted()?;
-        if self.membership.group_state.data().closed { self.membership.check() } else { Ok(()) }
     }
 
     /// The first cause, if the group is broken or closed.

@@ -116,9 +116,9 @@ impl Status {
             let (calls, bytes) = stats.totals[op_type as usize];
             (calls > 0).then_some((op_type, calls, bytes))
         };
-        let stalls = group.group_state.data().stalls.clone();
-        let waits = stalls
-            .into_values()
+        let waits = group
+            .stalls()
+            .into_iter()
             .map(|stall| Wait { ranks: stall.ranks, duration: stall.since.elapsed() });
         Self {
             peers: (0..group.rank_info.size).map(peer).collect(),

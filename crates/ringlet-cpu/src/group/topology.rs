@@ -3,7 +3,7 @@
 use ringlet_call::Collectives;
 use ringlet_work::{Monitor, Rank, Result};
 
-use crate::control::Message;
+use crate::control::{Channel, Endpoint};
 use crate::hierarchical;
 use crate::membership::Membership;
 use crate::shm::{Shm, ShmLayout, SingleRank};
@@ -22,20 +22,15 @@ fn open_shm(
     ranks: &[Rank],
     monitor: &mut dyn Monitor,
 ) -> Result<Box<dyn Collectives>> {
-    let [leader, followers @ ..] = ranks else { return Ok(Box::new(SingleRank::default())) };
-    if followers.is_empty() {
-        return Ok(Box::new(SingleRank::default()));
-    }
+    let [leader, _, ..] = ranks else { return Ok(Box::new(SingleRank::default())) };
     let layout = ShmLayout::new(ranks.len(), group.settings.slot_size, group.spin());
+    let mut connector = group.connector(Channel::Slots);
     let region = if *leader == group.rank_info.rank {
-        let shared = group.node.allocate(layout.bytes())?;
-        followers.iter().for_each(|&rank| group.send(rank, Message::Slots, Some(shared.clone())));
-        shared.region
+        connector.share(layout.bytes(), &ranks[1..])?
     } else {
         loop {
-            if let Some(region) =
-                group.group_state.find(monitor.blocked(&[*leader])?, |p| p.slots.take())
-            {
+            let arrival = connector.wait(monitor.blocked(&[*leader])?).pop();
+            if let Some((_, Endpoint::Memory(region))) = arrival {
                 monitor.resumed();
                 break region;
             }

@@ -15,7 +15,7 @@ use super::inbound::{Arrival, Inbound};
 use super::outbound::Outbound;
 use super::pipe::{Doorbell, Pipe};
 use super::ring::{self, End, Ring};
-use crate::control::{Incoming, Message, Purpose};
+use crate::control::{Channel, Connector, Endpoint};
 use crate::membership::Membership;
 
 pub(super) struct Connections {
@@ -23,7 +23,7 @@ pub(super) struct Connections {
     pub(super) doorbell: Arc<Doorbell>,
     pub(super) outbound: BTreeMap<Rank, Outbound>,
     pub(super) inbound: BTreeMap<Rank, Inbound>,
-    arrivals_seen: u64,
+    connector: Connector,
 }
 
 impl Connections {
@@ -32,9 +32,10 @@ impl Connections {
             Doorbell::new(&group).map_err(|cause| Error::system("open a Unix socket", cause))?;
         let doorbell = Arc::new(doorbell);
         let ringer = doorbell.clone();
-        group.group_state.data().on_arrival.push(Box::new(move || ringer.ring_own()));
-        let (outbound, inbound, arrivals_seen) = Default::default();
-        Ok(Self { group, doorbell, outbound, inbound, arrivals_seen })
+        let connector = group.connector(Channel::P2p);
+        connector.on_arrival(move || ringer.ring_own());
+        let (outbound, inbound) = Default::default();
+        Ok(Self { group, doorbell, outbound, inbound, connector })
     }
 
     /// The way to `rank`, opened at first use.
@@ -45,16 +46,14 @@ impl Connections {
             Entry::Vacant(entry) => entry,
         };
         if !group.shares_host_with(rank) {
-            group.node.dial(group.peers[rank], Purpose::P2p(group.id));
+            self.connector.dial(rank);
             return Ok(entry.insert(Outbound::new(Pipe::Connecting)));
         }
-        let shared = group.node.allocate(ring::BYTES)?;
-        let ring = Ring::new(shared.region.clone(), End::Writer).map_err(no_ring)?;
-        group.send(rank, Message::Ring, Some(shared));
+        let region = self.connector.share(ring::BYTES, &[rank])?;
+        let ring = Ring::new(region, End::Writer).map_err(no_ring)?;
         // A small send ends once it is in the ring, and the process may end right after. So
         // nothing goes in before the ring itself is on its way.
-        let (handed_over, doorbell) =
-            (group.node.start_flush(Some(group.peers[rank])), self.doorbell.clone());
+        let (handed_over, doorbell) = (self.connector.flush(rank), self.doorbell.clone());
         handed_over.on_finish(move || doorbell.ring_own());
         let outbound = entry.insert(Outbound::new(Pipe::Ring(ring)));
         outbound.held_for = Some(handed_over);
@@ -63,25 +62,19 @@ impl Connections {
 
     /// Takes over the pipes that the node has filed since the last call.
     pub(super) fn adopt_arrivals(&mut self) -> Result<()> {
-        let arrivals = self.group.group_state.arrivals();
-        if std::mem::replace(&mut self.arrivals_seen, arrivals) == arrivals {
-            return Ok(());
-        }
-        let mut data = self.group.group_state.data();
-        for (peer, incoming) in data.incoming.drain(..) {
-            let pipe = match incoming {
-                Incoming::Ring(region) => {
+        for (rank, endpoint) in self.connector.take() {
+            let pipe = match endpoint {
+                Endpoint::Memory(region) => {
                     Pipe::Ring(Ring::new(region, End::Reader).map_err(no_ring)?)
                 }
-                Incoming::Socket(socket) => Pipe::Socket(socket.into()),
+                Endpoint::Accepted(socket) => Pipe::Socket(Arc::new(socket.into())),
+                Endpoint::Dialled(socket) => {
+                    let pipe = Pipe::Socket(Arc::new(socket.into()));
+                    self.outbound.entry(rank).and_modify(|to| to.pipe = pipe);
+                    continue;
+                }
             };
-            self.inbound.extend(self.group.rank_of(peer).map(|rank| (rank, Inbound::new(pipe))));
-        }
-        for (peer, socket) in data.outgoing.drain(..) {
-            if let Some(to) = self.group.rank_of(peer).and_then(|rank| self.outbound.get_mut(&rank))
-            {
-                to.pipe = Pipe::Socket(socket.into());
-            }
+            self.inbound.insert(rank, Inbound::new(pipe));
         }
         Ok(())
     }

@@ -101,9 +101,7 @@ impl Doorbell {
     }
 
     fn address(group: &Membership, rank: Rank) -> io::Result<SockAddr> {
-        group.node.directory.entries[group.peers[rank]]
-            .token
-            .unix_address(&format!("-{:x}", group.id))
+        SockAddr::unix(format!("\0{}", group.socket_name(rank)))
     }
 
     /// A ring that fails costs one tick, since a progress thread with work to do sleeps no longer.

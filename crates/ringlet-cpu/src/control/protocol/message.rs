@@ -1,20 +1,34 @@
 //! What nodes tell each other about a group, and how it is framed on a control link.
 
+use ringlet_sys::memory::SharedMemory;
 use ringlet_work::{Error, Rank};
 use serde::{Deserialize, Serialize};
 
 use super::GroupId;
-use crate::agree::AgreeMessage;
+use super::agree::AgreeMessage;
 
+/// The version of all that ranks say to each other: in the store, on sockets and in memory.
+pub(crate) const VERSION: u16 = 2;
 /// The longest frame that a peer may send.
 const LONGEST: usize = 16 << 20;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) enum Message {
-    /// Comes with the memory that the sender's host runs the group's collectives in.
+/// What a stream or a region is for, within its group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum Channel {
+    /// The memory that a host's ranks run their collectives in.
     Slots,
-    /// Comes with the ring that the sender writes its messages to the receiver in.
-    Ring,
+    Collectives,
+    P2p,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) enum Message {
+    /// Memory to share. Between processes it goes beside the frame, as a descriptor.
+    Memory {
+        channel: Channel,
+        #[serde(skip)]
+        memory: Option<SharedMemory>,
+    },
     /// The sender waits for the receiver, and wants to hear if it leaves or meets a fault.
     Subscribe,
     /// The sender has left the group, after `finished` collectives; `None` if it never made it.
@@ -29,12 +43,6 @@ pub(crate) enum Message {
     Stragglers(Stragglers),
     /// A step in agreeing on who is left.
     Shrink(AgreeMessage),
-}
-
-impl Message {
-    pub(super) fn has_memory(&self) -> bool {
-        matches!(self, Self::Slots | Self::Ring)
-    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -65,8 +73,15 @@ pub(crate) struct Stragglers {
     pub(crate) doing: Vec<String>,
 }
 
+pub(crate) fn version_mismatch(theirs: u16) -> String {
+    format!(
+        "another rank speaks version {theirs} of ringlet's protocol and this one version \
+         {VERSION}; install the same release of ringlet everywhere"
+    )
+}
+
 /// A frame: a 32-bit length, then the group and the message.
-pub(super) fn encode(group: GroupId, message: &Message) -> postcard::Result<Vec<u8>> {
+pub(crate) fn encode(group: GroupId, message: &Message) -> postcard::Result<Vec<u8>> {
     let mut frame = postcard::to_extend(&(group, message), vec![0; 4])?;
     let len = frame.len() as u32 - 4;
     frame[..4].copy_from_slice(&len.to_le_bytes());
@@ -75,16 +90,16 @@ pub(super) fn encode(group: GroupId, message: &Message) -> postcard::Result<Vec<
 
 /// Finds frames in a stream of bytes.
 #[derive(Default)]
-pub(super) struct Parser {
+pub(crate) struct Parser {
     received: Vec<u8>,
 }
 
 impl Parser {
-    pub(super) fn feed(&mut self, bytes: &[u8]) {
+    pub(crate) fn feed(&mut self, bytes: &[u8]) {
         self.received.extend(bytes);
     }
 
-    pub(super) fn next(&mut self) -> postcard::Result<Option<(GroupId, Message)>> {
+    pub(crate) fn next(&mut self) -> postcard::Result<Option<(GroupId, Message)>> {
         let Some((len, rest)) = self.received.split_first_chunk() else { return Ok(None) };
         let len = u32::from_le_bytes(*len) as usize;
         if len > LONGEST {

@@ -4,9 +4,8 @@ use ringlet_work::{Error, Rank, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::PROTOCOL;
-use super::directory::{Secret, Token};
-use super::handshake::version_mismatch;
+use super::directory::{Key, Token};
+use crate::control::protocol::{VERSION, version_mismatch};
 
 /// The little that set-up needs of a store. No call may wait for a key.
 pub trait KeyValueStore {
@@ -25,30 +24,27 @@ pub trait KeyValueStore {
 /// The one key that stays after set-up, so that a latecomer can tell that it is one.
 pub const RENDEZVOUS_KEY: &str = "ringlet";
 
-/// Who is asking to meet.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Identity {
+/// What one rank says in one round.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct PeerInfo {
     pub(super) rank: Rank,
     pub(super) size: usize,
     pub(super) token: Token,
     /// The host's name and the process id, for messages.
     pub(super) process: String,
-}
-
-/// What one rank says in one round.
-#[derive(Clone, Serialize, Deserialize)]
-pub(super) struct PeerInfo {
-    pub(super) from: Identity,
     pub(super) content: Vec<u8>,
 }
 
-/// What rank 0, the leader, tells all.
+/// What rank 0, the leader, tells all. Its token names the attempt.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Announcement {
-    Open { epoch: u64, leader: Token },
-    Table { epoch: u64, round: u8, secret: Secret, infos: Vec<PeerInfo> },
-    Failed { epoch: u64, error: Error },
+    Open { leader: Token },
+    Table { round: u8, key: Key, infos: Vec<PeerInfo> },
+    Failed { leader: Token, error: Error },
 }
+
+/// A round of one attempt: its leader, and its number from 0.
+pub(super) type Round = (Token, u8);
 
 pub(super) struct StoreKeys<'a>(pub(super) &'a dyn KeyValueStore);
 
@@ -63,54 +59,39 @@ impl StoreKeys<'_> {
     }
 
     /// Posts `info` under the round's next number, and returns its key.
-    pub(super) fn post(&self, epoch: u64, round: u8, info: &PeerInfo) -> Result<String> {
-        let key = info_key(epoch, round, self.0.add(&counter_key(epoch, round), 1)?);
+    pub(super) fn post(&self, round: Round, info: &PeerInfo) -> Result<String> {
+        let key = info_key(round, self.0.add(&counter_key(round), 1)?);
         self.0.set(&key, &encode(info)?)?;
         Ok(key)
     }
 
-    pub(super) fn withdraw(&self, key: &str) {
-        self.0.delete(key);
-    }
-
-    /// The entries after the first `known`, up to the `most`th; none while one is still being posted.
-    pub(super) fn infos(
-        &self,
-        epoch: u64,
-        round: u8,
-        known: usize,
-        most: usize,
-    ) -> Result<Vec<PeerInfo>> {
-        let posted = self.0.add(&counter_key(epoch, round), 0)?;
-        let numbers = known as i64 + 1..=posted.min(most as i64);
-        let keys: Vec<_> = numbers.map(|number| info_key(epoch, round, number)).collect();
+    /// The entries after the first `known`, up to the `most`th; none while one is being posted.
+    pub(super) fn infos(&self, round: Round, known: usize, most: usize) -> Result<Vec<PeerInfo>> {
+        let numbers = known as i64 + 1..=self.0.add(&counter_key(round), 0)?.min(most as i64);
+        let keys: Vec<_> = numbers.map(|number| info_key(round, number)).collect();
         let values = if keys.is_empty() { None } else { self.0.try_get(&keys)? };
         values.unwrap_or_default().iter().map(|value| decode(value)).collect()
     }
-
-    pub(super) fn end_round(&self, epoch: u64, round: u8) {
-        self.0.delete(&counter_key(epoch, round));
-    }
 }
 
-fn counter_key(epoch: u64, round: u8) -> String {
-    format!("{RENDEZVOUS_KEY}/{epoch:016x}/{round}")
+pub(super) fn counter_key((leader, number): Round) -> String {
+    format!("{RENDEZVOUS_KEY}/{leader}/{number}")
 }
 
-fn info_key(epoch: u64, round: u8, number: i64) -> String {
-    format!("{}/{number}", counter_key(epoch, round))
+fn info_key(round: Round, number: i64) -> String {
+    format!("{}/{number}", counter_key(round))
 }
 
 /// Every value begins with the protocol's version.
 pub(super) fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
-    postcard::to_extend(value, PROTOCOL.to_le_bytes().to_vec())
+    postcard::to_extend(value, VERSION.to_le_bytes().to_vec())
         .map_err(|cause| Error::system("encode a card for the store", cause))
 }
 
 pub(super) fn decode<T: DeserializeOwned>(value: &[u8]) -> Result<T> {
     let (version, rest) = value.split_first_chunk().unwrap_or((&[0; 2], &[]));
     match u16::from_le_bytes(*version) {
-        PROTOCOL => postcard::from_bytes(rest)
+        VERSION => postcard::from_bytes(rest)
             .map_err(|cause| Error::system("read a rank's card in the store", cause)),
         theirs => Err(Error::System(version_mismatch(theirs))),
     }

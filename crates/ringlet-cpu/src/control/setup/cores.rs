@@ -1,23 +1,8 @@
-//! What a rank can tell about the machine that it runs on.
+//! Whether the ranks on a machine have a core each.
 
-use std::os::unix::fs::MetadataExt;
-
-use ringlet_call::stable_hash;
-use rustix::thread::{CpuSet, sched_getaffinity};
+use ringlet_sys::host;
+use ringlet_work::Spin;
 use serde::{Deserialize, Serialize};
-
-use crate::spin::Spin;
-
-/// Equal for processes that share a kernel. Clones of one virtual machine may share it too.
-pub(super) fn kernel_id() -> u64 {
-    stable_hash(std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default())
-}
-
-/// Differs between processes that cannot share memory, which spares trying to reach them.
-pub(super) fn host_hint(label: Option<&str>) -> u64 {
-    let network = std::fs::metadata("/proc/thread-self/ns/net").map(|file| file.ino()).ok();
-    stable_hash((kernel_id(), network, rustix::process::geteuid().as_raw(), label))
-}
 
 /// The cores that a process may run on.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -30,11 +15,8 @@ pub(super) struct Cores {
 
 impl Cores {
     pub(super) fn of_this_process() -> Self {
-        let usable = usable_cores();
-        let affinity = sched_getaffinity(None).ok();
-        let allowed = |core| affinity.as_ref().map_or(core < usable, |set| set.is_set(core));
-        let mut mask = Vec::new();
-        for core in (0..CpuSet::MAX_CPU).filter(|&core| allowed(core)) {
+        let (usable, mut mask) = (host::usable_cores(), Vec::new());
+        for core in host::affinity() {
             mask.resize(core / 8 + 1, 0);
             mask[core / 8] |= 1 << (core % 8);
         }
@@ -58,11 +40,6 @@ impl Cores {
 
 fn count(mask: &[u8]) -> usize {
     mask.iter().map(|byte| byte.count_ones() as usize).sum()
-}
-
-/// The cores that this process may use, by its affinity and its cgroup's quota.
-pub fn usable_cores() -> usize {
-    std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 #[cfg(test)]

@@ -2,14 +2,12 @@
 //!
 //! A call that never blocks pays nothing for this, not even a look at the clock.
 
-mod probe;
-
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use ringlet_work::{CallSite, Error, Interrupt, Monitor, Rank, RankList, Result, TICK};
 
-use crate::control::{Stall, Stragglers};
+use crate::control::{Probe, Stall, Stragglers};
 use crate::membership::{FailureDetector, Membership};
 
 /// A shorter wait is not worth a connection to the peer, nor a line in anyone's report.
@@ -35,18 +33,11 @@ pub(crate) struct CallMonitor<'a> {
 /// A stretch of time without progress.
 struct BlockedWait {
     since: Instant,
-    last_report: Instant,
+    accounted: Instant,
     ranks: Vec<Rank>,
     detector: FailureDetector,
     on_record: bool,
     fault_seen: Option<Instant>,
-}
-
-impl BlockedWait {
-    /// Names it among the group state's stalls. It is boxed, so its address lasts.
-    fn key(&self) -> usize {
-        std::ptr::from_ref(self).addr()
-    }
 }
 
 impl<'a> CallMonitor<'a> {
@@ -66,7 +57,7 @@ impl<'a> CallMonitor<'a> {
 
     /// The error for a wait of `waited` that is held up by `ranks`, or by those that they wait for.
     pub(crate) fn timed_out(&self, ranks: &[Rank], waited: Duration) -> Error {
-        match probe::stragglers(self.group, self.seq, ranks, self.interrupt) {
+        match self.stragglers(ranks) {
             Ok(Stragglers { ranks, doing, .. }) => {
                 Error::PeerTimeout { site: self.site().into(), ranks, waited, doing }
             }
@@ -74,9 +65,17 @@ impl<'a> CallMonitor<'a> {
         }
     }
 
+    fn stragglers(&self, awaited: &[Rank]) -> Result<Stragglers> {
+        let group = self.group;
+        let mut probe = Probe::new(group.id, &group.global_ranks, self.seq, awaited);
+        group.wait(self.interrupt, |protocol| match probe.poll(protocol) {
+            None => group.check().map(|()| None),
+            found => Ok(found),
+        })
+    }
+
     fn warn(&self, ranks: &[Rank], waited: Duration) -> Result<()> {
-        let Stragglers { ranks, doing, .. } =
-            probe::stragglers(self.group, self.seq, ranks, self.interrupt)?;
+        let Stragglers { ranks, doing, .. } = self.stragglers(ranks)?;
         let (site, seconds, ranks) = (self.site(), waited.as_secs_f64(), RankList(&ranks));
         let doing: String = doing.iter().take(8).map(|line| format!("\n  {line}")).collect();
         log::warn!("{site} has waited {seconds:.0}s for {ranks}, and goes on waiting{doing}");
@@ -87,7 +86,7 @@ impl<'a> CallMonitor<'a> {
         if let Some(fault) = self.group.group_state.fault() {
             let may_finish = self.seq.is_some_and(|seq| seq <= fault.finished);
             if !may_finish || now - *wait.fault_seen.get_or_insert(now) >= LAST_CHANCE {
-                return Err(fault.error);
+                return Err(fault.error.clone());
             }
         }
         if now - *self.last_tick.get_or_insert(now) >= TICK {
@@ -98,17 +97,11 @@ impl<'a> CallMonitor<'a> {
         }
         let waited = now - wait.since;
         if waited >= NOTICE_AFTER {
-            let stall = Stall {
-                site: self.site(),
-                ranks: self.group.to_global(&wait.ranks),
-                since: wait.since,
-            };
-            self.group.group_state.data().stalls.insert(wait.key(), stall);
-            wait.on_record = true;
-            let BlockedWait { detector, ranks, .. } = wait;
+            let (site, ranks) = (self.site(), self.group.to_global(&wait.ranks));
+            self.set_stall(wait, Some(Stall { site, ranks, since: wait.since }));
             // A receive from any rank has no single peer to lose; the progress thread sees to it.
             if self.seq.is_some() {
-                detector.check(self.group, ranks, self.call, self.seq)?;
+                wait.detector.check(self.group, &wait.ranks, self.call, self.seq)?;
             }
         }
         let timeout = self.timeout.unwrap_or_else(|| self.group.timeout());
@@ -126,9 +119,16 @@ impl<'a> CallMonitor<'a> {
         Ok(max_sleep.min(timeout.saturating_sub(waited)))
     }
 
+    /// A wait is boxed, so its address lasts and can name it.
+    fn set_stall(&self, wait: &mut BlockedWait, stall: Option<Stall>) {
+        let key = std::ptr::from_ref(wait).addr();
+        wait.on_record = stall.is_some();
+        self.group.node.with(|protocol| protocol.set_stall(self.group.id, key, stall));
+    }
+
     /// Adds the time since the last report to the ranks that were awaited.
     fn account(&self, wait: &mut BlockedWait, now: Instant) {
-        let micros = (now - std::mem::replace(&mut wait.last_report, now)).as_micros() as u64;
+        let micros = (now - std::mem::replace(&mut wait.accounted, now)).as_micros() as u64;
         for &rank in &wait.ranks {
             self.group.waited_micros[rank].fetch_add(micros, Relaxed);
         }
@@ -142,7 +142,7 @@ impl Monitor for CallMonitor<'_> {
             let (ranks, detector, on_record, fault_seen) = Default::default();
             Box::new(BlockedWait {
                 since: now,
-                last_report: now,
+                accounted: now,
                 ranks,
                 detector,
                 on_record,
@@ -168,7 +168,7 @@ impl Monitor for CallMonitor<'_> {
                 self.group.resumptions.fetch_add(1, Relaxed);
             }
             if wait.on_record {
-                self.group.group_state.data().stalls.remove(&wait.key());
+                self.set_stall(&mut wait, None);
             }
         }
     }

@@ -1,0 +1,131 @@
+//! One socket between two nodes: how it is made, watched by the kernel, proved and read.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind, Write};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use ringlet_sys::memory::{Region, SharedMemory};
+use ringlet_sys::random;
+use ringlet_sys::socket::{Address, OUT_OF_DESCRIPTORS, Socket};
+use ringlet_work::Error;
+use ringlet_work::handshake::{Handshake, Secret};
+
+use super::Node;
+use crate::control::protocol::{Fault, GroupId, Message, Parser, Peer, Target, VERSION};
+
+/// Room for the dialler's rank and purpose.
+const HELLO: usize = 24;
+
+pub(super) struct Connection {
+    pub(super) socket: Socket,
+    /// What this node is dialling, until the handshake has ended.
+    pub(super) dialling: Option<Target>,
+    /// The other end, once this is a link.
+    pub(super) peer: Option<Peer>,
+    handshake: Handshake<HELLO>,
+    parser: Parser,
+    /// Descriptors that have come, for the frames that they came with.
+    files: VecDeque<OwnedFd>,
+}
+
+impl Connection {
+    pub(super) fn dial(node: &Node, (peer, purpose): Target) -> io::Result<Self> {
+        let mut hello = [0; HELLO];
+        postcard::to_slice(&(node.me, purpose), &mut hello).map_err(io::Error::other)?;
+        let handshake = Handshake::dial(&secret(node, peer), VERSION, random()?, hello);
+        let entry = &node.directory.entries[peer];
+        let address = entry.address.map_or_else(|| entry.token.local_address(), Address::Tcp);
+        let connection =
+            Self::new(node, Socket::connect(&address)?, entry.address.is_none(), handshake)?;
+        Ok(Self { dialling: Some((peer, purpose)), ..connection })
+    }
+
+    pub(super) fn accept(node: &Node, listener: &Socket) -> io::Result<Self> {
+        let (socket, from) = listener.accept()?;
+        let handshake = Handshake::accept(&secret(node, node.me), VERSION, random()?);
+        Self::new(node, socket, from.is_none(), handshake)
+    }
+
+    fn new(
+        node: &Node,
+        socket: Socket,
+        is_local: bool,
+        handshake: Handshake<HELLO>,
+    ) -> io::Result<Self> {
+        if !is_local {
+            socket.set_keepalive(Some(node.silence_limit))?;
+            socket.set_user_timeout(Some(node.silence_limit))?;
+        } else if !socket.is_same_user()? {
+            return Err(ErrorKind::PermissionDenied.into());
+        }
+        let (dialling, peer, parser, files) = Default::default();
+        Ok(Self { socket, dialling, peer, handshake, parser, files })
+    }
+
+    /// Who is at the other end and why, once both have proved themselves.
+    pub(super) fn shake_hands(&mut self) -> io::Result<Option<Target>> {
+        let mut verdict = Ok(());
+        loop {
+            // A few bytes always fit a new socket.
+            let written = (&self.socket).write_all(&self.handshake.take_outgoing());
+            verdict.map_err(io::Error::other).and(written)?;
+            if let Some(hello) = self.handshake.established() {
+                let caller = postcard::from_bytes(&hello).map_err(io::Error::other)?;
+                return Ok(Some(self.dialling.unwrap_or(caller)));
+            }
+            let mut buffer = [0; 64];
+            let Some(bytes) = self.read(&mut buffer[..self.handshake.wanted()])? else {
+                return Ok(None);
+            };
+            verdict = self.handshake.feed(bytes);
+        }
+    }
+
+    /// The next message on a link. Memory that cannot be mapped becomes a fault of its group.
+    pub(super) fn receive(&mut self) -> io::Result<Option<(GroupId, Message)>> {
+        loop {
+            match self.parser.next().map_err(io::Error::other)? {
+                Some((group, Message::Memory { channel, .. })) => {
+                    // The kernel drops a descriptor that the process has no room for.
+                    let no_room = io::Error::from_raw_os_error(OUT_OF_DESCRIPTORS);
+                    let message = match self.files.pop_front().ok_or(no_room).and_then(Region::map)
+                    {
+                        Ok(region) => {
+                            let memory = SharedMemory { region: Arc::new(region), file: None };
+                            Message::Memory { channel, memory: Some(memory) }
+                        }
+                        Err(cause) => {
+                            let error = Error::system("map a peer's memory", cause);
+                            Message::Fault(Fault { error, finished: 0 })
+                        }
+                    };
+                    return Ok(Some((group, message)));
+                }
+                None => match self.read(&mut [0; 4096])? {
+                    Some(bytes) => self.parser.feed(bytes),
+                    None => return Ok(None),
+                },
+                message => return Ok(message),
+            }
+        }
+    }
+
+    /// `None` if nothing has come. The end of the stream is an error.
+    fn read<'a>(&mut self, buffer: &'a mut [u8]) -> io::Result<Option<&'a [u8]>> {
+        match self.socket.read_with_file(buffer) {
+            Ok((0, _)) => Err(ErrorKind::UnexpectedEof.into()),
+            Ok((len, file)) => {
+                self.files.extend(file);
+                Ok(Some(&buffer[..len]))
+            }
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+/// A proof holds for one node, not for whichever has its address or its rank now.
+fn secret(node: &Node, listener: Peer) -> Secret {
+    Secret::new(&node.directory.key, &node.directory.entries[listener].token.0)
+}

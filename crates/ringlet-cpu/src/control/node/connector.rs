@@ -1,0 +1,119 @@
+//! How a group gets streams and shared memory to its members.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use ringlet_sys::memory::{Region, SharedMemory};
+use ringlet_sys::socket::Socket;
+use ringlet_work::{Error, Rank, Result, Work};
+
+use super::{Node, State};
+use crate::control::protocol::{Channel, GroupId, Message, Peer, Purpose};
+
+/// This rank's end of something that joins it to a member. Streams are non-blocking, and their
+/// other end has proved that it is that member.
+pub(crate) enum Endpoint {
+    Dialled(Socket),
+    Accepted(Socket),
+    Memory(Arc<Region>),
+}
+
+/// What has come for a channel, perhaps before this rank has made the group.
+#[derive(Default)]
+pub(super) struct Inbox {
+    endpoints: Vec<(Peer, Endpoint)>,
+    /// Whether there are any, to be read without the lock.
+    is_filled: Arc<AtomicBool>,
+    on_arrival: Option<Box<dyn Fn() + Send>>,
+}
+
+impl State {
+    /// A group that this rank has left has none.
+    fn inbox(&mut self, group: GroupId, channel: Channel) -> Option<&mut Inbox> {
+        (!self.protocol.has_left(group)).then(|| self.inboxes.entry((group, channel)).or_default())
+    }
+
+    pub(super) fn deliver(&mut self, from: Peer, group: GroupId, channel: Channel, end: Endpoint) {
+        let Some(inbox) = self.inbox(group, channel) else { return };
+        inbox.endpoints.push((from, end));
+        inbox.is_filled.store(true, SeqCst);
+        inbox.on_arrival.iter().for_each(|wake| wake());
+    }
+}
+
+/// One channel of one group. Only [`Connector::wait`] blocks.
+pub(crate) struct Connector {
+    node: Arc<Node>,
+    group: GroupId,
+    peers: Arc<[Peer]>,
+    channel: Channel,
+    is_filled: Arc<AtomicBool>,
+}
+
+impl Connector {
+    pub(crate) fn new(
+        node: Arc<Node>,
+        group: GroupId,
+        peers: Arc<[Peer]>,
+        channel: Channel,
+    ) -> Self {
+        let is_filled = node.update(|state| Some(state.inbox(group, channel)?.is_filled.clone()));
+        Self { node, group, peers, channel, is_filled: is_filled.unwrap_or_default() }
+    }
+
+    /// Starts to connect a stream to `rank`, on another host; both ends then [`take`](Self::take)
+    /// it. If that fails for good, `rank` is lost. Ask for each stream once.
+    pub(crate) fn dial(&self, rank: Rank) {
+        let target = (self.peers[rank], Purpose::Data(self.group, self.channel));
+        self.node.with(|protocol| protocol.links.dial(target));
+    }
+
+    /// Maps fresh memory and sends it to `ranks`, on this host.
+    pub(crate) fn share(&self, len: usize, ranks: &[Rank]) -> Result<Arc<Region>> {
+        let allocate = if self.node.is_thread() {
+            SharedMemory::for_threads
+        } else {
+            SharedMemory::for_processes
+        };
+        let memory =
+            allocate(len).map_err(|e| Error::system(format!("map {len} bytes to share"), e))?;
+        for &rank in ranks {
+            let message = Message::Memory { channel: self.channel, memory: Some(memory.clone()) };
+            self.node.with(|protocol| protocol.links.send(self.peers[rank], self.group, message));
+        }
+        Ok(memory.region)
+    }
+
+    /// Ends once what was shared with `rank` would reach it even if this process ended.
+    pub(crate) fn flush(&self, rank: Rank) -> Arc<Work> {
+        self.node.start_flush(Some(self.peers[rank]))
+    }
+
+    /// Has `wake` called, on any thread and under a lock, whenever there is more to take.
+    pub(crate) fn on_arrival(&self, wake: impl Fn() + Send + 'static) {
+        if let Some(inbox) = self.node.state.lock().inbox(self.group, self.channel) {
+            inbox.on_arrival = Some(Box::new(wake));
+        }
+    }
+
+    /// What has arrived since the last call. If nothing has, this is one atomic load.
+    pub(crate) fn take(&mut self) -> Vec<(Rank, Endpoint)> {
+        if self.is_filled.load(SeqCst) { self.wait(Duration::ZERO) } else { Vec::new() }
+    }
+
+    /// Like `take`, but if nothing has arrived it may sleep for up to `max_sleep`.
+    pub(crate) fn wait(&mut self, max_sleep: Duration) -> Vec<(Rank, Endpoint)> {
+        let arrivals = self.node.find(max_sleep, |state| {
+            let inbox = state.inbox(self.group, self.channel);
+            self.is_filled.swap(false, SeqCst).then_some(std::mem::take(&mut inbox?.endpoints))
+        });
+        let rank_of = |peer| self.peers.iter().position(|&member| member == peer);
+        arrivals
+            .into_iter()
+            .flatten()
+            .filter_map(|(peer, end)| Some((rank_of(peer)?, end)))
+            .collect()
+    }
+}

@@ -1,0 +1,243 @@
+//! The node's one thread. It carries out the protocol's actions on sockets, and tells it what
+//! becomes of them. It never runs a collective and never takes the GIL.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io::{self, ErrorKind};
+use std::mem::take;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use mio::unix::SourceFd;
+use mio::{Events, Interest, Poll, Token, Waker};
+use ringlet_sys::socket::Socket;
+use ringlet_work::{TICK, Work};
+
+use super::connection::Connection;
+use super::send_queue::SendQueue;
+use super::{Endpoint, Node};
+use crate::control::protocol::{Action, LinkEvent, Peer, Purpose, Target};
+
+/// How long a caller may take to prove itself, and how many unproven ones are kept at once. A real
+/// peer that is turned away dials again.
+const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
+const MAX_UNPROVEN: usize = 512;
+
+const WAKER: Token = Token(0);
+const LISTENERS: Token = Token(1);
+
+struct Service {
+    node: Arc<Node>,
+    poll: Poll,
+    listeners: Vec<Socket>,
+    /// When to accept again, after a failure for want of descriptors.
+    accept_at: Option<Instant>,
+    connections: HashMap<Token, Connection>,
+    last_token: Token,
+    /// The callers that have yet to prove themselves, oldest first, with their deadlines.
+    unproven: BTreeMap<Token, Instant>,
+    send_queues: HashMap<Peer, SendQueue>,
+    flushes: Vec<(Option<Peer>, Arc<Work>)>,
+}
+
+pub(super) fn start(node: &Arc<Node>, listeners: Vec<Socket>) -> io::Result<()> {
+    let poll = Poll::new()?;
+    listeners.iter().try_for_each(|listener| register(&poll, listener, LISTENERS))?;
+    let mut state = node.state.lock();
+    state.waker = Some(Waker::new(poll.registry(), WAKER)?);
+    let (accept_at, connections, unproven, send_queues, flushes) = Default::default();
+    let (node, last_token) = (node.clone(), LISTENERS);
+    let service = Service {
+        node,
+        poll,
+        listeners,
+        accept_at,
+        connections,
+        last_token,
+        unproven,
+        send_queues,
+        flushes,
+    };
+    let thread = std::thread::Builder::new().name("ringlet-node".into());
+    state.thread = Some(thread.spawn(|| service.run())?);
+    Ok(())
+}
+
+fn register(poll: &Poll, socket: &Socket, token: Token) -> io::Result<()> {
+    let interest = Interest::READABLE | Interest::WRITABLE;
+    poll.registry().register(&mut SourceFd(&socket.as_fd().as_raw_fd()), token, interest)
+}
+
+impl Service {
+    fn run(mut self) {
+        let mut events = Events::with_capacity(128);
+        while let Some(actions) = self.take_actions() {
+            actions.into_iter().for_each(|action| self.act(action));
+            let is_waiting = |queue: &SendQueue| !queue.frames.is_empty();
+            let done = self.flushes.extract_if(.., |(peer, _)| match peer {
+                Some(peer) => !self.send_queues.get(peer).is_some_and(is_waiting),
+                None => !self.send_queues.values().any(is_waiting),
+            });
+            done.for_each(|(_, flush)| _ = flush.finish(Ok(())));
+            let timeout = self.run_timers();
+            if self.poll.poll(&mut events, timeout).is_err() {
+                continue;
+            }
+            for event in &events {
+                match event.token() {
+                    WAKER => {}
+                    LISTENERS => self.accept(),
+                    token => self.serve(token).unwrap_or_else(|error| self.close(token, error)),
+                }
+            }
+        }
+    }
+
+    /// `None` when it is time to stop. A flush comes with the actions that it waits for.
+    fn take_actions(&mut self) -> Option<Vec<Action>> {
+        let mut state = self.node.state.lock();
+        self.flushes.append(&mut state.flushes);
+        state.thread.is_some().then(|| take(&mut state.protocol.links.actions))
+    }
+
+    fn act(&mut self, action: Action) {
+        match action {
+            Action::Send(peer, group, message) => {
+                self.send_queues.entry(peer).or_default().push(group, message);
+                self.write(peer);
+            }
+            Action::Dial(target) => {
+                if let Err(error) =
+                    Connection::dial(&self.node, target).and_then(|it| self.adopt(it))
+                {
+                    self.node.handle(LinkEvent::DialFailed(target, error));
+                }
+            }
+            Action::HangUp(target) => {
+                let dial = self.connections.iter().find(|(_, it)| it.dialling == Some(target));
+                dial.map(|(&token, _)| token).and_then(|token| self.release(token));
+            }
+            Action::Discard(peer) => _ = self.send_queues.remove(&peer),
+        }
+    }
+
+    /// Does what is due, and returns how long there is nothing more to do.
+    fn run_timers(&mut self) -> Option<Duration> {
+        let now = Instant::now();
+        if self.accept_at.take_if(|at| *at <= now).is_some() {
+            self.accept();
+        }
+        self.evict_unproven(now);
+        let due = self.node.state.lock().protocol.links.next_timeout();
+        if due.is_some_and(|due| due <= now) {
+            self.node.handle(LinkEvent::Timeout);
+        }
+        let next = [due, self.accept_at, self.unproven.values().next().copied()];
+        next.into_iter().flatten().min().map(|at| at - now)
+    }
+
+    fn accept(&mut self) {
+        for index in 0..self.listeners.len() {
+            loop {
+                let accepted = Connection::accept(&self.node, &self.listeners[index]);
+                let now = Instant::now();
+                match accepted.and_then(|it| self.adopt(it)).map_err(|error| error.kind()) {
+                    Ok(token) => _ = self.unproven.insert(token, now + HANDSHAKE_TIME),
+                    Err(ErrorKind::PermissionDenied) => {}
+                    Err(ErrorKind::WouldBlock) => break,
+                    Err(_) => break self.accept_at = Some(now + TICK),
+                }
+                self.evict_unproven(now);
+            }
+        }
+    }
+
+    fn evict_unproven(&mut self, now: Instant) {
+        while let Some((&oldest, &deadline)) = self.unproven.first_key_value()
+            && (deadline <= now || self.unproven.len() > MAX_UNPROVEN)
+        {
+            self.release(oldest);
+        }
+    }
+
+    fn adopt(&mut self, connection: Connection) -> io::Result<Token> {
+        self.last_token.0 += 1;
+        register(&self.poll, &connection.socket, self.last_token)?;
+        self.connections.insert(self.last_token, connection);
+        Ok(self.last_token)
+    }
+
+    fn release(&mut self, token: Token) -> Option<Connection> {
+        self.unproven.remove(&token);
+        let connection = self.connections.remove(&token)?;
+        let _ =
+            self.poll.registry().deregister(&mut SourceFd(&connection.socket.as_fd().as_raw_fd()));
+        Some(connection)
+    }
+
+    fn close(&mut self, token: Token, error: io::Error) {
+        let Some(Connection { dialling, peer, .. }) = self.release(token) else { return };
+        if let Some(target) = dialling {
+            self.node.handle(LinkEvent::DialFailed(target, error));
+        } else if let Some(peer) = peer
+            && let Some(queue) = self.send_queues.get_mut(&peer).filter(|it| it.link == Some(token))
+        {
+            // The next link gets the first frame whole.
+            (queue.link, queue.written) = (None, 0);
+            self.node.handle(LinkEvent::Closed(peer, error));
+        }
+    }
+
+    fn serve(&mut self, token: Token) -> io::Result<()> {
+        let Some(connection) = self.connections.get_mut(&token) else { return Ok(()) };
+        if let Some(peer) = connection.peer {
+            while let Some((group, message)) = connection.receive()? {
+                self.node.receive(peer, group, message);
+            }
+            self.write(peer);
+            return Ok(());
+        }
+        if let Some(target) = connection.dialling {
+            connection.socket.check_connected()?;
+            self.node.handle(LinkEvent::Connected(target));
+        }
+        match connection.shake_hands()? {
+            Some((peer, _)) if peer >= self.node.directory.entries.len() => {
+                Err(ErrorKind::InvalidData.into())
+            }
+            Some(target) => self.establish(token, target),
+            None => Ok(()),
+        }
+    }
+
+    fn establish(&mut self, token: Token, target @ (peer, purpose): Target) -> io::Result<()> {
+        let Some(connection) = self.connections.get_mut(&token) else { return Ok(()) };
+        if purpose != Purpose::Control {
+            // A data stream must outlast a peer that is not reading yet.
+            connection.socket.set_keepalive(None)?;
+            connection.socket.set_user_timeout(None)?;
+        }
+        let dialled = connection.dialling.take().is_some();
+        connection.peer = Some(peer);
+        self.unproven.remove(&token);
+        self.node.handle(LinkEvent::Established { target, dialled });
+        let Purpose::Data(group, channel) = purpose else {
+            // If both ends dialled, each writes to the link that it had first and reads both.
+            self.send_queues.entry(peer).or_default().link.get_or_insert(token);
+            return self.serve(token);
+        };
+        if let Some(Connection { socket, .. }) = self.release(token) {
+            let end = if dialled { Endpoint::Dialled(socket) } else { Endpoint::Accepted(socket) };
+            self.node.announce(|state| state.deliver(peer, group, channel, end));
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, peer: Peer) {
+        if let Some(queue) = self.send_queues.get_mut(&peer)
+            && let Some(link) = queue.link.and_then(|token| self.connections.get(&token))
+        {
+            queue.write(&link.socket);
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! Where every rank of a node's job is. Fixed at set-up, so nothing later needs the store.
+
+use std::fmt;
+use std::net::SocketAddr;
+
+use ringlet_sys::socket::Address;
+use ringlet_work::Spin;
+use serde::{Deserialize, Serialize};
+
+use crate::control::protocol::Peer;
+
+/// What admits a connection. It comes from the store and never crosses a link.
+pub(crate) type Key = [u8; 32];
+
+/// The identity of a node, whatever rank it has. It is random, and new with each incarnation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Token(pub(crate) [u8; 12]);
+
+impl Token {
+    /// Where the node listens for the others on its host.
+    pub(crate) fn local_address(self) -> Address {
+        Address::Local(format!("ringlet-{self}"))
+    }
+}
+
+impl fmt::Display for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.iter().try_for_each(|byte| write!(f, "{byte:02x}"))
+    }
+}
+
+pub(crate) struct Entry {
+    pub(crate) token: Token,
+    /// The lowest rank that this one shares memory with.
+    pub(crate) host: Peer,
+    /// Absent for a peer on this host.
+    pub(crate) address: Option<SocketAddr>,
+}
+
+pub(crate) struct Directory {
+    pub(crate) key: Key,
+    pub(crate) entries: Vec<Entry>,
+    /// How ranks on this machine wait.
+    pub(crate) spin: Spin,
+}

@@ -1,0 +1,174 @@
+//! Set-up: ranks meet through a store, find who shares a host, and learn each other's addresses.
+//!
+//! Ranks share a host if they can reach each other's abstract Unix socket; host names and
+//! `LOCAL_WORLD_SIZE` lie in containers. A job on one host is done after one round and opens no
+//! port. Any other takes a second round, since a rank on the store's host may need a remote
+//! peer's address to choose its own.
+
+mod cores;
+mod directory;
+mod rendezvous;
+mod store_keys;
+
+use std::io::ErrorKind;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use ringlet_call::stable_hash;
+use ringlet_net::address;
+use ringlet_sys::host;
+use ringlet_sys::socket::Socket;
+use ringlet_work::{Backoff, Deadline, Error, Interrupt, Rank, Result, TICK, Waiter};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use self::cores::Cores;
+pub(crate) use self::directory::Directory;
+use self::directory::{Entry, Key, Token};
+use self::rendezvous::Rendezvous;
+pub use self::store_keys::{KeyValueStore, RENDEZVOUS_KEY};
+use self::store_keys::{decode, encode};
+use super::protocol::Peer;
+use crate::settings::NodeSettings;
+
+/// A rank's part in making a node.
+pub(crate) struct JoinRequest<'a> {
+    pub(crate) store: &'a dyn KeyValueStore,
+    pub(crate) rank: Rank,
+    pub(crate) group: &'a str,
+    pub(crate) global_ranks: &'a [Rank],
+    pub(crate) settings: &'a NodeSettings,
+    pub(crate) timeout: Duration,
+}
+
+#[derive(Serialize, Deserialize)]
+struct HostInfo {
+    kernel: u64,
+    /// Absent for a rank that shares memory with nobody.
+    host_hint: Option<u64>,
+    reaches_rank_0: bool,
+    cores: Cores,
+    /// Its address as far as it can tell alone.
+    ip: Option<IpAddr>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct HostAddress {
+    host: Peer,
+    /// An error travels to the others, so that nobody waits for a rank that cannot listen.
+    address: Result<SocketAddr>,
+}
+
+/// Returns the directory, and the listeners that it gives this rank's addresses for.
+pub(super) fn meet(
+    request: &JoinRequest<'_>,
+    interrupt: Interrupt<'_>,
+) -> Result<(Directory, Vec<Socket>)> {
+    let &JoinRequest { store, rank, group, global_ranks, settings, timeout } = request;
+    let token = Token(random()?);
+    let unix = Socket::listen(&token.local_address());
+    let mut listeners = vec![unix.map_err(|cause| Error::system("open a Unix socket", cause))?];
+    let process = format!("process {} on {}", std::process::id(), host::name());
+    let mut rendezvous = Rendezvous::new(request, token, process, random()?, &is_alive);
+    let (deadline, store_host) = (Deadline::after(timeout), store.host());
+    let choose = |remote: &[IpAddr]| {
+        address::choose(settings.socket_ifname.as_deref(), store_host.as_deref(), remote)
+    };
+
+    let kernel = stable_hash(host::boot_id());
+    // Differs between processes that cannot share memory, which spares trying to reach them.
+    let hint = stable_hash((kernel, host::local_scope(), &settings.host_label));
+    let (hint, ip) = ((!settings.tcp_only).then_some(hint), choose(&[]).ok().map(|it| it.ip));
+    let (key, first) = all_gather(&mut rendezvous, deadline, interrupt, |rank_0| HostInfo {
+        kernel,
+        host_hint: hint,
+        reaches_rank_0: rank == 0 || is_alive(rank_0),
+        cores: Cores::of_this_process(),
+        ip,
+    })?;
+    let ranks = || first.iter().map(|(_, info)| info);
+    let spin = Cores::spin_for(ranks().filter(|it| it.kernel == kernel).map(|it| &it.cores));
+    let mut entries: Vec<_> =
+        first.iter().map(|&(token, _)| Entry { token, host: 0, address: None }).collect();
+
+    let may_share = |other: &HostInfo| hint.is_some() && other.host_hint == hint;
+    if entries.len() > 1 && !ranks().all(|other| may_share(other) && other.reaches_rank_0) {
+        let mut lower = first[..rank].iter();
+        let host = lower.position(|(token, other)| may_share(other) && is_alive(*token));
+        // Ranks on this machine are no guide to the way out of it, unless a namespace divides us.
+        let remote: Vec<_> =
+            ranks().filter(|other| !may_share(other)).filter_map(|other| other.ip).collect();
+        let address = choose(&remote).and_then(|choice| {
+            let (socket, address) = address::open_listener(choice.ip, settings.port_range.clone())?;
+            listeners.push(socket);
+            Ok(address)
+        });
+        let own = HostAddress { host: host.unwrap_or(rank), address };
+        let (_, second) = all_gather(&mut rendezvous, deadline, interrupt, |_| own.clone())?;
+        own.address?;
+        for ((entry, (_, other)), label) in entries.iter_mut().zip(second).zip(global_ranks) {
+            let address = other.address.map_err(|error| {
+                Error::System(format!("group {group:?}: set-up failed on rank {label}: {error}"))
+            })?;
+            (entry.host, entry.address) = (other.host, (other.host != own.host).then_some(address));
+        }
+    }
+    Ok((Directory { key, entries, spin }, listeners))
+}
+
+/// The directory of `size` threads of this process.
+pub(super) fn for_threads(size: usize) -> Result<Directory> {
+    let entry = |_| Ok(Entry { token: Token(random()?), host: 0, address: None });
+    let spin = Cores::spin_for(std::iter::repeat_n(&Cores::of_this_process(), size));
+    Ok(Directory {
+        key: Key::default(),
+        entries: (0..size).map(entry).collect::<Result<_>>()?,
+        spin,
+    })
+}
+
+/// Drives the next round to its end. `content` is given the token of rank 0.
+fn all_gather<T: Serialize + DeserializeOwned>(
+    rendezvous: &mut Rendezvous<'_>,
+    deadline: Deadline,
+    interrupt: Interrupt<'_>,
+    content: impl Fn(Token) -> T,
+) -> Result<(Key, Vec<(Token, T)>)> {
+    // The more ranks share the store, the less often each asks.
+    let longest =
+        (Duration::from_micros(100) * rendezvous.me.size as u32).clamp(TICK / 2, 5 * TICK);
+    let backoff = Backoff { first: Duration::from_micros(200), growth: 0.5, longest };
+    let mut waiter = Waiter::new(interrupt);
+    loop {
+        let leader = rendezvous.leader;
+        let step = || match rendezvous.poll(&|leader| encode(&content(leader)), deadline.expired())
+        {
+            // Once rank 0 has come the table may be near, so the pauses start afresh.
+            Ok(None) if rendezvous.leader == leader => None,
+            outcome => Some(outcome),
+        };
+        match waiter.poll(deadline, backoff, step).unwrap_or(Ok(None)) {
+            Ok(None) => {}
+            Ok(Some((key, infos))) => {
+                let infos = infos.iter().map(|info| Ok((info.token, decode(&info.content)?)));
+                return Ok((key, infos.collect::<Result<_>>()?));
+            }
+            Err(error) => {
+                // This rank may host the store: stay until the others have read why.
+                if rendezvous.has_announced_failure {
+                    std::thread::sleep(6 * TICK);
+                }
+                return Err(error);
+            }
+        }
+    }
+}
+
+fn random<const N: usize>() -> Result<[u8; N]> {
+    ringlet_sys::random().map_err(|cause| Error::system("draw a random number", cause))
+}
+
+fn is_alive(token: Token) -> bool {
+    // A full backlog shows a listener as well as a connection does.
+    Socket::connect(&token.local_address()).err().is_none_or(|e| e.kind() == ErrorKind::WouldBlock)
+}
