@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from ringlet._arrays.communicator import Communicator as Communicator
     from ringlet._arrays.connect import connect as connect
-    from ringlet._arrays.work import Work as Work
+    from ringlet._core import Work as Work
     from ringlet._core import __version__ as __version__
     from ringlet._errors import AbortedError as AbortedError
     from ringlet._errors import Error as Error
@@ -33,7 +33,7 @@ _HOMES = {
     "PeerTimeoutError": "ringlet._errors",
     "Status": "ringlet._status",
     "Store": "ringlet._store.torch_store",
-    "Work": "ringlet._arrays.work",
+    "Work": "ringlet._core",
     "__version__": "ringlet._core",
     "connect": "ringlet._arrays.connect",
     "run_threads": "ringlet._threads.world",

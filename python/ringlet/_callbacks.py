@@ -35,7 +35,7 @@ class _Pool:
             token = next(self._tokens)
             self._callbacks[token] = work, callback
             self._ensure_listener()
-        work.notify(self._completions, token)
+        work._notify(self._completions, token)
 
     def _ensure_listener(self) -> None:
         if self._callbacks and not self._listening:
@@ -58,7 +58,7 @@ class _Pool:
                 return
             pending = [work for work, _ in self._callbacks.values()]
         for work in reversed(pending):
-            work.interrupt()
+            work._interrupt()
 
     def _listen(self) -> None:
         # It serves all ranks, whichever of them started it.

@@ -6,29 +6,23 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Protocol
 
+from ringlet import _core
 from ringlet._threads import identity
 
-
-class Closeable(Protocol):
-    def close(self) -> None: ...
-
-
 _lock = threading.Lock()
-_open: weakref.WeakSet[Closeable] = weakref.WeakSet()
+_open: weakref.WeakSet[_core.Communicator] = weakref.WeakSet()
 _last_steps: list[Callable[[], None]] = []
 _hooked = False
-_exiting = False
 
 
-def close_at_exit(resource: Closeable) -> None:
+def close_at_exit(comm: _core.Communicator) -> None:
     global _hooked
     # For a rank that is a thread, the exit is that thread's.
     if rank := identity.current():
-        rank.resources.append(weakref.ref(resource))
+        rank.comms.append(weakref.ref(comm))
     with _lock:
-        _open.add(resource)
+        _open.add(comm)
         hooked, _hooked = _hooked, True
     # A child of multiprocessing ends through `os._exit`, which skips `atexit`.
     multiprocessing = sys.modules.get("multiprocessing")
@@ -43,19 +37,13 @@ def after_closing(step: Callable[[], None]) -> None:
     _last_steps.append(step)
 
 
-def is_exiting() -> bool:
-    return _exiting
-
-
 @atexit.register
 def _close_all() -> None:
-    global _exiting
-    _exiting = True
     with _lock:
-        resources = list(_open)
+        comms = list(_open)
     try:
-        for resource in resources:
-            resource.close()
+        for comm in comms:
+            comm.close(results_matter=False)
     finally:
         for step in _last_steps:
             step()

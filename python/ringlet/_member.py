@@ -9,14 +9,14 @@ from ringlet import _core
 class Member(Protocol):
     """A group of the array API. torch's groups are found through the adapter."""
 
-    _engine: _core.Group
+    _comm: _core.Communicator
 
-    def _with_engine(self, engine: _core.Group) -> Self: ...
+    def _with_comm(self, comm: _core.Communicator) -> Self: ...
 
 
-def engine_of(group: object) -> _core.Group:
+def comm_of(group: object) -> _core.Communicator:
     if isinstance(group, Member):
-        return group._engine
-    from ringlet._torch.registration import require_router
+        return group._comm
+    from ringlet._torch.registration import require_adapter
 
-    return require_router(group).engine
+    return require_adapter(group).comm

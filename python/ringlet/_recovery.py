@@ -3,8 +3,7 @@
 from datetime import timedelta
 from typing import TYPE_CHECKING, TypeVar, overload
 
-from ringlet._member import Member, engine_of
-from ringlet._options import seconds
+from ringlet._member import Member, comm_of
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -36,11 +35,9 @@ def shrink(
     false. A live rank that does not join within `timeout`, by default the group's, gives
     `PeerTimeoutError`.
     """
-    old = engine_of(group)
-    limit = None if timeout is None else seconds(timeout)
-    engine = old.shrink(require_majority, limit)
+    comm = comm_of(group).shrink(require_majority, timeout)
     if isinstance(group, Member):
-        return group._with_engine(engine)
+        return group._with_comm(comm)
     from ringlet._torch.registration import adopt_survivors
 
-    return adopt_survivors(group, engine)
+    return adopt_survivors(group, comm)

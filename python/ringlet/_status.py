@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from ringlet._errors import Error
 from ringlet._format import format_size
-from ringlet._member import Member, engine_of
+from ringlet._member import Member, comm_of
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -80,8 +80,8 @@ class Status:
 
 def status(group: "ProcessGroup | Member | None" = None) -> Status:
     """Describe `group`, by default torch's, as this rank sees it. Safe from any thread."""
-    engine = engine_of(group)
-    fields, ranks = engine.status(), engine.global_ranks
+    comm = comm_of(group)
+    fields, ranks = comm.status(), comm.global_ranks
 
     def calls(records: list[tuple[str, int | None, str, int, int | None]]) -> list[Call]:
         return [
@@ -89,19 +89,22 @@ def status(group: "ProcessGroup | Member | None" = None) -> Status:
             for name, seq, dtype, nbytes, peer in records
         ]
 
-    peers = {rank: Peer(*peer) for rank, peer in zip(ranks, fields["peers"], strict=True)}
-    del peers[ranks[engine.rank]]
+    peers = {
+        rank: Peer("shm" if is_local else "tcp", waited.total_seconds())
+        for rank, (is_local, waited) in zip(ranks, fields["peers"], strict=True)
+    }
+    del peers[ranks[comm.rank]]
     # Of several waits for one rank, the longest comes last and so counts.
     waits = sorted(fields["waits"], key=lambda wait: wait[1])
     return Status(
-        group=engine.name,
-        rank=ranks[engine.rank],
+        group=comm.name,
+        rank=ranks[comm.rank],
         peers=peers,
-        waiting_for={rank: seconds for awaited, seconds in waits for rank in awaited},
+        waiting_for={rank: time.total_seconds() for awaited, time in waits for rank in awaited},
         pending=calls(fields["pending"]),
         recent=calls(fields["recent"]),
         totals={name: Total(count, nbytes) for name, count, nbytes in fields["totals"]},
-        error=fields["error"],
+        error=comm.error(),
     )
 
 

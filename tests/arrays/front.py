@@ -111,7 +111,7 @@ class Front(dist.ProcessGroup):
         return self.call("barrier", opts)
 
     def set_timeout(self, timeout):
-        self.comm._engine.set_timeout(timeout.total_seconds())
+        self.comm._comm.set_timeout(timeout.total_seconds())
 
     def _get_backend(self, device):
         return None

@@ -65,8 +65,8 @@ OPEN_MPI = "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=4 "
 )
 def test_what_launchers_say(monkeypatch, variables, host):
     set_variables(monkeypatch, variables)
-    assert launchers.find_seat(None, None) == (1, 4)
-    assert launchers.find_seat(3, None) == (3, 4)
+    assert launchers.find_rank(None, None) == (1, 4)
+    assert launchers.find_rank(3, None) == (3, 4)
     assert launchers.find_store(None, 4) == (host, 29500)
     assert launchers.find_store("[::1]:7", 4) == ("::1", 7)
 

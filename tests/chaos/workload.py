@@ -84,7 +84,7 @@ def live(trial, rank, address, started, finish):
     options = ringlet.Options(host_timeout=trial.host_timeout)
     with ringlet.connect(rank=rank, size=trial.size, address=address, options=options) as group:
         group.barrier()
-        group._engine.set_timeout(trial.timeout)
+        group._comm.set_timeout(trial.timeout)
         started.release()
         try:
             work_until_told(trial, group, finish)

@@ -117,7 +117,7 @@ def test_a_bad_list_is_refused_whole(world):
     def main(rank):
         tensor = torch.ones(4)
         with pytest.raises(ValueError, match="overlap"):
-            dist.all_reduce_coalesced([tensor, tensor[1:]])
+            dist.all_gather_coalesced([[tensor]] * SIZE, [tensor.clone()])
         with pytest.raises(TypeError, match="dense"):
             dist.all_reduce_coalesced([tensor, tensor.to_sparse()])
         with pytest.raises(ValueError, match="entries"):

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from harness import run_processes
 from reference import premul_sum
 from ringlet import _autoload
-from ringlet._torch import compat, operations, overloads
+from ringlet._torch import compat, gate, operations
 from ringlet._torch.backend import Backend
 from ringlet._torch.group import Group
 from ringlet._torch.work import Work
@@ -80,16 +80,16 @@ def test_no_capability_is_inherited_for_it_would_recurse():
 def test_profiler_enabled():
     def main(rank):
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
-            inside = compat.profiler_enabled()
-        return inside, compat.profiler_enabled()
+            inside = gate.is_open((), 0)
+        return inside, gate.is_open((), 0)
 
-    assert run_processes(1, main) == [(True, False)]
+    assert run_processes(1, main) == [(False, True)]
 
 
 def test_dispatch_modes():
     with TorchDispatchMode():
-        assert compat.dispatch_modes() == 1
-    assert compat.dispatch_modes() == 0
+        assert not gate.is_open((), 0)
+    assert gate.is_open((), 0)
 
 
 def test_premul_factor():
@@ -187,8 +187,8 @@ def test_intercept_shrunk_groups(world):
 
 
 def test_options_class():
-    for kind, *_ in overloads._FORMS.values():
-        assert not kind or compat.options_class(kind)().asyncOp
+    for operation in operations.OPERATIONS.values():
+        assert not operation.options or operation.options().asyncOp
 
 
 def test_backend_options():
@@ -200,7 +200,7 @@ def test_backend_options():
 def test_register_group_fills_every_table_that_torch_does():
     world = start()
     theirs = dist.new_group()
-    ours = Group(dist.HashStore(), theirs._router)
+    ours = Group(dist.HashStore(), theirs._adapter)
     compat.register_group(ours, world, "ours", [0])
     tables = [getattr(c10d._world, name) for name in dir(c10d._World) if name.startswith("pg_")]
     tables = [t for t in tables if t is not getattr(c10d._world, "pg_flight_recorder_hooks", None)]

@@ -1,8 +1,49 @@
-//! The operations of call, and what each takes from a rank. This is the only table of them.
+//! The table of operations. [`OpType`], the checks of a call and the array API all come from it.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+
+/// Passes the table of operations to the macro `$then`.
+///
+/// A row has the operation, its name and its arrays, the output first; one that names a single
+/// array works in place. `at root` and `by op` are further arguments, which ranks must pass alike.
+/// In brackets are the parts that a rank reads and writes, and after `else` those of a rank that
+/// is not the root. Last comes who must agree on the sizes of the parts.
+#[macro_export]
+macro_rules! operations {
+    ($then:ident) => {
+        $then! {
+            /// Replace `array` on every rank by the reduction of all ranks'.
+            AllReduce all_reduce(array) by op [One -> One]: All;
+            /// Replace `array` on `root` by the reduction of all ranks'. The others' are only read.
+            Reduce reduce(array) at root by op [One -> One] else [One -> None]: All;
+            /// Copy `array` from `root` to every rank.
+            Broadcast broadcast(array) at root [One -> None] else [None -> One]: All;
+            /// Fill `out` on every rank with each rank's `part`, in rank order.
+            AllGather all_gather(out, part) [One -> PerRank]: All;
+            /// Fill `out` on `root` with each rank's `part`. The others may pass None for `out`.
+            Gather gather(out, part) at root [One -> PerRank] else [One -> None]: Pairs;
+            /// Reduce `whole` over the ranks, and leave this rank's share of the result in `part`.
+            ReduceScatter reduce_scatter(part, whole) by op [PerRank -> One]: All;
+            /// Fill each rank's `part` with its share of `root`'s `whole`. The others may pass None.
+            Scatter scatter(part, whole) at root [PerRank -> One] else [None -> One]: Pairs;
+            /// Send share `r` of `whole` to rank `r`, and fill share `r` of `out` from rank `r`.
+            AllToAll all_to_all(out, whole) [PerRank -> PerRank]: Pairs;
+
+            // Each front end gives these arguments of its own.
+            @others
+            /// Nobody leaves before all have entered.
+            Barrier "barrier" [None -> None];
+            /// Every rank gets every input, whose sizes it need not know: the engine allocates.
+            AllGatherUnsized "sparse all_reduce" [One -> None];
+            /// A message to one peer.
+            Send "send" [One -> None];
+            /// A message from one peer, or from any.
+            Recv "recv" [None -> One];
+        }
+    };
+}
 
 /// How many parts a rank passes on one side of a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -12,83 +53,78 @@ pub(crate) enum Arity {
     PerRank,
 }
 
+/// The ranks that know the size of a part.
+enum Sizes {
+    All,
+    Pairs,
+}
+
 macro_rules! op_types {
-    ($($(#[$doc:meta])* $variant:ident $name:literal
-       root($root_in:ident -> $root_out:ident) others($in:ident -> $out:ident),)*) => {
+    ($($(#[$doc:meta])* $variant:ident $name:ident $arrays:tt $(at $root:ident)? $(by $op:ident)?
+       [$in:ident -> $out:ident] $(else [$leaf_in:ident -> $leaf_out:ident])?: $sizes:ident;)*
+     @others $($(#[$other_doc:meta])* $other:ident $label:literal [$reads:ident -> $writes:ident];)*
+    ) => {
         /// What a call does.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
         pub enum OpType {
+            $($(#[$other_doc])* $other,)*
             $($(#[$doc])* $variant,)*
         }
 
         impl OpType {
             /// Every operation, in the order of their discriminants.
-            pub const ALL: &[Self] = &[$(Self::$variant),*];
+            pub const ALL: &[Self] = &[$(Self::$other,)* $(Self::$variant,)*];
 
             /// The name in messages.
             pub const fn name(self) -> &'static str {
                 match self {
-                    $(Self::$variant => $name,)*
+                    $(Self::$variant => stringify!($name),)*
+                    $(Self::$other => $label,)*
                 }
             }
 
             /// The arity of the input and of the output.
             pub(crate) const fn arity(self, is_root: bool) -> (Arity, Arity) {
                 match self {
-                    $(Self::$variant if is_root => (Arity::$root_in, Arity::$root_out),
+                    $($(Self::$variant if !is_root => (Arity::$leaf_in, Arity::$leaf_out),)?
                       Self::$variant => (Arity::$in, Arity::$out),)*
+                    $(Self::$other => (Arity::$reads, Arity::$writes),)*
+                }
+            }
+
+            /// Whether the call takes a reduce op.
+            pub const fn reduces(self) -> bool {
+                match self {
+                    $($(Self::$variant => !stringify!($op).is_empty(),)?)*
+                    _ => false,
+                }
+            }
+
+            /// Whether the call has a root.
+            pub const fn is_rooted(self) -> bool {
+                match self {
+                    $($(Self::$variant => !stringify!($root).is_empty(),)?)*
+                    _ => false,
+                }
+            }
+
+            /// Whether a part's size is known only to its sender and its receiver.
+            pub const fn is_pairwise(self) -> bool {
+                match self {
+                    $(Self::$variant => matches!(Sizes::$sizes, Sizes::Pairs),)*
+                    _ => false,
                 }
             }
         }
     };
 }
 
-op_types! {
-    /// Nobody leaves before all have entered.
-    Barrier "barrier" root(None -> None) others(None -> None),
-    /// Every rank gets the reduction of all inputs.
-    AllReduce "all_reduce" root(One -> One) others(One -> One),
-    /// The root gets the reduction of all inputs.
-    Reduce "reduce" root(One -> One) others(One -> None),
-    /// Every rank gets the root's input.
-    Broadcast "broadcast" root(One -> None) others(None -> One),
-    /// Every rank gets every input.
-    AllGather "all_gather" root(One -> PerRank) others(One -> PerRank),
-    /// The root gets every input.
-    Gather "gather" root(One -> PerRank) others(One -> None),
-    /// Rank r gets the reduction of every rank's part r.
-    ReduceScatter "reduce_scatter" root(PerRank -> One) others(PerRank -> One),
-    /// Rank r gets the root's part r.
-    Scatter "scatter" root(PerRank -> One) others(None -> One),
-    /// Rank r gets every rank's part r.
-    AllToAll "all_to_all" root(PerRank -> PerRank) others(PerRank -> PerRank),
-    /// Every rank gets every input, whose sizes it need not know: the engine allocates.
-    AllGatherUnsized "sparse all_reduce" root(One -> None) others(One -> None),
-    /// A message to one peer.
-    Send "send" root(One -> None) others(One -> None),
-    /// A message from one peer, or from any.
-    Recv "recv" root(None -> One) others(None -> One),
-}
+operations!(op_types);
 
 impl OpType {
-    /// Whether the call takes a reduce op.
-    pub const fn reduces(self) -> bool {
-        matches!(self, Self::AllReduce | Self::Reduce | Self::ReduceScatter)
-    }
-
-    /// Whether the call has a root.
-    pub const fn is_rooted(self) -> bool {
-        matches!(self, Self::Reduce | Self::Broadcast | Self::Gather | Self::Scatter)
-    }
-
     /// Whether the call is point-to-point, and so outside the group's order of collectives.
     pub const fn is_message(self) -> bool {
         matches!(self, Self::Send | Self::Recv)
-    }
-
-    /// Whether a part's size is known only to its sender and its receiver.
-    pub const fn is_pairwise(self) -> bool {
-        matches!(self, Self::Gather | Self::Scatter | Self::AllToAll)
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! A [`Group`] runs collectives in order, through shared memory within a host (`shm`) and TCP
 //! between hosts, and carries point-to-point messages beside them (`p2p`). All of a rank's groups
-//! share one `control`, which knows where the peers are and whether they live.
+//! share one node (`control`), which knows where the peers are and whether they live.
 
 mod control;
 mod group;
@@ -19,5 +19,5 @@ mod work_state;
 #[cfg(fuzzing)]
 pub use control::fuzzing;
 pub use control::{KeyValueStore, RENDEZVOUS_KEY};
-pub use group::{Group, GroupConfig, Pending, Record, Status, Wait, WaitOptions};
+pub use group::{Group, GroupConfig, Pending, WaitOptions};
 pub use settings::{NodeSettings, Settings};

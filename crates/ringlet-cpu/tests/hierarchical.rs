@@ -14,7 +14,12 @@ use ringlet_cpu::{Group, GroupConfig, KeyValueStore, Settings, WaitOptions};
 use ringlet_kernels::narrow;
 use ringlet_work::{Error, Result, UNINTERRUPTED};
 
-use self::case::{Case, KINDS};
+use self::case::{Case, KINDS, Party};
+
+fn run(group: &Group, party: &mut Party) -> Result<()> {
+    let call = std::sync::Arc::get_mut(&mut party.call).unwrap();
+    group.run_now(call, WaitOptions::default(), |_| ()).unwrap()
+}
 
 /// The host of each rank: even, uneven, interleaved, more than meet in a round, and all apart.
 const PLACEMENTS: [&[u8]; 6] = [
@@ -90,8 +95,8 @@ fn any_collective_gives_what_one_process_would() {
                 let dtype = if rounds_twice { DType::BF16 } else { case.dtype };
                 let count = case.count * if seed % 5 == 0 { 20 } else { 1 };
                 let case = Case { hosts, root: case.root % hosts, dtype, count, ..case };
-                let party = case.party(rank);
-                group.run(&party.call, WaitOptions::default()).unwrap();
+                let mut party = case.party(rank);
+                run(group, &mut party).unwrap();
                 case.checker()(rank, &party);
             }
         });
@@ -105,13 +110,14 @@ fn small_narrow_floats_round_once_and_all_ranks_get_the_same_bits_at_any_size() 
         for seed in 0..20 {
             let small = Case::new(OpType::AllReduce, 5, 8);
             let small = Case { dtype: DType::F8E4M3, exact: false, seed, ..small };
-            let party = small.party(rank);
-            group.run(&party.call, WaitOptions::default()).unwrap();
+            let mut party = small.party(rank);
+            run(group, &mut party).unwrap();
             small.checker()(rank, &party);
         }
         let outputs = [7, 100, 9000].map(|count| {
-            let party = Case { exact: false, ..Case::new(OpType::AllReduce, 5, count) }.party(rank);
-            group.run(&party.call, WaitOptions::default()).unwrap();
+            let mut party =
+                Case { exact: false, ..Case::new(OpType::AllReduce, 5, count) }.party(rank);
+            run(group, &mut party).unwrap();
             party.outputs[0].1.packed()
         });
         results.lock().push(outputs);
@@ -126,9 +132,9 @@ fn the_float16_average_of_40000_is_40000() {
     on_each_rank(PLACEMENTS[2], |group, rank| {
         for count in [1, 100, 5000] {
             let case = Case::new(OpType::AllReduce, 5, count);
-            let party = Case { dtype: DType::F16, op: ReduceOp::Avg, ..case }.party(rank);
+            let mut party = Case { dtype: DType::F16, op: ReduceOp::Avg, ..case }.party(rank);
             party.call.input().write(&element.repeat(count));
-            group.run(&party.call, WaitOptions::default()).unwrap();
+            run(group, &mut party).unwrap();
             assert_eq!(party.outputs[0].1.packed(), element.repeat(count));
         }
     });
@@ -147,8 +153,8 @@ fn every_rank_names_the_odd_one_out_whether_it_leads_follows_or_is_alone() {
             let resized = (op_type != OpType::Barrier).then_some(Case { count: 300, ..usual });
             for unusual in resized.into_iter().chain([Case { op_type: other_kind, ..usual }]) {
                 let group = parent.split(&[0, 1, 2, 3, 4], parent.config(), UNINTERRUPTED).unwrap();
-                let party = if rank == odd { unusual } else { usual }.party(rank);
-                let error = group.run(&party.call, WaitOptions::default()).unwrap_err();
+                let mut party = if rank == odd { unusual } else { usual }.party(rank);
+                let error = run(&group, &mut party).unwrap_err();
                 assert!(matches!(error, Error::Mismatch { .. }), "{error}");
                 assert!(error.ranks().contains(&odd), "{error}");
             }

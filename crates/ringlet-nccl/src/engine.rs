@@ -195,6 +195,11 @@ impl Pending {
         &self.gpu_work.work
     }
 
+    /// Its number among the group's collectives on the GPU.
+    pub fn seq(&self) -> Option<u64> {
+        self.gpu_work.seq
+    }
+
     /// The stream that the call runs on. It lives at least as long as this handle, unless it is
     /// the caller's own.
     pub fn stream(&self) -> Stream {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyFloat, PyInt, PyList, PyTuple};
-use ringlet_call::{Buffer, CallArgs, Device, Factor, OpType, Operand, ReduceOp};
+use ringlet_call::{Buffer, CallArgs, Factor, OpType, Operand, ReduceOp};
 
 use crate::array::{Hold, buffer_of, buffer_of_known_type};
 use crate::front::Front;
@@ -32,40 +32,11 @@ impl OpSpec {
     }
 }
 
-/// A call that has passed its checks, and can be run by the engine of its device.
-#[pyclass(frozen, module = "ringlet._core")]
-pub(crate) struct Call(pub(crate) Arc<ringlet_call::Call>);
-
-#[pymethods]
-impl Call {
-    /// The ordinal of the GPU that its buffers are on, or `None` for the CPU.
-    #[getter]
-    fn gpu(&self) -> Option<i32> {
-        match self.0.device() {
-            Device::Cpu => None,
-            Device::Cuda(ordinal) => Some(ordinal),
-        }
-    }
-
-    /// Joins calls of one operation into one for each element type.
-    #[staticmethod]
-    fn coalesce(calls: Vec<PyRef<'_, Self>>) -> PyResult<Vec<Self>> {
-        let joined = ringlet_call::Call::coalesce(&Self::unwrap_all(&calls));
-        let joined = joined.map_err(|error| PyValueError::new_err(error.to_string()))?;
-        Ok(joined.into_iter().map(Self).collect())
-    }
-}
-
-impl Call {
-    pub(crate) fn unwrap_all(calls: &[PyRef<'_, Self>]) -> Vec<Arc<ringlet_call::Call>> {
-        calls.iter().map(|call| call.0.clone()).collect()
-    }
-}
-
 pub(crate) type Argument<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
 
-/// See `Group.describe`.
-#[derive(Default)]
+/// An operand is an array, a list with one for each rank, or a pair of an array and the rows that
+/// each rank has of it.
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Arguments<'a, 'py> {
     pub(crate) output: Argument<'a, 'py>,
     pub(crate) input: Argument<'a, 'py>,

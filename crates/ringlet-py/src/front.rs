@@ -11,21 +11,32 @@ use ringlet_work::{Error, Interrupt};
 
 use crate::logging;
 
-/// A front end's exception classes, and its last word on arrays that no protocol describes.
+/// A front end's exception classes, its last word on arrays that no protocol describes, and the
+/// streams that its arrays are used on.
 #[pyclass(frozen, module = "ringlet._core")]
 pub(crate) struct Front {
     /// `(class_name, message, ranks) -> Exception`.
     make_error: Py<PyAny>,
     /// `(array) -> View | None`. It may raise a better error than the protocol's.
     pub(crate) view_of: Option<Py<PyAny>>,
+    /// `(gpu, stream, output, input) -> (streams, homes)`. The call runs on the first of the
+    /// streams, after all of them. `homes(gpu)` gives those that its `wait()` is to order.
+    pub(crate) streams_of: Option<Py<PyAny>>,
+    /// See `ringlet_nccl::Launch`.
+    pub(crate) stream_ordered_memory: bool,
 }
 
 #[pymethods]
 impl Front {
     #[new]
-    #[pyo3(signature = (make_error, view_of = None))]
-    fn new(make_error: Py<PyAny>, view_of: Option<Py<PyAny>>) -> Self {
-        Self { make_error, view_of }
+    #[pyo3(signature = (make_error, view_of = None, streams_of = None, stream_ordered_memory = false))]
+    fn new(
+        make_error: Py<PyAny>,
+        view_of: Option<Py<PyAny>>,
+        streams_of: Option<Py<PyAny>>,
+        stream_ordered_memory: bool,
+    ) -> Self {
+        Self { make_error, view_of, streams_of, stream_ordered_memory }
     }
 }
 
@@ -77,8 +88,12 @@ impl Front {
     }
 }
 
-/// A timeout in seconds. One too long to count is as good as none.
-pub(crate) fn duration(seconds: f64) -> PyResult<Duration> {
+/// A timeout, as a `timedelta` or in seconds. One too long to count is as good as none.
+pub(crate) fn duration(timeout: &Bound<'_, PyAny>) -> PyResult<Duration> {
+    let seconds: f64 = match timeout.getattr_opt("total_seconds")? {
+        Some(total_seconds) => total_seconds.call0()?.extract()?,
+        None => timeout.extract()?,
+    };
     if seconds >= 0.0 {
         return Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
     }

@@ -4,70 +4,97 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use parking_lot::{Condvar, Mutex};
-use pyo3::exceptions::PyBaseException;
+use pyo3::exceptions::{PyBaseException, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use ringlet_cpu::{Pending, WaitOptions};
+use ringlet_cpu::WaitOptions;
 use ringlet_work::TICK;
 
 use crate::front::{Front, duration};
-use crate::logging;
+use crate::{cuda, logging};
 
-/// An operation of the CPU engine. Dropping this does not stop it.
-#[pyclass(frozen, module = "ringlet._core")]
+/// A call that was started with `async_op=True`. Leave its arrays alone until it has ended.
+#[pyclass(frozen, weakref, module = "ringlet")]
 pub(crate) struct Work {
-    pub(crate) pending: Pending,
+    pub(crate) work: ringlet_comm::Work,
     pub(crate) front: Py<Front>,
+    /// See `Front::streams_of`.
+    pub(crate) homes: Option<Py<PyAny>>,
 }
 
 #[pymethods]
 impl Work {
-    /// Waits for the end, and raises if it failed. An expired `timeout` ends only this wait.
-    #[pyo3(signature = (timeout = None))]
-    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
-        if self.pending.work().outcome() == Some(Ok(())) {
-            return Ok(());
-        }
-        let timeout = timeout.map(duration).transpose()?;
-        self.front.get().wait(py, |interrupt| self.pending.wait(WaitOptions { timeout, interrupt }))
+    /// One that has ended.
+    #[staticmethod]
+    fn _ended(front: Py<Front>) -> Self {
+        Self { work: ringlet_comm::Work::default(), front, homes: None }
     }
 
-    /// Whether it has ended, well or not.
-    fn is_done(&self, py: Python<'_>) -> bool {
-        logging::flush(py);
-        self.pending.work().outcome().is_some()
+    /// Wait for the end, and raise if the call failed. `timeout` ends only this wait.
+    ///
+    /// For CUDA arrays it is their streams that wait, and the host only if there is a `timeout`.
+    #[pyo3(signature = (timeout = None))]
+    fn wait(&self, py: Python<'_>, timeout: Option<&Bound<'_, PyAny>>) -> PyResult<()> {
+        let streams = match (&self.homes, self.work.stream()) {
+            (Some(homes), Some((gpu, _))) => cuda::streams(&homes.bind(py).call1((gpu,))?)?,
+            _ if self.work.has_succeeded() => return Ok(()),
+            _ => Vec::new(),
+        };
+        let timeout = timeout.map(duration).transpose()?;
+        let front = self.front.get();
+        front.wait(py, |interrupt| self.work.wait(WaitOptions { timeout, interrupt }, &streams))
+    }
+
+    /// Whether the call has ended, well or not.
+    fn is_completed(&self, py: Python<'_>) -> PyResult<bool> {
+        self.ask(py, ringlet_comm::Work::is_done)
+    }
+
+    /// Wait for a receive, and return the rank that sent the message.
+    fn source_rank(&self, py: Python<'_>) -> PyResult<usize> {
+        self.wait(py, None)?;
+        self.work.source().ok_or_else(|| PyValueError::new_err("only a receive has a source rank"))
     }
 
     /// What it failed with, if it has.
-    fn error(&self, py: Python<'_>) -> Option<Py<PyBaseException>> {
-        let error = self.pending.work().outcome()?.err()?;
-        Some(self.front.get().exception(py, &error).into_value(py))
+    fn _error(&self, py: Python<'_>) -> PyResult<Option<Py<PyBaseException>>> {
+        let error = self.ask(py, ringlet_comm::Work::error)?;
+        Ok(error.map(|error| self.front.get().exception(py, &error).into_value(py)))
     }
 
-    /// The rank whose message a receive has matched.
-    #[getter]
-    fn source(&self) -> Option<usize> {
-        self.pending.source()
+    /// The GPU and the handle of the stream that it runs on, if the host need not wait for it.
+    fn _stream(&self) -> PyResult<Option<(i32, usize)>> {
+        if self.work.is_deferred() {
+            return Err(PyRuntimeError::new_err("a call has no future until its batch has ended"));
+        }
+        Ok(self.work.stream().map(|(gpu, stream)| (gpu, stream.handle())))
     }
 
-    /// Every rank's bytes, after a call that collects them.
-    fn collected<'py>(&self, py: Python<'py>) -> Vec<Bound<'py, PyBytes>> {
-        self.pending
-            .collected()
-            .unwrap_or_default()
-            .iter()
-            .map(|part| PyBytes::new(py, part))
-            .collect()
+    /// Takes every rank's bytes, after a call that collects them.
+    fn _take_collected<'py>(&self, py: Python<'py>) -> Vec<Bound<'py, PyBytes>> {
+        self.work.take_collected().iter().map(|part| PyBytes::new(py, part)).collect()
     }
 
-    /// Breaks the group as Ctrl-C in `wait` would, unless the operation has ended.
-    fn interrupt(&self, py: Python<'_>) {
-        py.detach(|| self.pending.interrupt());
+    /// Breaks the group as Ctrl-C in `wait` would, unless the call has ended.
+    fn _interrupt(&self, py: Python<'_>) {
+        py.detach(|| self.work.interrupt());
     }
 
     /// Puts `token` on `completions` when it ends.
-    fn notify(&self, completions: &Completions, token: u64) {
-        completions.expect(self.pending.work(), token);
+    fn _notify(&self, completions: &Completions, token: u64) {
+        let tokens = completions.0.clone();
+        self.work.on_finish(move || tokens.push(token));
+    }
+}
+
+impl Work {
+    /// Only the CUDA driver can take long to answer.
+    fn ask<T: Send>(&self, py: Python<'_>, ask: fn(&ringlet_comm::Work) -> T) -> PyResult<T> {
+        if self.homes.is_some() {
+            return self.front.get().wait(py, |_| Ok(ask(&self.work)));
+        }
+        logging::flush(py);
+        Ok(ask(&self.work))
     }
 }
 
@@ -87,13 +114,6 @@ impl Tokens {
 /// Tokens of operations that have ended, in that order. Engines fill it without the GIL.
 #[pyclass(frozen, module = "ringlet._core")]
 pub(crate) struct Completions(Arc<Tokens>);
-
-impl Completions {
-    pub(crate) fn expect(&self, work: &ringlet_work::Work, token: u64) {
-        let tokens = self.0.clone();
-        work.on_finish(move || tokens.push(token));
-    }
-}
 
 #[pymethods]
 impl Completions {

@@ -5,15 +5,15 @@ from types import TracebackType
 from typing import Any, Literal, Self, overload
 
 from ringlet import _core, _lifetime
-from ringlet._arrays.cuda import CudaSide, Stream
-from ringlet._arrays.work import Work
+from ringlet._arrays.cuda import FRONT, Stream
+from ringlet._core import Work
 from ringlet._options import Options, make_config
 
 _SEND = _core.OpSpec("send", input="array", peer="dst")
 _RECV = _core.OpSpec("recv", output="array", peer="src")
 
 
-class Communicator(_core.Collectives):
+class Communicator(_core.ArrayApi):
     """One rank's handle on a group, from `connect`, `split` or `shrink`.
 
     All ranks make the same collective calls in the same order. A call blocks until it has ended;
@@ -25,26 +25,17 @@ class Communicator(_core.Collectives):
 
     __module__ = "ringlet"
 
-    def __init__(self, engine: _core.Group, options: Options | None) -> None:
-        self._engine = engine
+    def __init__(self, comm: _core.Communicator, options: Options | None) -> None:
+        self._comm = comm
         self._options = options
         self._splits = 0
-        self._cuda = CudaSide(engine)
-        _lifetime.close_at_exit(self)
+        _lifetime.close_at_exit(comm)
 
-    def _with_engine(self, engine: _core.Group) -> Self:
-        return type(self)(engine, self._options)
-
-    def _submit(
-        self, call: _core.Call, async_op: bool, stream: Stream = None, *operands: Any
-    ) -> Work | None:
-        """Take a call that is asynchronous, or not on the CPU."""
-        if call.gpu is not None:
-            return self._cuda.submit(call, call.gpu, operands, stream, async_op)
-        return Work(self._engine.start([call]))
+    def _with_comm(self, comm: _core.Communicator) -> Self:
+        return type(self)(comm, self._options)
 
     def __repr__(self) -> str:
-        return f"<ringlet.Communicator {self._engine.name!r}, rank {self.rank} of {self.size}>"
+        return f"<ringlet.Communicator {self._comm.name!r}, rank {self.rank} of {self.size}>"
 
     def __enter__(self) -> Self:
         return self
@@ -60,12 +51,12 @@ class Communicator(_core.Collectives):
     @property
     def rank(self) -> int:
         """This rank, from 0."""
-        return self._engine.rank
+        return self._comm.rank
 
     @property
     def size(self) -> int:
         """The number of ranks."""
-        return self._engine.size
+        return self._comm.size
 
     @overload
     def send(
@@ -91,11 +82,7 @@ class Communicator(_core.Collectives):
         self, array: Any, dst: int, tag: int = 0, *, async_op: bool = False, stream: Stream = None
     ) -> Work | None:
         """Send `array` to rank `dst`. Messages with one tag arrive in order."""
-        call = self._engine.describe(_SEND, None, array, 0, None, dst, tag)
-        if async_op or call.gpu is not None:
-            return self._submit(call, async_op, stream, array)
-        self._engine.run(call)
-        return None
+        return self._comm.submit(_SEND, array, dst, tag, bool(async_op), stream)
 
     @overload
     def recv(
@@ -127,13 +114,10 @@ class Communicator(_core.Collectives):
         stream: Stream = None,
     ) -> Work | int:
         """Fill `array` from rank `src`, or from any if that is None. Returns the sender."""
-        call = self._engine.describe(_RECV, array, None, 0, None, src, tag)
-        if call.gpu is not None:
-            return self._cuda.submit(call, call.gpu, (array,), stream, async_op, src) or src or 0
         if async_op or src is None:
-            work = Work(self._engine.start([call]))
+            work = self._comm.submit(_RECV, array, src, tag, True, stream)
             return work if async_op else work.source_rank()
-        self._engine.run(call)
+        self._comm.submit(_RECV, array, src, tag, False, stream)
         return src
 
     @overload
@@ -158,14 +142,11 @@ class Communicator(_core.Collectives):
             return None
         ranks = [rank for rank in range(self.size) if wishes[3 * rank : 3 * rank + 2] == wish[:2]]
         ranks.sort(key=lambda rank: wishes[3 * rank + 2])
-        parent, labels = self._engine, self._engine.global_ranks
+        parent, labels = self._comm, self._comm.global_ranks
         name = f"{parent.name}/{self._splits}:{wish[1]}"
         config = make_config(name, [labels[r] for r in ranks], parent.timeout, self._options)
-        return self._with_engine(parent.split(ranks, config))
+        return self._with_comm(parent.split(FRONT, ranks, config))
 
     def close(self) -> None:
         """Let pending calls and sends end, for a bounded time, and leave the group."""
-        try:
-            self._cuda.close()
-        finally:
-            self._engine.close()
+        self._comm.close()

@@ -31,34 +31,34 @@ def connect(
         options: Settings in place of the `RINGLET_*` variables.
     """
     if (thread := identity.current()) and rank is None and size is None:
-        everyone = range(thread.engine.size)
+        everyone = range(thread.comm.size)
         config = make_config("world", everyone, timeout, options)
-        return Communicator(thread.engine.with_front(FRONT).split(everyone, config), options)
+        return Communicator(thread.comm.split(FRONT, everyone, config), options)
     rank, size = launchers.find_rank(rank, size)
     config = make_config("world", range(size), timeout, options)
     if size == 1:
-        return Communicator(_core.Group.for_threads(FRONT, config)[0], options)
+        return Communicator(_core.Communicator.for_threads(FRONT, config)[0], options)
     host, port = launchers.find_store(address, size)
     is_ours = not hosting.agent_serves(host, port)
     server = hosting.serve_if_vacant(host, port) if is_ours and rank == 0 else None
     try:
-        engine = _join(host, port, rank, config, timeout)
+        comm = _join(host, port, rank, config, timeout)
     finally:
         # A traceback refers to this frame, and must not keep the port bound.
         del server
     if is_ours:
         # Nobody goes on before the server has gone, or a second meeting might begin on it.
-        engine.split(range(size), config).close()
-    return Communicator(engine, options)
+        comm.split(FRONT, range(size), config).close()
+    return Communicator(comm, options)
 
 
 def _join(
     host: str, port: int, rank: int, config: _core.GroupConfig, timeout: float | timedelta
-) -> _core.Group:
+) -> _core.Communicator:
     # Meetings may follow each other under one prefix: each has an epoch of its own.
     prefix = f"ringlet.connect/{launchers.job_name()}/"
     try:
         store = _core.StoreClient(host, port, timeout).clone(prefix)
     except (TimeoutError, ConnectionError) as error:
         raise PeerTimeoutError(f"connect: rank 0 has opened no store: {error}", [0]) from None
-    return _core.Group.join(FRONT, store, host, rank, config)
+    return _core.Communicator.join(FRONT, store, host, rank, config)

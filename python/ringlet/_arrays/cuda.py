@@ -6,11 +6,9 @@ or on the stream that it is given, and the other homes are ordered around it.
 
 import sys
 from collections.abc import Callable, Iterator
-from datetime import timedelta
 from typing import Any, TypeAlias
 
-from ringlet import _core, _cuda
-from ringlet._arrays.work import Work
+from ringlet import _core
 from ringlet._errors import make_error
 
 Stream: TypeAlias = Any
@@ -35,7 +33,7 @@ def _view_of(array: Any) -> _core.View | None:
     if order == ">" and itemsize > 1:
         raise TypeError("it has a foreign byte order; convert it")
     address, read_only = interface["data"]
-    loaded = _cuda.libraries(FRONT)
+    loaded = _core.CudaLibraries(FRONT)
     # An empty array need have no address, and so does not say where it is.
     gpu = loaded.current_gpu() if 0 in shape else loaded.gpu_of(address)
     if gpu is None:
@@ -50,9 +48,6 @@ def _view_of(array: Any) -> _core.View | None:
         gpu=gpu,
         writable=not read_only,
     )
-
-
-FRONT = _core.Front(make_error, _view_of)
 
 
 def _handle_of(stream: Stream) -> int:
@@ -90,62 +85,22 @@ def _promised_stream(array: Any) -> int:
     return getattr(array, "__cuda_array_interface__", {}).get("stream") or _DEFAULT_STREAM
 
 
-class CudaWork(Work):
-    def __init__(self, work: Any, homes: list[_Home], source: int | None) -> None:
-        super().__init__(work)
-        self._homes = homes
-        self._source = source
-
-    def wait(self, timeout: float | timedelta | None = None) -> None:
-        """Make the arrays' streams wait. Only a `timeout` makes the host wait too."""
-        work: Any = self._work
-        if timeout is not None:
-            super().wait(timeout)
-        for stream in {home() for home in self._homes}:
-            work.order_before(stream)
-
-    def source_rank(self) -> int:
-        self.wait()
-        if self._source is None:
-            raise ValueError("only a receive has a source rank")
-        return self._source
+def _streams_of(
+    gpu: int, stream: Stream, *operands: Any
+) -> tuple[list[int], Callable[[int], set[int]]]:
+    ready_on = [] if stream is None else [_handle_of(stream)]
+    # The stream object is kept, so that its handle is still good at `wait()`.
+    homes: list[_Home] = [] if stream is None else [lambda: _handle_of(stream)]
+    for array in _arrays_in(operands):
+        current = _current_stream_of(array, gpu)
+        if current is None:
+            ready_on.append(promised := _promised_stream(array))
+            homes.append(promised.__int__)
+        elif stream is None:
+            ready_on.append(current())
+            homes.append(current)
+    return list(dict.fromkeys(ready_on)), lambda _: {home() for home in homes}
 
 
-class CudaSide(_cuda.LazyEngine):
-    def __init__(self, group: _core.Group) -> None:
-        # Nothing is known of the allocators, so arrays are held until the GPU is done with them.
-        super().__init__(group, FRONT, stream_ordered=False)
-
-    def submit(
-        self,
-        call: _core.Call,
-        gpu: int,
-        operands: tuple[Any, ...],
-        stream: Stream,
-        async_op: bool,
-        source: int | None = None,
-    ) -> Work | None:
-        given = None if stream is None else _handle_of(stream)
-        # The stream object is kept, so that its handle is still good at `wait()`.
-        homes: list[_Home] = [] if stream is None else [lambda: _handle_of(stream)]
-        ready_on: list[int] = []
-        for array in _arrays_in(operands):
-            current = _current_stream_of(array, gpu)
-            if current is None:
-                ready_on.append(promised := _promised_stream(array))
-                homes.append(promised.__int__)
-            elif given is None:
-                ready_on.append(current())
-                homes.append(current)
-        first = ready_on[0] if given is None else given
-        others = set(ready_on) - {first}
-
-        engine = self.made or self.on(gpu)
-        for other in others:
-            engine.chain(other, first)
-        if async_op:
-            return CudaWork(engine.start(call, first), homes, source)
-        engine.run(call, first)
-        for other in others:
-            engine.chain(first, other)
-        return None
+# Nothing is known of the allocators, so arrays are held until the GPU is done with them.
+FRONT = _core.Front(make_error, _view_of, _streams_of, stream_ordered_memory=False)

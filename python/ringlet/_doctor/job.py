@@ -88,9 +88,7 @@ class Job:
                 listeners = {hosts[r]: reach.Listener(*offered[r]) for r in others if offered[r]}
                 for host, why in reach.call_all(listeners).items():
                     pair = f"{hosts[self.rank]} cannot reach {host} at {listeners[host]}"
-                    own.problems.append(
-                        f"{pair}: {why}; {_ADVICE}"
-                    )
+                    own.problems.append(f"{pair}: {why}; {_ADVICE}")
             self._exchange(None)
 
 

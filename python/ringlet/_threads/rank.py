@@ -10,13 +10,10 @@ from typing import Any
 import torch.distributed as dist
 
 from ringlet import _core
-from ringlet._lifetime import Closeable
-from ringlet._member import Member
 from ringlet._options import Options
 from ringlet._threads import identity, torch_state
 from ringlet._torch.front import make_error
-from ringlet._torch.registration import require_router
-from ringlet._torch.router import Router
+from ringlet._torch.registration import require_adapter
 
 _CALLBACK_TIMEOUT = 1.0
 
@@ -26,11 +23,11 @@ _serials = itertools.count()
 class Rank:
     """What a process would hold for it. Any number of threads may act for it."""
 
-    def __init__(self, engine: _core.Group) -> None:
-        self.engine = engine
+    def __init__(self, comm: _core.Communicator) -> None:
+        self.comm = comm
         self.serial = next(_serials)
         """Unlike a thread's id, it is never used again."""
-        self.resources: list[weakref.ref[Closeable]] = []
+        self.comms: list[weakref.ref[_core.Communicator]] = []
         self.is_abandoned = False
         self._world = torch_state.make_world()
         self._callbacks_due: set[threading.Event] = set()
@@ -39,7 +36,7 @@ class Rank:
     def world(self) -> Any:
         """torch's record of this rank's process groups."""
         if self.is_abandoned:
-            number = self.engine.rank
+            number = self.comm.rank
             raise make_error("AbortedError", f"the world of rank {number} has ended", [number])
         return self._world
 
@@ -79,18 +76,18 @@ class Rank:
         dist.init_process_group(
             "ringlet",
             store=store,
-            rank=self.engine.rank,
-            world_size=self.engine.size,
-            timeout=timedelta(seconds=self.engine.timeout),
-            pg_options=self.engine,
+            rank=self.comm.rank,
+            world_size=self.comm.size,
+            timeout=timedelta(seconds=self.comm.timeout),
+            pg_options=self.comm,
         )
-        require_router(None).options = options
+        require_adapter(None).options = options
 
     def leave(self) -> None:
         """Close every group, as a process does at exit. That tells those who wait for this rank."""
-        for resource in reversed(self._open_resources()):
-            resource.close()
-        self.engine.close()
+        for comm in reversed(self._open_comms()):
+            comm.close()
+        self.comm.close()
         for has_run in list(self._callbacks_due):
             if not has_run.wait(_CALLBACK_TIMEOUT):
                 break
@@ -99,11 +96,8 @@ class Rank:
 
     def awaited(self) -> set[int]:
         """The ranks that this one is waiting for, in any group."""
-        resources = self._open_resources()
-        engines = [each.engine for each in resources if isinstance(each, Router)]
-        engines += [each._engine for each in resources if isinstance(each, Member)]
-        waits = [wait for engine in engines for wait in engine.status()["waits"]]
+        waits = [wait for comm in self._open_comms() for wait in comm.status()["waits"]]
         return {rank for ranks, _ in waits for rank in ranks}
 
-    def _open_resources(self) -> list[Closeable]:
-        return [resource for link in self.resources if (resource := link()) is not None]
+    def _open_comms(self) -> list[_core.Communicator]:
+        return [comm for link in self.comms if (comm := link()) is not None]

@@ -20,10 +20,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils import _python_dispatch
 
 from ringlet._threads import identity
+from ringlet._torch.private import private_names
 
 _c10d: Any = dist.distributed_c10d
 _native: Any = torch._C._distributed_c10d
 _ABSENT = object()
+_NO_FUNCTIONAL = "functional collectives and DTensor do not work on ranks that are threads"
 
 TABLES = ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "tags_to_pg", "pg_to_tag")
 """With `group_count`, the properties of torch's `_World` that lead to module globals."""
@@ -48,16 +50,18 @@ def prepare_thread(world: Any) -> None:
     # A device's autograd thread would serve all ranks, and so wait for itself in a collective.
     torch.autograd.set_multithreading_enabled(False)
 
-    def register(_: ExitStack) -> None:
-        _native._unregister_all_process_groups()
-        for group, name in list(world.pg_names.items()):
-            _native._register_process_group(name, group)
-
-    ISOLATION.extend(register)
+    ISOLATION.extend(lambda _: _register_only(world.pg_names))
 
 
 def clear_thread() -> None:
-    ISOLATION.extend(lambda _: _native._unregister_all_process_groups())
+    ISOLATION.extend(lambda _: _register_only({}))
+
+
+@private_names(_NO_FUNCTIONAL)
+def _register_only(names: dict[Any, str]) -> None:
+    _native._unregister_all_process_groups()
+    for group, name in list(names.items()):
+        _native._register_process_group(name, group)
 
 
 class _Changes:
@@ -100,13 +104,15 @@ def _isolate(undo: ExitStack) -> None:
     _preserve(undo, sys, "excepthook")
     _preserve(undo, _c10d, "_backend")
     _preserve(undo, _c10d, "_default_pg_init_method")
-    undo.callback(_native._set_global_rank, dist.get_rank() if dist.is_initialized() else -1)
+    with private_names("torch's logs may name the wrong rank after `run_threads`"):
+        undo.callback(_native._set_global_rank, dist.get_rank() if dist.is_initialized() else -1)
     # A dispatch mode saves and restores these, which goes wrong when threads interleave.
     for name in [name for name in vars(_python_dispatch) if name.startswith("_is_in_")]:
         _preserve(undo, _python_dispatch, name)
     # Functional collectives find groups by name, and every rank has a group "0".
-    undo.callback(_native._set_thread_isolation_mode, False)
-    _native._set_thread_isolation_mode(True)
+    with private_names(_NO_FUNCTIONAL):
+        undo.callback(_native._set_thread_isolation_mode, False)
+        _native._set_thread_isolation_mode(True)
     undo.callback(delattr, DeviceMesh, "_thread_id")
     DeviceMesh._thread_id = _MeshOwner()  # type: ignore[assignment]
     _pass_ranks_on(undo)
@@ -128,6 +134,7 @@ class _MeshOwner:
 _fake_mode_lock = threading.RLock()
 
 
+@private_names("DTensor may fail or leak on ranks that are threads")
 def _guard_dtensor(undo: ExitStack) -> None:
     propagator = sys.modules["torch.distributed.tensor._sharding_prop"].ShardingPropagator
     if getattr(propagator, "_fake_mode_lock", _fake_mode_lock) is not _fake_mode_lock:

@@ -53,7 +53,7 @@ class World(Generic[_T]):
         config = make_config("0", range(size), compat.default_timeout(), options)
         self._fn = fn
         self._options = options
-        self._ranks = [Rank(engine) for engine in _core.Group.for_threads(FRONT, config)]
+        self._ranks = [Rank(comm) for comm in _core.Communicator.for_threads(FRONT, config)]
         self._store = make_store()
         self._threads: list[threading.Thread] = []
         self._results: dict[int, _T] = {}
@@ -120,7 +120,7 @@ class World(Generic[_T]):
                     self._is_decided.set()
 
     def _act(self, rank: Rank) -> None:
-        number = rank.engine.rank
+        number = rank.comm.rank
         try:
             try:
                 with self._lock:
@@ -153,7 +153,7 @@ class World(Generic[_T]):
             raise AbortedError("the world ended before all its ranks had started")
 
     def _abort(self, by: Rank, why: str) -> None:
-        by.engine.abort_world(why)
+        by.comm.abort_world(why)
         self._may_begin.set()
 
     def _running(self) -> list[int]:

@@ -1,20 +1,23 @@
-"""torch's private names, and all that differs between its releases."""
+"""What differs between torch's releases, and the private names that make and register a group."""
 
+import functools
 import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
-from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from ringlet._torch import private
+from ringlet._torch.private import private_names
+
 _native = torch._C._distributed_c10d
 
-HAS_PYTHON_BACKEND = hasattr(dist.Backend, "_ensure_backend_registered")
+HAS_PYTHON_BACKEND = torch.__version__ >= "2.14.0.dev0"
 """Since 2.14 a Backend can be written in Python, and so the dispatcher can reach ours."""
 
 
@@ -71,10 +74,6 @@ def reaches_backend(operation: str) -> bool:
     return HAS_PYTHON_BACKEND and (operation != "gather_single" or torch.__version__ >= "2.16")
 
 
-profiler_enabled = torch.autograd._profiler_enabled
-dispatch_modes = torch._C._len_torch_dispatch_stack
-
-
 def _wants_flight_recorder() -> bool:
     variable = os.environ.get
     size = variable("TORCH_FR_BUFFER_SIZE") or variable("TORCH_NCCL_TRACE_BUFFER_SIZE", "")
@@ -97,13 +96,25 @@ def options_class(kind: str) -> Any:
     return getattr(_native, f"{kind}Options")
 
 
+def error_type(code: int) -> Any:
+    return _native.ErrorType(code)
+
+
+@private_names("`wait_tensor` does not wait for calls that are made eagerly")
+def register_work(work: Any) -> None:
+    """What the dispatcher would do, where there is no dispatcher to do it."""
+    for tensor in work.outputs:
+        _native._register_work(tensor, work)
+
+
 def premul_factor(op: Any) -> float | torch.Tensor | None:
     factor: float | torch.Tensor | None = op.__getstate__()[1]
     return factor
 
 
 def current_raw_stream(gpu: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(gpu)
+    quick = private.find("_C._cuda_getCurrentRawStream", "calls on CUDA tensors are slower")
+    return quick(gpu) if quick else torch.cuda.current_stream(gpu).cuda_stream
 
 
 def place_in_unannounced_batch() -> tuple[int, int] | None:
@@ -121,7 +132,8 @@ def place_in_unannounced_batch() -> tuple[int, int] | None:
     return len(frame.f_locals["reqs"]), len(frame.f_locals["p2p_op_list"])
 
 
-def hide_from_compiler(function: FunctionType) -> None:
+@private_names("`torch.compile` may fail on code that makes a collective eagerly, as DDP does")
+def hide_from_compiler(function: Callable[..., Any]) -> None:
     """Keep `torch.compile` from tracing into `function`, at no cost to a call."""
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
@@ -187,6 +199,7 @@ def creator_of(backend: str) -> object:
     return plugin and plugin.creator_fn
 
 
+@private_names("RINGLET_REPLACE_GLOO has no effect")
 def replace_creator(backend: str, creator: Any) -> None:
     dist.Backend._plugins[backend.upper()] = dist.Backend._BackendPlugin(creator, True)
 
@@ -248,15 +261,33 @@ def default_timeout() -> timedelta:
     return c10d.default_pg_timeout
 
 
+@private_names("DDP's built-in FP16_COMPRESS hook fails; use `fp16_compress_hook`")
+def replace_builtin_hooks(group_class: type) -> None:
+    """On a `group_class`, DDP gets FP16_COMPRESS in Python: in C++ it cannot read our futures."""
+    ddp: Any = torch.nn.parallel.DistributedDataParallel
+    original, compress = ddp._register_builtin_comm_hook, dist.BuiltinCommHookType.FP16_COMPRESS
+
+    @functools.wraps(original)
+    def register(model: Any, comm_hook_type: Any) -> None:
+        if comm_hook_type != compress or not isinstance(model.process_group, group_class):
+            return original(model, comm_hook_type)  # type: ignore[no-any-return]
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+
+        model.register_comm_hook(model.process_group, fp16_compress_hook)
+
+    ddp._register_builtin_comm_hook = register
+
+
+@private_names("DDP cannot use a group from `shrink_group`; use `ringlet.shrink`")
 def intercept_shrunk_groups(backend_class: type, regroup: Callable[[Any, Any], Any]) -> None:
     """Have `shrink_group` return `regroup(backend, its own group)` for a `backend_class`.
 
     Its own group calls any backend Gloo or NCCL, and DDP then casts ours to Gloo's and crashes.
     """
-    module: Any = c10d
-    original = getattr(module, "_create_shrunk_process_group", None)
-    if original is None or not HAS_PYTHON_BACKEND:
+    if not HAS_PYTHON_BACKEND:
         return
+    module: Any = c10d
+    original = module._create_shrunk_process_group
 
     def create(backend: Any, *args: Any, **kwargs: Any) -> Any:
         theirs = original(backend, *args, **kwargs)
@@ -282,4 +313,5 @@ def register_group(group: Any, like: Any, name: str, global_ranks: list[int]) ->
     world.pg_to_tag[group] = tag = f"ptd:{name}"
     for key in ("", tag):
         world.tags_to_pg.setdefault(key, []).append(group)
-    _native._register_process_group(name, group)  # type: ignore[arg-type]
+    with private_names("functional collectives cannot use a group from `ringlet.shrink`"):
+        _native._register_process_group(name, group)  # type: ignore[arg-type]

@@ -1,6 +1,6 @@
-"""Brings a Work back from a call that went through torch's dispatcher.
+"""Takes a call through torch's dispatcher, and brings its Work back.
 
-On torch 2.14 the dispatcher hands the caller a wrapper that forwards only `wait` and
+The dispatcher hands the caller a wrapper, which on torch 2.14 forwards only `wait` and
 `get_future`. So the Backend leaves its own Work here, for the Group above it on the same thread.
 """
 
@@ -9,17 +9,20 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from ringlet._torch import gate
+from ringlet._torch.work import Work, wrap
+
 
 class _Thread(threading.local):
-    works: list[Any] | None = None
+    works: list[Work] | None = None
 
 
 _thread = _Thread()
 
 
 @contextlib.contextmanager
-def catching_works() -> Iterator[list[Any]]:
-    outer, works = _thread.works, list[Any]()
+def catching_works() -> Iterator[list[Work]]:
+    outer, works = _thread.works, list[Work]()
     _thread.works = works
     try:
         yield works
@@ -31,12 +34,18 @@ def is_under_way() -> bool:
     return _thread.works is not None
 
 
-def hand_up(work: Any) -> Any:
+def hand_up(work: Work | None) -> Work:
+    """torch's observers need a Work of a blocking call too."""
+    work = work or wrap(None, [])
     if _thread.works is not None:
         _thread.works.append(work)
     return work
 
 
-def own_work(theirs: Any, caught: list[Any]) -> Any:
+def own_work(theirs: Any, caught: list[Work]) -> Any:
     """A tensor subclass may turn one call into none or several, and then its answer stands."""
-    return caught[0] if len(caught) == 1 and caught[0] is not None else theirs
+    if len(caught) != 1:
+        return theirs
+    if gate.registers_works():
+        caught[0].registered = theirs
+    return caught[0]

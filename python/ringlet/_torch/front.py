@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 
 from ringlet import _core, _errors
+from ringlet._torch import cuda
 
 _CLASSES: dict[str, type[_errors.Error]] = {
     name: type(name, (kind, dist.DistBackendError), {"__module__": "ringlet"})
@@ -41,4 +42,4 @@ def _view_of(tensor: object) -> _core.View | None:
     )
 
 
-FRONT = _core.Front(make_error, _view_of)
+FRONT = _core.Front(make_error, _view_of, cuda.streams_of, stream_ordered_memory=True)

@@ -1,24 +1,23 @@
 """The ProcessGroup that users hold.
 
-A call with plain tensors goes straight to the router, which is several times quicker than the
-dispatcher and hands the caller our own Work. All else takes torch's route, and reaches the same
-router through the Backend.
+A call that the gate lets through goes straight to the adapter, which is several times quicker than
+the dispatcher. Any other takes torch's route, and reaches the same adapter through the Backend.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from ringlet._torch import compat, dispatch, operations
-from ringlet._torch.backend import Backend, derive
-from ringlet._torch.compat import dispatch_modes, profiler_enabled
+from ringlet._torch import compat, dispatch, gate
+from ringlet._torch.adapter import Adapter
+from ringlet._torch.backend import Backend
 from ringlet._torch.monitored import monitored_barrier
+from ringlet._torch.operations import OPERATIONS, Operation
 from ringlet._torch.overloads import full_arguments
-from ringlet._torch.router import Router
-from ringlet._torch.shortcuts import PLAIN, shorten
+from ringlet._torch.work import wrap
 
 _Base: Any = dist.ProcessGroup
 
@@ -29,23 +28,21 @@ class Group(compat.GroupBase):  # type: ignore[misc]
     def __init__(
         self,
         store: dist.Store,
-        router: Router,
+        adapter: Adapter,
         others: Any = None,
         other_types: dict[str, Any] | None = None,
     ) -> None:
-        rank_info = router.engine.rank, router.engine.size
+        rank_info = adapter.comm.rank, adapter.comm.size
         # torch 2.11 cannot construct a subclass with a store.
         super().__init__(*((store, *rank_info) if compat.HAS_PYTHON_BACKEND else rank_info))
-        self._router = router
+        self._adapter = adapter
         self._store = store
         self._recorder: Any = None
         self._others = others
         self._other_types = other_types or {}
-        self._backends = {device: Backend(router, device) for device in router.devices}
-        self._observed = False
-        self._shortcut = router.engine if router.serves_cpu and not other_types else None
-        if compat.HAS_PYTHON_BACKEND and compat.wants_every_call_dispatched():
-            self._observe()
+        self._backends = {device: Backend(adapter, device) for device in adapter.devices}
+        # Hooks see only what passes through the dispatcher.
+        self._has_hooks = compat.wants_every_call_dispatched()
         for device, kind in self._other_types.items():
             compat.add_backend(self, device, kind, compat.backends_of(others)[device])
         if compat.HAS_PYTHON_BACKEND:
@@ -53,17 +50,13 @@ class Group(compat.GroupBase):  # type: ignore[misc]
             backend = next(iter(self._backends.values()))
             for device in self._backends:
                 compat.add_backend(self, device, _Base.BackendType.CUSTOM, backend)
-        if router.bound_device is not None:
-            self.bound_device_id = router.bound_device
+        if adapter.bound_device is not None:
+            self.bound_device_id = adapter.bound_device
 
     def _named(self, name: str, description: str) -> "Group":
         compat.name_group(self, name, description)
         self._recorder = compat.attach_flight_recorder(self)
         return self
-
-    def _observe(self) -> None:
-        """From now on every call takes the dispatcher, where hooks can see it."""
-        self._observed, self._shortcut = True, None
 
     def getBackendName(self) -> str:
         return "ringlet"
@@ -79,13 +72,13 @@ class Group(compat.GroupBase):  # type: ignore[misc]
             named = torch.device("cuda", opts.device_ids[0]) if opts.device_ids else None
             device = named or self.bound_device_id or torch.device("cpu")
         else:
-            device = self._router.barrier_device(opts)
+            device = self._adapter.barrier_device(opts)
         if device.type in self._other_types:
             return self._others.barrier(_barrier_on(device, opts))
-        if compat.HAS_PYTHON_BACKEND and (self._observed or profiler_enabled()):
+        if compat.HAS_PYTHON_BACKEND and (self._has_hooks or not gate.is_open((), 0)):
             with dispatch.catching_works() as caught:
                 return dispatch.own_work(_Base.barrier(self, opts), caught)
-        return operations.barrier(self._router, device, opts)
+        return self._adapter.barrier(device, opts)
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
@@ -93,18 +86,18 @@ class Group(compat.GroupBase):  # type: ignore[misc]
         if "cpu" in self._other_types:
             self._others.monitored_barrier(timeout, wait_all_ranks=wait_all_ranks)
         else:
-            monitored_barrier(self._router.engine, timeout, wait_all_ranks)
+            monitored_barrier(self._adapter.comm, timeout, wait_all_ranks)
 
     def start_coalescing(self, device: torch.device) -> None:
         if device.type in self._other_types:
             compat.start_coalescing(self._others, device)
         else:
-            self._router.start_coalescing(device)
+            self._adapter.start_coalescing(device)
 
     def end_coalescing(self, device: torch.device) -> Any:
         if device.type in self._other_types:
             return compat.end_coalescing(self._others, device)
-        return self._router.end_coalescing(device)
+        return self._adapter.end_coalescing()
 
     _start_coalescing, _end_coalescing = start_coalescing, end_coalescing
 
@@ -130,25 +123,25 @@ class Group(compat.GroupBase):  # type: ignore[misc]
             return None
         if not (ours := [device for device in self._backends if device in wanted]):
             return others
-        router = derive(self._router, ranks, name, timeout, opts, devices=ours)
-        group = Group(dist.PrefixStore(f"{name}/", self._store), router, others, other_types)
+        adapter = self._adapter.split(ranks, name, timeout, opts, devices=ours)
+        group = Group(dist.PrefixStore(f"{name}/", self._store), adapter, others, other_types)
         return group._named(name, description)
 
     def register_pre_hook(self, *args: Any, **kwargs: Any) -> Any:
-        self._observe()
+        self._has_hooks = True
         return super().register_pre_hook(*args, **kwargs)
 
     def register_post_hook(self, *args: Any, **kwargs: Any) -> Any:
-        self._observe()
+        self._has_hooks = True
         return super().register_post_hook(*args, **kwargs)
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._router.set_timeout(timeout)
+        self._adapter.comm.set_timeout(timeout)
         if self._other_types:
             self._others.set_timeout(timeout)
 
     def abort(self) -> None:
-        self._router.abort()
+        self._adapter.comm.abort("abort() was called")
         if self._other_types:
             self._others.abort()
 
@@ -156,9 +149,12 @@ class Group(compat.GroupBase):  # type: ignore[misc]
         recorder, self._recorder = self._recorder, None
         if recorder is not None:
             recorder.remove()
-        self._router.close()
+        self._adapter.comm.close()
         if self._other_types:
             self._others.shutdown()
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._adapter.comm.issued()
 
     def _belongs_to_others(self, arguments: Sequence[Any]) -> bool:
         devices = {tensor.device.type for tensor in _tensors_in(arguments)}
@@ -184,45 +180,39 @@ def _tensors_in(arguments: Sequence[Any]) -> list[torch.Tensor]:
     return tensors
 
 
-def _are_plain(argument: Any) -> bool:
-    if type(argument) is not list:
-        return type(argument) in PLAIN
-    for item in argument:  # noqa: SIM110 (a generator costs more than the loop)
-        if type(item) not in PLAIN and not _are_plain(item):
-            return False
-    return True
-
-
 def _unwrapped(argument: Any) -> Any:
-    if isinstance(argument, list):
+    if isinstance(argument, list | tuple):
         return [_unwrapped(item) for item in argument]
     return compat.unwrap(argument) if isinstance(argument, torch.Tensor) else argument
 
 
-def _offer(name: str, operation: Callable[..., Any]) -> None:
-    base = getattr(_Base, name)
-    parameters = list(operation.__annotations__.values())[1:-1]
-    arity, last_is_tag = len(parameters), parameters[-1] is int
-    second = 1 if "Tensor" in repr(parameters[1]) else 0
-    overloads = (timedelta, type(None), dist.ReduceOp, dist.ReduceOp.RedOpType, int)
+def _offer(name: str, operation: Operation) -> None:
+    base, full_form = getattr(_Base, name), operation.forms[0]
+    arity, last = len(full_form), operation.options or int
+    operands = 2 if "input" in full_form[1] else 1
+    perform = Adapter.perform if operation.options or compat.HAS_PYTHON_BACKEND else Adapter.post
+    # Its callers in C++ would crash on None.
+    ended = wrap(None, []) if operation.name == "all_to_all_single" else None
 
     def method(self: Group, *args: Any, **kwargs: Any) -> Any:
         if self._other_types and self._belongs_to_others((args, list(kwargs.values()))):
             return base(self._others, *args, **kwargs)
-        if len(args) != arity or kwargs or (type(args[-1]) in overloads and not last_is_tag):
-            args = tuple(full_arguments(operation.__name__, args, kwargs))
-        plain = _are_plain(args[0]) and (not second or _are_plain(args[1]))
-        if plain and not (self._observed or profiler_enabled() or dispatch_modes()):
-            return operation(self._router, *args)
+        if kwargs or len(args) != arity or type(args[-1]) is not last:
+            args = full_arguments(operation, args, kwargs)
+        if not self._has_hooks and gate.is_open(args, operands):
+            return perform(self._adapter, operation, args) or ended
         if compat.reaches_backend(name):
             with dispatch.catching_works() as caught:
                 return dispatch.own_work(base(self, *args), caught)
-        return operation(self._router, *_unwrapped(list(args)))
+        work = perform(self._adapter, operation, tuple(_unwrapped(args)))
+        if work is not None and gate.registers_works():
+            compat.register_work(work)
+        return work or ended
 
     # pybind11 lets a call through to the dispatcher only from a frame with the method's name.
     method.__code__ = method.__code__.replace(co_name=name)
-    compat.hide_from_compiler(method)  # type: ignore[arg-type]
-    setattr(Group, name, shorten(operation.__name__, arity, method))
+    compat.hide_from_compiler(method)
+    setattr(Group, name, method)
 
 
 def _offer_as_alias(older: str, newer: str) -> None:
@@ -236,15 +226,16 @@ def _offer_as_alias(older: str, newer: str) -> None:
     setattr(Group, older, property(find))
 
 
-for _name, _operation in operations.OPERATIONS.items():
+for _name, _operation in OPERATIONS.items():
     if hasattr(_Base, _name):
         _offer(_name, _operation)
 for _older, _newer in compat.OLDER_SPELLINGS.items():
     if compat.HAS_PYTHON_BACKEND and hasattr(_Base, _older):
         _offer_as_alias(_older, _newer)
     elif hasattr(_Base, _older):
-        _offer(_older, operations.OPERATIONS[_newer])
-compat.hide_from_compiler(Group.barrier)  # type: ignore[arg-type]
+        _offer(_older, OPERATIONS[_newer])
+compat.hide_from_compiler(Group.barrier)
+compat.replace_builtin_hooks(Group)
 compat.intercept_shrunk_groups(
-    Backend, lambda backend, theirs: Group(theirs.get_group_store(), backend.router)
+    Backend, lambda backend, theirs: Group(theirs.get_group_store(), backend.adapter)
 )

@@ -8,20 +8,22 @@ from ringlet._errors import PeerLostError, PeerTimeoutError
 from ringlet._torch.operations import BARRIER
 
 
-def monitored_barrier(engine: _core.Group, timeout: timedelta | None, wait_all_ranks: bool) -> None:
-    limit = engine.timeout if timeout is None or timeout < timedelta(0) else timeout.total_seconds()
+def monitored_barrier(
+    comm: _core.Communicator, timeout: timedelta | None, wait_all_ranks: bool
+) -> None:
+    limit = comm.timeout if timeout is None or timeout < timedelta(0) else timeout.total_seconds()
     try:
-        engine.run(engine.describe(BARRIER), limit)
+        comm.submit(BARRIER, timeout=limit)
     except (PeerTimeoutError, PeerLostError) as error:
         missing = error.ranks if wait_all_ranks else error.ranks[:1]
         noun = "Ranks" if wait_all_ranks else "Rank"
         summary = f"{noun} {', '.join(map(str, missing))} failed to pass monitoredBarrier"
         summary += f" in {limit * 1000:.0f} ms"
-        ranks = engine.global_ranks
-        me = ranks[engine.rank]
+        ranks = comm.global_ranks
+        me = ranks[comm.rank]
         if limit == 0:
             summary = f"Rank {me} timed out in monitoredBarrier: {summary}"
-        elif engine.rank != 0 and me not in error.ranks:
+        elif comm.rank != 0 and me not in error.ranks:
             summary = (
                 f"Rank {me} successfully reached monitoredBarrier, but received errors while "
                 f"waiting for send/recv from rank {ranks[0]} and the others: {summary}"

@@ -1,4 +1,4 @@
-"""Makes the group that torch asks for, and finds the router behind a group."""
+"""Makes the group that torch asks for, and finds the adapter behind a group."""
 
 import contextlib
 import functools
@@ -9,10 +9,10 @@ import torch.distributed as dist
 from ringlet import _autoload, _core
 from ringlet._options import Options, inherit, logger, make_config
 from ringlet._torch import compat
-from ringlet._torch.backend import Backend, own_options
+from ringlet._torch.adapter import Adapter, own_options
+from ringlet._torch.backend import Backend
 from ringlet._torch.front import FRONT
 from ringlet._torch.group import Group
-from ringlet._torch.router import Router
 
 
 def create_group(request: Any, options: object) -> Group | Backend:
@@ -20,7 +20,7 @@ def create_group(request: Any, options: object) -> Group | Backend:
     construction = compat.current_construction()
     if construction is None:
         # With no view of the other devices' backends, let torch assemble the group.
-        return Backend(_make_router(request, options, ["cpu", "cuda"]), "cpu")
+        return Backend(_make_adapter(request, options, ["cpu", "cuda"]), "cpu")
     backends = construction.backends
     ours = [d for d, name in backends.items() if compat.creator_of(name) is _autoload.create_group]
     others = {device: name for device, name in backends.items() if device not in ours}
@@ -29,16 +29,16 @@ def create_group(request: Any, options: object) -> Group | Backend:
     if global_rank == 0 and any(backends[device] == "gloo" for device in ours):
         _announce_replacement()
 
-    router = _make_router(request, options, ours)
+    adapter = _make_adapter(request, options, ours)
     try:
         _complete(construction, others, request, None if isinstance(options, Options) else options)
         if construction.device is not None:
-            router.connect(construction.device)
+            adapter.connect(construction.device)
     except BaseException:
-        router.close()
+        adapter.comm.close()
         raise
     other_types = {device: compat.backend_type(name) for device, name in others.items()}
-    group = Group(construction.store, router, construction.group, other_types)
+    group = Group(construction.store, adapter, construction.group, other_types)
     return group._named(request.group_id, getattr(request, "group_desc", ""))
 
 
@@ -59,24 +59,24 @@ def _announce_replacement() -> None:
     logger.warning("RINGLET_REPLACE_GLOO is set: groups that ask for Gloo get ringlet")
 
 
-def _make_router(request: Any, options: object, devices: list[str]) -> Router:
-    if isinstance(options, _core.Group):
-        # Threads as ranks bring an engine that is connected already.
-        return Router(options, devices, None)
+def _make_adapter(request: Any, options: object, devices: list[str]) -> Adapter:
+    if isinstance(options, _core.Communicator):
+        # Threads as ranks bring a communicator that is connected already.
+        return Adapter(options, devices, None)
     is_default = not request.global_ranks_in_group
     ranks = list(request.global_ranks_in_group or range(request.group_size))
-    world = None if is_default else router_of(dist.group.WORLD)
+    world = None if is_default else adapter_of(dist.group.WORLD)
     settings = inherit(world.options if world else None, own_options(options))
     config = make_config(request.group_id, ranks, request.timeout, settings)
-    if world is not None and world.engine.can_split(config):
-        return Router(world.engine.split(ranks, config), devices, settings)
-    store = request.store
-    engine = _core.Group.join(FRONT, store, compat.store_host(store), request.group_rank, config)
-    if not is_default and request.group_rank == 0:
+    if world is not None and world.comm.can_split(config):
+        return Adapter(world.comm.split(FRONT, ranks, config, devices), devices, settings)
+    store, rank = request.store, request.group_rank
+    comm = _core.Communicator.join(FRONT, store, compat.store_host(store), rank, config, devices)
+    if not is_default and rank == 0:
         # A store that is written in Python need not be able to delete.
         with contextlib.suppress(RuntimeError):
             store.delete_key(_core.RENDEZVOUS_KEY)
-    return Router(engine, devices, settings)
+    return Adapter(comm, devices, settings)
 
 
 def _complete(
@@ -93,30 +93,28 @@ def _complete(
         compat.name_group(group, request.group_id, getattr(request, "group_desc", ""))
 
 
-def router_of(group: Any) -> Router | None:
+def adapter_of(group: Any) -> Adapter | None:
     if isinstance(group, Group):
-        return group._router
+        return group._adapter
     # Where torch assembled the group, our Backend is inside.
     backends = compat.backends_of(group).values() if isinstance(group, dist.ProcessGroup) else ()
-    return next((backend.router for backend in backends if isinstance(backend, Backend)), None)
+    return next((backend.adapter for backend in backends if isinstance(backend, Backend)), None)
 
 
-def require_router(group: object) -> Router:
+def require_adapter(group: object) -> Adapter:
     if group is None and not dist.is_initialized():
         raise ValueError("there is no default group; call `init_process_group`, or pass `group`")
-    router = router_of(group or dist.group.WORLD)
-    if router is None:
+    adapter = adapter_of(group or dist.group.WORLD)
+    if adapter is None:
         raise ValueError(f"`group` is not one of ringlet's that this rank is in: {group!r}")
-    return router
+    return adapter
 
 
-def adopt_survivors(old: object, engine: _core.Group) -> Group:
-    """A ProcessGroup over `engine`, which `shrink` made from `old`."""
+def adopt_survivors(old: object, comm: _core.Communicator) -> Group:
+    """A ProcessGroup over `comm`, which `shrink` made from `old`."""
     like: Any = old or dist.group.WORLD
-    parent = require_router(like)
-    router = Router(engine, parent.devices, parent.options)
-    if parent.bound_device is not None:
-        router.connect(parent.bound_device)
-    group = Group(dist.PrefixStore(f"{engine.name}/", like.get_group_store()), router)
-    compat.register_group(group, like, engine.name, engine.global_ranks)
+    parent = require_adapter(like)
+    adapter = parent.derive(comm, parent.devices, parent.options)
+    group = Group(dist.PrefixStore(f"{comm.name}/", like.get_group_store()), adapter)
+    compat.register_group(group, like, comm.name, comm.global_ranks)
     return group

@@ -3,6 +3,7 @@
 import threading
 import weakref
 import zlib
+from datetime import timedelta
 
 import torch
 from torch.distributed import ReduceOp
@@ -25,15 +26,15 @@ class SparseSum(Work):
     """Starts the exchange. The tensor is replaced when it ends, whether or not anyone waits."""
 
     @classmethod
-    def start(cls, engine: _core.Group, tensor: torch.Tensor, op: ReduceOp) -> "SparseSum":
+    def start(cls, comm: _core.Communicator, tensor: torch.Tensor, op: ReduceOp) -> "SparseSum":
         tensor = compat.complex_behind(tensor)
         # The entries are read now, so an earlier sum into the same tensor has to end first.
         if (earlier := _latest.get(id(tensor))) is not None:
             earlier.wait()
-        work = _latest[id(tensor)] = cls(engine, tensor, op)
+        work = _latest[id(tensor)] = cls(comm, tensor, op)
         return work
 
-    def __init__(self, engine: _core.Group, tensor: torch.Tensor, op: ReduceOp) -> None:
+    def __init__(self, comm: _core.Communicator, tensor: torch.Tensor, op: ReduceOp) -> None:
         name = op.op.name
         if name not in ("SUM", "AVG"):
             raise TypeError("all_reduce: `op` must be SUM or AVG for a sparse tensor")
@@ -41,26 +42,34 @@ class SparseSum(Work):
             raise TypeError(f"all_reduce: a sparse {tensor.dtype} has no {name}; convert `tensor`")
         if not tensor.is_cpu:
             raise ValueError("all_reduce: a sparse `tensor` must be on the CPU; NCCL has none")
-        self._divisor = engine.size if name == "AVG" else 1
+        self._divisor = comm.size if name == "AVG" else 1
         self._lock = threading.Lock()
         self._applied = False
+        self._parts: list[bytes] = []
         entries = tensor.detach().coalesce()
         packed = torch.cat([_as_bytes(entries.indices()), _as_bytes(entries.values())])
         # The number of entries may differ between ranks; nothing else may.
         alike = (tuple(tensor.shape), tensor.dtype, tensor.sparse_dim(), self._divisor)
-        call = engine.describe(_COLLECT, None, packed, tag=zlib.crc32(repr(alike).encode()))
-        super().__init__([engine.start([call])], [tensor])
+        tag = zlib.crc32(repr(alike).encode())
+        super().__init__()
+        self.inner, self.outputs = comm.submit(_COLLECT, packed, None, tag, True), [tensor]
         self.get_future()
 
-    def _finish(self) -> None:
+    def wait(self, timeout: timedelta | float | None = None) -> bool:
+        super().wait(timeout)
         with self._lock, torch.inference_mode(self.outputs[0].is_inference()), torch.no_grad():
             if not self._applied:
+                self._parts += self.inner._take_collected()
                 self.outputs[0].copy_(self._total())
                 self._applied = True
+        return True
+
+    def is_completed(self) -> bool:
+        return super().is_completed() and (self.exception() is not None or self.wait())
 
     def _total(self) -> torch.Tensor:
         like = self.outputs[0]
-        parts = [_unpack(packed, like) for packed in self.parts[0].collected()]
+        parts = [_unpack(packed, like) for packed in self._parts]
         indices = torch.cat([indices for indices, _ in parts], dim=1)
         values = torch.cat([values for _, values in parts])
         if values.is_floating_point() and values.element_size() < 4:

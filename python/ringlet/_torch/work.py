@@ -1,7 +1,7 @@
-"""torch's Work, over the engine's."""
+"""torch's Work, over the Communicator's."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -9,80 +9,100 @@ import torch
 from torch.futures import Future
 
 from ringlet import _callbacks, _core
-from ringlet._options import seconds
-from ringlet._torch import compat
+from ringlet._errors import PeerTimeoutError
+from ringlet._torch import compat, cuda
+from ringlet._torch.front import FRONT
 
 _future_lock = threading.Lock()
 
 
 class Work(compat.WorkBase):  # type: ignore[misc]
-    """Ends when all of `parts` have. With none, it has ended already."""
+    """It has no constructor, which would add a tenth to a small call: see `wrap`."""
 
-    def __init__(self, parts: Sequence[_core.Work], outputs: list[torch.Tensor]) -> None:
-        super().__init__()
-        self.parts = parts
-        self.outputs = outputs
-        self._future: Future[list[torch.Tensor]] | None = None
+    inner: _core.Work
+    outputs: list[torch.Tensor]
+    registered: Any = None
+    """What torch's registry of pending work holds in place of this."""
+    _future: Future[list[torch.Tensor]] | None = None
 
     def wait(self, timeout: timedelta | float | None = None) -> bool:
         # To torch, a timeout of zero means none.
-        limit = seconds(timeout) if timeout else None
-        for part in self.parts:
-            part.wait(limit)
-        self._finish()
+        self.inner.wait(timeout or None)
+        if (registered := self.registered) is not None:
+            self.registered = None
+            registered.synchronize()  # which takes it out of the registry
         return True
 
-    def _finish(self) -> None:
-        """The last step of an operation that the engine has done its part of."""
-
     def is_completed(self) -> bool:
-        done = all(part.is_done() for part in self.parts)
-        if done and self.exception() is None:
-            self._finish()
-        return done
+        return self.inner.is_completed()
 
     def is_success(self) -> bool:
         return self.is_completed() and self.exception() is None
 
     def exception(self) -> Exception | None:
-        return next(filter(None, (part.error() for part in self.parts)), None)
+        return self.inner._error()
 
     def result(self) -> list[torch.Tensor]:
         self.wait()
         return self.outputs
 
     def synchronize(self) -> None:
-        """There is no stream to order on the CPU."""
+        """Make the current stream wait. On the CPU there is none."""
+        if self.inner._stream() is not None:
+            self.wait()
 
     def source_rank(self) -> int:
         self.wait()
-        source = self.parts[0].source if self.parts and self.outputs else None
-        if source is None:
-            raise ValueError("only a receive has a source rank")
-        return source
+        return self.inner.source_rank()
 
     _source_rank = source_rank
 
     def get_future(self) -> Future[list[torch.Tensor]]:
+        if (place := self.inner._stream()) is not None:
+            if self.exception() is not None:
+                self._future = None
+            elif self._future is None:
+                self._future = cuda.future_behind(place[1], place[0], self.outputs)
         with _future_lock:
             if self._future is not None:
                 return self._future
             outcome: Future[list[torch.Tensor]] = Future()
             # C++ would take an exception that is set on a future for its value, and crash.
             future = self._future = outcome if self.is_success() else outcome.then(_value)
-        self._settle(outcome)
+        self._when_done(lambda: self._settle(outcome))
         return future
 
     def _settle(self, outcome: Future[Any]) -> None:
-        if pending := [part for part in self.parts if not part.is_done()]:
-            _callbacks.when_done(pending[-1], lambda: self._settle(outcome))
-            return
         try:
             outputs = self.result()
         except Exception as error:
             outcome.set_exception(error)
         else:
             outcome.set_result(outputs)
+
+    def get_future_result(self) -> Future[int]:
+        """A future of the value of torch's `WorkResult`, which never raises."""
+        future: Future[int] = Future()
+        self._when_done(lambda: future.set_result(failure_code(self.exception())))
+        return future
+
+    def _when_done(self, callback: Callable[[], None]) -> None:
+        if self.inner.is_completed():
+            callback()
+        else:
+            _callbacks.when_done(self.inner, callback)
+
+
+def wrap(inner: _core.Work | None, outputs: list[torch.Tensor]) -> Work:
+    """With no `inner`, it has ended."""
+    work = Work()
+    work.inner, work.outputs = inner or _core.Work._ended(FRONT), outputs
+    return work
+
+
+def failure_code(error: Exception | None) -> int:
+    """SUCCESS, TIMEOUT or COMM_ERROR, on which torch's `WorkResult` and `ErrorType` agree."""
+    return 0 if error is None else 1 if isinstance(error, PeerTimeoutError) else 2
 
 
 def _value(future: Future[list[torch.Tensor]]) -> list[torch.Tensor]:

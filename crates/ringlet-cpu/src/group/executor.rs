@@ -56,7 +56,7 @@ impl Executor {
     pub(super) fn run(
         &mut self,
         group: &Membership,
-        call: &Call,
+        call: &mut Call,
         work_state: Option<&WorkState>,
         monitor: &mut CallMonitor<'_>,
     ) -> Result<()> {
@@ -72,7 +72,6 @@ impl Executor {
     }
 
     /// Checks that every rank made the same call, which another engine runs.
-    #[allow(dead_code)]
     pub(super) fn compare(
         &mut self,
         group: &Membership,
@@ -118,7 +117,9 @@ impl Running<'_, '_> {
         let outputs: Vec<_> = parts.iter_mut().map(|part| Span::of(part)).collect();
         let agreed =
             self.agrees(&CollectiveArgs::internal(OpType::AllGather, &[call.input()], &outputs))?;
-        work_state.map(|work_state| work_state.collected.set(parts));
+        if let Some(work_state) = work_state {
+            *work_state.collected.lock() = parts;
+        }
         Ok(agreed)
     }
 

@@ -1,46 +1,30 @@
-//! A group of ranks: the engine's face to the front ends.
+//! A group of ranks: what the engine offers to a communicator.
 
 mod executor;
 mod pending;
 mod queue;
 mod shrink;
-mod stats;
 mod topology;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::AcqRel};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use ringlet_call::{Call, Device, RankInfo};
-use ringlet_work::{Deadline, Error, Interrupt, Rank, Result, TICK, UNINTERRUPTED};
+use ringlet_call::{Call, CallMetadata, Device, RankInfo};
+use ringlet_work::{Backoff, Deadline, Error, Interrupt, Rank, Result, UNINTERRUPTED, Waiter};
 
 pub use self::pending::Pending;
-use self::queue::Queue;
-pub(crate) use self::stats::Stats;
-pub use self::stats::{Record, Status, Wait};
+use self::queue::{Queue, Task};
 use crate::control::{JoinRequest, KeyValueStore, Node, Peer};
 pub use crate::membership::GroupConfig;
 use crate::membership::{FailureDetector, Membership};
 use crate::p2p::P2p;
+pub use crate::work_state::WaitOptions;
 
 /// How long closing a group waits for its calls and sends, after the last sign of progress.
 const FLUSH_TIME: Duration = Duration::from_secs(5);
-
-/// What ends a caller's wait, besides a fault.
-#[derive(Clone, Copy)]
-pub struct WaitOptions<'a> {
-    /// In place of the group's timeout.
-    pub timeout: Option<Duration>,
-    /// See [`Interrupt`].
-    pub interrupt: Interrupt<'a>,
-}
-
-impl Default for WaitOptions<'_> {
-    fn default() -> Self {
-        Self { timeout: None, interrupt: UNINTERRUPTED }
-    }
-}
 
 /// One rank's handle on a group. Dropping it closes the group.
 pub struct Group {
@@ -154,36 +138,38 @@ impl Group {
         self.membership.set_timeout(timeout);
     }
 
-    /// Runs `call` to its end: on this thread, if nothing is ahead of it.
-    pub fn run(&self, call: &Arc<Call>, options: WaitOptions<'_>) -> Result<()> {
-        self.run_now(call, options).unwrap_or_else(|| {
-            let pending = self.start(vec![call.clone()], options.timeout)?;
-            pending.wait(WaitOptions { timeout: None, ..options })
-        })
-    }
-
-    /// Runs a collective on this thread. Does nothing if another is ahead of it, or for a message.
+    /// Runs a collective on this thread, and tells `on_start` its number. Does nothing if another
+    /// is ahead of it, or for a message.
     #[inline]
-    pub fn run_now(&self, call: &Call, options: WaitOptions<'_>) -> Option<Result<()>> {
+    pub fn run_now(
+        &self,
+        call: &mut Call,
+        options: WaitOptions<'_>,
+        on_start: impl FnOnce(u64),
+    ) -> Option<Result<()>> {
         match self.check_call(call) {
             Ok(()) if call.op_type().is_message() => None,
-            Ok(()) => self.queue.run_now(call, options),
+            Ok(()) => self.queue.run_now(call, options, on_start),
             refused => Some(refused),
         }
     }
 
     /// Starts one message, or collectives that end together. `timeout` replaces the group's.
-    pub fn start(&self, mut calls: Vec<Arc<Call>>, timeout: Option<Duration>) -> Result<Pending> {
+    pub fn start(&self, mut calls: Vec<Call>, timeout: Option<Duration>) -> Result<Pending> {
         calls.iter().try_for_each(|call| self.check_call(call))?;
         if !calls.iter().any(|call| call.op_type().is_message()) {
-            return self.queue.start(calls, timeout);
+            return self.queue.start(Task::Run(calls), timeout);
         }
-        match calls.pop() {
-            Some(message) if calls.is_empty() => self.p2p.post(message),
-            _ => {
-                Err(Error::Value("a message cannot be coalesced on the CPU; start it alone".into()))
-            }
-        }
+        let Some(message) = calls.pop().filter(|_| calls.is_empty()) else {
+            return Err(Error::Value("a message cannot be coalesced; start it alone".into()));
+        };
+        Pending::post(&self.p2p, message)
+    }
+
+    /// Starts to check that every rank made the same collective, which another engine runs.
+    pub fn compare(&self, call: CallMetadata, timeout: Duration) -> Result<Pending> {
+        self.membership.check_process()?;
+        self.queue.start(Task::Compare(call.into()), Some(timeout))
     }
 
     #[inline]
@@ -192,11 +178,17 @@ impl Group {
         if call.rank_info() != self.rank_info() {
             return Err(Error::Value("the call was described for another group".into()));
         }
-        if call.device() != Device::Cpu && !call.is_metadata() {
+        if call.device() != Device::Cpu {
             let (op_type, device) = (call.op_type(), call.device());
             return Err(Error::Value(format!("{op_type}: the CPU engine cannot reach {device}")));
         }
         self.membership.check()
+    }
+
+    /// Refuses a forked child, in which the group's locks may be held for ever.
+    #[inline]
+    pub fn check_process(&self) -> Result<()> {
+        self.membership.check_process()
     }
 
     /// The first cause, if the group is broken or closed.
@@ -224,16 +216,26 @@ impl Group {
         }
     }
 
-    /// For another engine that waits for `ranks`: asked about once a [`TICK`], it tells when some
+    /// For another engine that waits for `ranks`: asked about once a tick, it tells when some
     /// have died. One that has left the group is taken to have done its part.
     pub fn lost_among(&self, ranks: &[Rank]) -> Option<Error> {
         self.detector.lock().check(&self.membership, ranks, "a call", Some(0)).err()
     }
 
-    /// What the group is doing and has done. It does not communicate.
-    pub fn status(&self) -> Result<Status> {
-        self.membership.check_process()?;
-        Ok(Status::of(&self.membership, &self.queue, &self.p2p))
+    /// Whether `rank` is reached through shared memory.
+    pub fn shares_host_with(&self, rank: Rank) -> bool {
+        self.membership.shares_host_with(rank)
+    }
+
+    /// The time that this rank has spent asleep, waiting for `rank`.
+    pub fn waited_for(&self, rank: Rank) -> Duration {
+        Duration::from_micros(self.membership.waited_micros[rank].load(Relaxed))
+    }
+
+    /// The long waits that are going on: the global ranks that each is for, and its length.
+    pub fn waits(&self) -> Vec<(Vec<Rank>, Duration)> {
+        let stalls = self.membership.stalls().into_iter();
+        stalls.map(|stall| (stall.ranks, stall.since.elapsed())).collect()
     }
 
     /// Lets pending collectives and sends end, for a bounded time, and then leaves the group.
@@ -251,15 +253,14 @@ impl Group {
     fn flush(&self, interrupt: Interrupt<'_>) {
         let limit = FLUSH_TIME.min(self.timeout());
         let backlog = || (self.queue.backlog(), self.p2p.backlog());
-        let (mut last, mut deadline) = (backlog(), Deadline::after(limit));
-        let mut max_sleep = TICK / 256;
-        while last != (0, 0) && !deadline.expired() && self.fault().is_none() && !interrupt() {
-            std::thread::sleep(max_sleep);
-            max_sleep = (max_sleep * 2).min(TICK / 4);
+        let (mut last, mut stalled) = (backlog(), Deadline::after(limit));
+        let is_over = || {
             if std::mem::replace(&mut last, backlog()) != last {
-                deadline = Deadline::after(limit);
+                stalled = Deadline::after(limit);
             }
-        }
+            (last == (0, 0) || stalled.expired() || self.fault().is_some()).then_some(Ok(()))
+        };
+        Waiter::new(interrupt).poll(Deadline::after(Duration::MAX), Backoff::PROMPT, is_over);
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringlet_call::OpType;
+use ringlet_call::{Call, OpType};
 use ringlet_work::{Deadline, Error, Rank, Result, Work};
 
 use super::WaitOptions;
@@ -29,23 +29,17 @@ impl Pending {
     pub(super) fn of_collective(
         queue: Arc<Queue>,
         work_state: Arc<WorkState>,
-        op_type: Option<OpType>,
+        op_type: OpType,
         seq: u64,
     ) -> Self {
-        Self {
-            origin: Origin::Collective { queue, seq },
-            op_type: op_type.unwrap_or(OpType::Barrier),
-            work_state,
-        }
+        Self { origin: Origin::Collective { queue, seq }, op_type, work_state }
     }
 
-    pub(crate) fn of_message(
-        p2p: Arc<P2p>,
-        work_state: Arc<WorkState>,
-        op_type: OpType,
-        peer: Option<Rank>,
-    ) -> Self {
-        Self { origin: Origin::Message { p2p, peer }, op_type, work_state }
+    pub(super) fn post(p2p: &Arc<P2p>, message: Call) -> Result<Self> {
+        let (op_type, peer) = (message.op_type(), message.peer());
+        let work_state = Arc::new(WorkState::default());
+        p2p.post(message.into(), work_state.clone())?;
+        Ok(Self { origin: Origin::Message { p2p: p2p.clone(), peer }, op_type, work_state })
     }
 
     fn group(&self) -> &Membership {
@@ -56,8 +50,27 @@ impl Pending {
     }
 
     /// The operation's state.
-    pub fn work(&self) -> &Arc<Work> {
+    pub fn work(&self) -> &Work {
         &self.work_state.work
+    }
+
+    /// The number of its first collective.
+    pub fn seq(&self) -> Option<u64> {
+        match self.origin {
+            Origin::Collective { seq, .. } => Some(seq),
+            Origin::Message { .. } => None,
+        }
+    }
+
+    /// How it ended, if it has. If not, it is left to the worker: this caller does not wait.
+    pub fn poll(&self) -> Option<Result<()>> {
+        let outcome = self.work().outcome();
+        if let (None, Origin::Collective { queue, .. }) = (&outcome, &self.origin)
+            && !queue.group.is_inherited()
+        {
+            queue.wake_worker();
+        }
+        outcome
     }
 
     /// The rank whose message a receive has matched.
@@ -65,9 +78,9 @@ impl Pending {
         self.work_state.source.get().copied()
     }
 
-    /// Every rank's bytes, once a [`OpType::AllGatherUnsized`] has succeeded.
-    pub fn collected(&self) -> Option<&[Vec<u8>]> {
-        self.work_state.collected.get().map(Vec::as_slice)
+    /// Takes every rank's bytes, once a [`OpType::AllGatherUnsized`] has succeeded.
+    pub fn take_collected(&self) -> Vec<Vec<u8>> {
+        std::mem::take(&mut self.work_state.collected.lock())
     }
 
     /// Breaks the group as an interrupted wait would, unless the operation has ended.
@@ -92,8 +105,9 @@ impl Pending {
 
     fn await_collective(&self, queue: &Queue, seq: u64, options: WaitOptions<'_>) -> Result<()> {
         let WaitOptions { timeout, interrupt } = options;
-        if timeout.is_none() {
-            queue.help_until(&self.work_state, interrupt)?;
+        match timeout {
+            None => queue.help_until(&self.work_state, interrupt)?,
+            Some(_) => queue.wake_worker(),
         }
         // With no timeout here, that of the running call bounds this wait.
         let limit = timeout.unwrap_or(Duration::MAX);

@@ -2,34 +2,52 @@
 //!
 //! Whoever holds the executor runs the next one. That is the caller, when it blocks and nothing is
 //! ahead or when it waits for a call that has not begun; else it is the group's worker.
+//!
+//! Waking the worker costs more than a small collective. So while the caller waits for its small
+//! calls as soon as it has made them, the worker is not woken, and looks for work now and then.
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use ringlet_call::Call;
+use ringlet_call::{Call, CallMetadata, OpType};
 use ringlet_work::{Error, Interrupt, Result, State, UNINTERRUPTED};
 
 use super::WaitOptions;
 use super::executor::Executor;
 use super::pending::Pending;
-use super::stats::{Record, Stats};
 use crate::membership::Membership;
 use crate::monitor::CallMonitor;
 use crate::work_state::WorkState;
 
+/// How often the worker looks for a job that it was not woken for.
+const POLL_INTERVAL: Duration = Duration::from_millis(1);
+/// A caller that waits this soon has done nothing that the call could have overlapped.
+const AT_ONCE: Duration = Duration::from_micros(20);
+/// From this size on a call takes longer than waking the worker.
+const LARGE: usize = 64 << 10;
+
+pub(super) enum Task {
+    /// Collectives that end together.
+    Run(Vec<Call>),
+    /// A collective that another engine runs.
+    Compare(Box<CallMetadata>),
+}
+
 struct Job {
-    calls: Vec<Arc<Call>>,
+    task: Task,
+    issued_at: Instant,
     /// The number of the first.
     seq: u64,
     timeout: Option<Duration>,
     work_state: Arc<WorkState>,
 }
 
+#[derive(Default)]
 struct QueueState {
     /// Absent while a collective runs.
     executor: Option<Executor>,
@@ -40,7 +58,12 @@ struct QueueState {
     issued: u64,
     worker: Option<JoinHandle<()>>,
     stopping: bool,
-    stats: Stats,
+    /// Whether the last job was run by a caller that waited for it at once.
+    awaited_at_once: bool,
+    /// Whether a caller has run a job since the worker last looked.
+    helped: bool,
+    /// Whether the worker will look for jobs without being woken.
+    worker_polls: bool,
 }
 
 impl QueueState {
@@ -74,16 +97,7 @@ pub(crate) struct Queue {
 
 impl Queue {
     pub(super) fn new(group: Arc<Membership>) -> Arc<Self> {
-        let (holder, jobs, issued, worker, stopping, stats) = Default::default();
-        let state = QueueState {
-            executor: Some(Executor::default()),
-            holder,
-            jobs,
-            issued,
-            worker,
-            stopping,
-            stats,
-        };
+        let state = QueueState { executor: Some(Executor::default()), ..Default::default() };
         Arc::new(Self { group, state: Mutex::new(state), executor_free: Condvar::new() })
     }
 
@@ -98,7 +112,12 @@ impl Queue {
 
     /// Runs `call` here, unless another is ahead of it.
     #[inline]
-    pub(super) fn run_now(&self, call: &Call, options: WaitOptions<'_>) -> Option<Result<()>> {
+    pub(super) fn run_now(
+        &self,
+        call: &mut Call,
+        options: WaitOptions<'_>,
+        on_start: impl FnOnce(u64),
+    ) -> Option<Result<()>> {
         let (mut executor, seq) = {
             let mut state = self.state.lock();
             if let nested @ Err(_) = state.check_not_nested() {
@@ -107,20 +126,28 @@ impl Queue {
             let executor =
                 if state.jobs.is_empty() { state.take_executor()? } else { return None };
             state.issued += 1;
-            let seq = state.issued;
-            state.stats.begin(Record::of(call, Some(seq)));
-            (executor, seq)
+            (executor, state.issued)
         };
-        let outcome = self.execute(&mut executor, call, seq, None, options);
-        self.put_back(executor, outcome.is_ok());
+        on_start(seq);
+        let outcome = self.execute(call.op_type(), seq, options, |monitor| {
+            executor.run(&self.group, call, None, monitor)
+        });
+        self.put_back(executor);
         Some(outcome)
     }
 
     pub(super) fn start(
         self: &Arc<Self>,
-        calls: Vec<Arc<Call>>,
+        task: Task,
         timeout: Option<Duration>,
     ) -> Result<Pending> {
+        let (count, op_type, bytes) = match &task {
+            Task::Run(calls) => {
+                let op_type = calls.first().map_or(OpType::Barrier, Call::op_type);
+                (calls.len(), op_type, calls.iter().map(Call::bytes).sum())
+            }
+            Task::Compare(call) => (1, call.op_type, 0),
+        };
         let work_state = Arc::new(WorkState::default());
         let mut state = self.state.lock();
         // Under the lock, so that no job slips in behind `stop`.
@@ -133,24 +160,35 @@ impl Queue {
                 Some(worker.map_err(|cause| Error::system("start a worker thread", cause))?);
         }
         let seq = state.issued + 1;
-        state.issued += calls.len() as u64;
-        let pending = Pending::of_collective(
-            self.clone(),
-            work_state.clone(),
-            calls.first().map(|c| c.op_type()),
-            seq,
-        );
-        state.jobs.push_back(Job { calls, seq, timeout, work_state });
-        if state.executor.is_some() {
+        state.issued += count as u64;
+        let pending = Pending::of_collective(self.clone(), work_state.clone(), op_type, seq);
+        state.awaited_at_once &= state.jobs.is_empty() && bytes < LARGE;
+        state.jobs.push_back(Job { task, issued_at: Instant::now(), seq, timeout, work_state });
+        if state.executor.is_some() && !(state.awaited_at_once && state.worker_polls) {
             self.executor_free.notify_all();
         }
         Ok(pending)
     }
 
+    pub(super) fn wake_worker(&self) {
+        let mut state = self.state.lock();
+        if !state.jobs.is_empty() && std::mem::take(&mut state.awaited_at_once) {
+            self.executor_free.notify_all();
+        }
+    }
+
     fn work(&self) {
         let mut state = self.state.lock();
         while !(state.stopping && state.jobs.is_empty()) {
-            if self.run_next(&mut state, UNINTERRUPTED).is_none() {
+            if self.run_next(&mut state, UNINTERRUPTED).is_some() {
+                state.awaited_at_once = false;
+                continue;
+            }
+            // It polls for as long as callers go on running their own jobs.
+            state.worker_polls = state.awaited_at_once && std::mem::take(&mut state.helped);
+            if state.worker_polls {
+                self.executor_free.wait_for(&mut state, POLL_INTERVAL);
+            } else {
                 self.executor_free.wait(&mut state);
             }
         }
@@ -165,6 +203,10 @@ impl Queue {
     ) -> Result<()> {
         let mut state = self.state.lock();
         state.check_not_nested()?;
+        if let Some(job) = state.jobs.front() {
+            state.awaited_at_once = state.jobs.len() == 1 && job.issued_at.elapsed() < AT_ONCE;
+            state.helped = true;
+        }
         while work_state.work.state() == State::Queued {
             match self.run_next(&mut state, interrupt) {
                 Some(Err(Error::Interrupted)) => return Err(Error::Interrupted),
@@ -183,15 +225,21 @@ impl Queue {
     ) -> Option<Result<()>> {
         let mut executor =
             if state.jobs.is_empty() { return None } else { state.take_executor()? };
-        let Job { calls, seq, timeout, work_state } = state.jobs.pop_front()?;
+        let Job { task, seq, timeout, work_state, .. } = state.jobs.pop_front()?;
         work_state.work.start();
         Some(MutexGuard::unlocked(state, || {
-            let outcome = calls.into_iter().zip(seq..).try_for_each(|(call, seq)| {
-                self.state.lock().stats.begin(Record::of(&call, Some(seq)));
-                let options = WaitOptions { timeout, interrupt };
-                self.execute(&mut executor, &call, seq, Some(&work_state), options)
-            });
-            self.put_back(executor, outcome.is_ok());
+            let options = WaitOptions { timeout, interrupt };
+            let outcome = match task {
+                Task::Run(calls) => calls.into_iter().zip(seq..).try_for_each(|(mut call, seq)| {
+                    self.execute(call.op_type(), seq, options, |monitor| {
+                        executor.run(&self.group, &mut call, Some(&work_state), monitor)
+                    })
+                }),
+                Task::Compare(call) => self.execute(call.op_type, seq, options, |monitor| {
+                    executor.compare(&self.group, &call, monitor)
+                }),
+            };
+            self.put_back(executor);
             // Others may wait for this work, and it is not they who were interrupted.
             work_state
                 .work
@@ -203,24 +251,16 @@ impl Queue {
     #[inline]
     fn execute(
         &self,
-        executor: &mut Executor,
-        call: &Call,
+        op_type: OpType,
         seq: u64,
-        work_state: Option<&WorkState>,
         options: WaitOptions<'_>,
+        run: impl FnOnce(&mut CallMonitor<'_>) -> Result<()>,
     ) -> Result<()> {
-        let group = &*self.group;
+        let (group, WaitOptions { timeout, interrupt }) = (&*self.group, options);
         group.check()?;
-        group.group_state.enter(call.op_type(), seq);
-        let mut monitor = CallMonitor::new(
-            group,
-            call.op_type().name(),
-            Some(seq),
-            options.timeout,
-            options.interrupt,
-        );
-        let outcome =
-            catch_unwind(AssertUnwindSafe(|| executor.run(group, call, work_state, &mut monitor)));
+        group.group_state.enter(op_type, seq);
+        let mut monitor = CallMonitor::new(group, op_type.name(), Some(seq), timeout, interrupt);
+        let outcome = catch_unwind(AssertUnwindSafe(|| run(&mut monitor)));
         match outcome.unwrap_or_else(|_| Err(Error::bug())) {
             Ok(()) => {
                 group.group_state.finish(seq);
@@ -230,10 +270,9 @@ impl Queue {
         }
     }
 
-    fn put_back(&self, executor: Executor, succeeded: bool) {
+    fn put_back(&self, executor: Executor) {
         let mut state = self.state.lock();
         state.executor = Some(executor);
-        state.stats.end(succeeded);
         if !state.jobs.is_empty() || state.stopping {
             self.executor_free.notify_all();
         }
@@ -246,13 +285,6 @@ impl Queue {
             && (state.executor.is_some() || state.check_not_nested().is_err());
         let steps = self.group.group_state.finished() + self.group.resumptions.load(Relaxed);
         if is_idle { 0 } else { 1 + steps as usize }
-    }
-
-    /// A copy of the statistics, and the calls that wait for their turn.
-    pub(super) fn snapshot(&self) -> (Stats, Vec<Record>) {
-        let state = self.state.lock();
-        let calls = state.jobs.iter().flat_map(|job| job.calls.iter().zip(job.seq..));
-        (state.stats.clone(), calls.map(|(call, seq)| Record::of(call, Some(seq))).collect())
     }
 
     /// Ends the worker and frees the transport. The group is shut, so every call ends within a tick.

@@ -117,7 +117,7 @@ impl Connections {
     /// The bytes so far on the pipe that carries `work`'s message, once that needs no more from its
     /// peer than room in the pipe. Until then, other traffic is no sign that it will ever move.
     pub(super) fn flow(&self, work: &Work) -> Option<usize> {
-        let is_it = |request: &Request| std::ptr::eq(&*request.work_state.work, work);
+        let is_it = |request: &Request| std::ptr::eq(&request.work_state.work, work);
         let to = self.outbound.values().find(|to| to.under_way().any(is_it));
         let from = || self.inbound.values().find(|from| from.receives().any(is_it));
         to.map(|to| to.moved).or_else(|| from().map(|from| from.moved))

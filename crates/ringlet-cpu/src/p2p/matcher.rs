@@ -10,7 +10,6 @@ use super::Request;
 use super::connections::Connections;
 use super::frame::{Envelope, Frame, LARGEST_EAGER};
 use super::inbound::Arrival;
-use crate::group::{Record, Stats};
 use crate::membership::Membership;
 
 /// A message that has come, or been offered.
@@ -33,7 +32,6 @@ pub(super) struct Matcher {
     /// Receives that no message has matched, and messages that no receive has; oldest first.
     posted: VecDeque<Request>,
     unexpected: VecDeque<Unexpected>,
-    pub(super) stats: Stats,
 }
 
 fn matches(receive: &Request, message: &Unexpected) -> bool {
@@ -44,8 +42,8 @@ fn matches(receive: &Request, message: &Unexpected) -> bool {
 impl Matcher {
     pub(super) fn open(group: Arc<Membership>) -> Result<Self> {
         let connections = Connections::open(group.clone())?;
-        let (posted, unexpected, stats) = Default::default();
-        Ok(Self { group, connections, posted, unexpected, stats })
+        let (posted, unexpected) = Default::default();
+        Ok(Self { group, connections, posted, unexpected })
     }
 
     pub(super) fn post(&mut self, request: Request) -> Result<()> {
@@ -65,7 +63,7 @@ impl Matcher {
         let payload = if envelope.len <= LARGEST_EAGER {
             let mut bytes = vec![0; envelope.len];
             send.call.input().read(&mut bytes);
-            succeed(&mut self.stats, send);
+            succeed(send);
             Payload::Here(bytes)
         } else {
             Payload::Own(send)
@@ -115,7 +113,7 @@ impl Matcher {
             Payload::Here(bytes) => {
                 if fits {
                     receive.call.output().write(&bytes);
-                    succeed(&mut self.stats, receive);
+                    succeed(receive);
                 }
                 if let Some(credit) =
                     self.connections.inbound.get_mut(&source).and_then(|from| from.free(envelope))
@@ -135,8 +133,8 @@ impl Matcher {
             }
             Payload::Own(send) if fits => {
                 receive.call.output().copy_from(send.call.input());
-                succeed(&mut self.stats, send);
-                succeed(&mut self.stats, receive);
+                succeed(send);
+                succeed(receive);
             }
             Payload::Own(_) => {}
         }
@@ -174,7 +172,7 @@ impl Matcher {
             }
             next = source + 1;
         }
-        Ok(self.connections.write(|send| succeed(&mut self.stats, send)) || moved)
+        Ok(self.connections.write(succeed) || moved)
     }
 
     fn handle(&mut self, source: Rank, arrival: Arrival) -> Result<()> {
@@ -195,7 +193,7 @@ impl Matcher {
                 });
             }
             Arrival::Received(receive) => {
-                succeed(&mut self.stats, receive);
+                succeed(receive);
                 return Ok(());
             }
             Arrival::Frame(Frame::ClearToSend { id }) => to.and_then(|to| to.accept(id)),
@@ -244,8 +242,7 @@ impl Matcher {
     }
 }
 
-fn succeed(stats: &mut Stats, request: Request) {
-    stats.add(Record { peer: request.peer(), ..Record::of(&request.call, None) });
+fn succeed(request: Request) {
     let Request { call, work_state } = request;
     drop(call);
     work_state.work.finish(Ok(()));

@@ -26,14 +26,13 @@ use ringlet_work::{Error, Monitor, Rank, Result, TICK, Work};
 
 use self::matcher::Matcher;
 use self::progress::Progress;
-use crate::group::{Pending, Record, Stats, WaitOptions};
 use crate::membership::Membership;
 use crate::monitor::CallMonitor;
-use crate::work_state::WorkState;
+use crate::work_state::{WaitOptions, WorkState};
 
 /// A send or a receive that has not ended.
 struct Request {
-    call: Arc<Call>,
+    call: Box<Call>,
     work_state: Arc<WorkState>,
 }
 
@@ -67,10 +66,11 @@ impl P2p {
         Arc::new(Self { group, state: Mutex::default(), progress_needed: Condvar::new() })
     }
 
-    pub(crate) fn post(self: &Arc<Self>, call: Arc<Call>) -> Result<Pending> {
-        let work_state = Arc::new(WorkState::default());
-        let pending =
-            Pending::of_message(self.clone(), work_state.clone(), call.op_type(), call.peer());
+    pub(crate) fn post(
+        self: &Arc<Self>,
+        call: Box<Call>,
+        work_state: Arc<WorkState>,
+    ) -> Result<()> {
         let mut state = self.state.lock();
         // Under the lock, so that nothing is posted behind `stop`.
         self.group.check()?;
@@ -81,8 +81,7 @@ impl P2p {
         matcher.post(Request { call, work_state }).map_err(|error| self.group.fail(error))?;
         self.progress(&mut state);
         state.caller_polls += 1;
-        self.wake_progress_thread(&mut state, false).map_err(|error| self.group.fail(error))?;
-        Ok(pending)
+        self.wake_progress_thread(&mut state, false).map_err(|error| self.group.fail(error))
     }
 
     /// Tells whether anything moved. An error ends every request and breaks the group.
@@ -177,13 +176,6 @@ impl P2p {
                 && request.peer() != Some(self.group.rank_info.rank)
         });
         if sending { 1 + state.moves } else { 0 }
-    }
-
-    /// A copy of the statistics, and the requests that have not ended.
-    pub(crate) fn snapshot(&self) -> (Stats, Vec<Record>) {
-        let Some(matcher) = &self.state.lock().matcher else { return Default::default() };
-        let records = matcher.requests().map(|request| Record::of(&request.call, None));
-        (matcher.stats.clone(), records.collect())
     }
 
     /// Ends the progress thread and frees the pipes. The group is shut.

@@ -1,0 +1,228 @@
+//! A rank's handle on a group, whatever the device of a call.
+
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use ringlet_call::{Call, Device, OpType, coalesce};
+use ringlet_cpu::{Group, WaitOptions};
+use ringlet_nccl::Libraries;
+use ringlet_work::{Error, Interrupt, Result};
+
+use crate::batch::Batch;
+use crate::cuda::{Cuda, Streams};
+use crate::record::{CallLog, Record, Status};
+use crate::work::{Part, Work};
+
+/// The kinds of memory that a communicator takes calls on.
+#[derive(Clone, Copy, Debug)]
+pub struct Devices {
+    /// Host memory.
+    pub cpu: bool,
+    /// The memory of one GPU.
+    pub cuda: bool,
+}
+
+/// How calls are to be made.
+#[derive(Clone, Copy, Default)]
+pub struct CallOptions<'a> {
+    /// Whether the caller goes on at once, and waits later.
+    pub async_op: bool,
+    /// The calls' timeout, and what ends the caller's wait.
+    pub wait: WaitOptions<'a>,
+    /// For calls on a GPU. They put a barrier there too.
+    pub streams: Option<&'a Streams>,
+}
+
+/// A group's engines. Dropping it closes them.
+pub struct Communicator {
+    group: Arc<Group>,
+    devices: Devices,
+    cuda: OnceLock<Cuda>,
+    /// Held while `cuda` is made.
+    opening: Mutex<()>,
+    batch: Mutex<Option<Batch>>,
+    log: Mutex<CallLog>,
+}
+
+impl Communicator {
+    /// A communicator for the members of `group`.
+    pub fn new(group: Group, devices: Devices) -> Self {
+        let (cuda, opening, batch, log) = Default::default();
+        Self { group: group.into(), devices, cuda, opening, batch, log }
+    }
+
+    /// Its members, timeout and fault, which both engines share.
+    pub fn group(&self) -> &Group {
+        &self.group
+    }
+
+    /// What it takes calls on.
+    pub fn devices(&self) -> Devices {
+        self.devices
+    }
+
+    /// The ordinal of the GPU that it drives, once it has one.
+    pub fn gpu(&self) -> Option<i32> {
+        self.cuda.get().map(|cuda| cuda.engine.device())
+    }
+
+    /// Takes `gpu` for its own, unless it has one. It does not wait for the peers.
+    pub fn open_gpu(&self, libraries: &'static Libraries, gpu: i32) -> Result<()> {
+        self.group.check_process()?;
+        let _opening = self.opening.lock();
+        if self.cuda.get().is_none() {
+            let _ = self.cuda.set(Cuda::open(&self.group, libraries, gpu)?);
+        }
+        Ok(())
+    }
+
+    /// Connects its GPU, which must be `gpu`, to the peers' now and not at the first call.
+    pub fn connect_gpu(&self, gpu: i32, interrupt: Interrupt<'_>) -> Result<()> {
+        let engine = &self.cuda()?.engine;
+        engine.check_device("`device_id`", Device::Cuda(gpu))?;
+        engine.connect(interrupt)
+    }
+
+    fn cuda(&self) -> Result<&Cuda> {
+        self.cuda.get().ok_or_else(|| no_backend("cuda"))
+    }
+
+    /// What [`submit`](Self::submit) does with one blocking collective on the CPU, but with no
+    /// allocation. It does nothing with any other call, or if one is ahead of it.
+    #[inline]
+    pub fn try_run(&self, call: &mut Call, wait: WaitOptions<'_>) -> Option<Result<()>> {
+        if call.device() != Device::Cpu || !self.devices.cpu {
+            return None;
+        }
+        let (record, mut started) = (Record::of(call), None);
+        let on_start = |seq| started = Some(self.log.lock().start(record, seq));
+        let outcome = self.group.run_now(call, wait, on_start)?;
+        if let Some(index) = started {
+            self.log.lock().finish(index, outcome.is_ok());
+        }
+        Some(outcome)
+    }
+
+    /// Makes one message, or collectives on one device that end together.
+    pub fn submit(&self, calls: Vec<Call>, options: CallOptions<'_>) -> Result<Work> {
+        self.group.check_process()?;
+        let Some(first) = calls.first() else { return Ok(Work::default()) };
+        if calls.iter().any(|call| call.device() != first.device()) {
+            let message = "the tensors of one call are on several devices; move them to one";
+            return Err(Error::Value(message.into()));
+        }
+        // Unlike any other call, a barrier on the GPU makes the host wait.
+        let is_barrier = first.op_type() == OpType::Barrier;
+        let work = match (options.streams, first.device()) {
+            (Some(streams), _) if is_barrier => {
+                self.cuda()?.engine.check_device("barrier", Device::Cuda(streams.gpu))?;
+                let beside = CallOptions { async_op: true, ..options };
+                Work::from(self.launch(calls, false, streams, beside)?)
+            }
+            (Some(streams), Device::Cuda(_)) => {
+                if let Some(batch @ Batch::Cuda { .. }) = &mut *self.batch.lock() {
+                    return Ok(batch.defer(calls));
+                }
+                return self.launch(calls, false, streams, options).map(Work::from);
+            }
+            (None, Device::Cuda(_)) => return Err(no_backend("cuda")),
+            (_, Device::Cpu) if self.devices.cpu || is_barrier => self.start(calls, options)?,
+            (_, Device::Cpu) => return Err(no_backend("cpu")),
+        };
+        if !options.async_op {
+            // The call has the timeout.
+            work.wait(WaitOptions { timeout: None, ..options.wait }, &[])?;
+        }
+        Ok(work)
+    }
+
+    fn start(&self, calls: Vec<Call>, options: CallOptions<'_>) -> Result<Work> {
+        let calls = coalesce(calls)?;
+        let records = Record::of_all(&calls);
+        let part = Arc::new(Part::Cpu(self.group.start(calls, options.wait.timeout)?));
+        self.log.lock().add(records, &part);
+        if let Some(batch) = self.batch.lock().as_mut().filter(|_| options.async_op) {
+            batch.follow(&part);
+        }
+        Ok(part.into())
+    }
+
+    fn launch(
+        &self,
+        calls: Vec<Call>,
+        is_batch: bool,
+        streams: &Streams,
+        options: CallOptions<'_>,
+    ) -> Result<Arc<Part>> {
+        let records = Record::of_all(&calls);
+        let blocks_host = records[0].op_type == OpType::Barrier;
+        let source = records[0].peer.filter(|_| records[0].op_type == OpType::Recv && !is_batch);
+        let pending = self.cuda()?.launch(calls, is_batch, streams, options)?;
+        let part = Arc::new(Part::Cuda { pending, blocks_host, source });
+        self.log.lock().add(records, &part);
+        Ok(part)
+    }
+
+    /// Opens a batch of the calls on the GPU, or of those on the CPU, in place of any that is open.
+    pub fn start_batch(&self, cuda: bool) -> Result<()> {
+        self.group.check_process()?;
+        *self.batch.lock() = Some(Batch::new(cuda && self.devices.cuda));
+        Ok(())
+    }
+
+    /// The GPU of the calls that the open batch holds back, if there are any.
+    pub fn batch_gpu(&self) -> Result<Option<i32>> {
+        self.group.check_process()?;
+        let batch = self.batch.lock();
+        Ok(self
+            .gpu()
+            .filter(|_| matches!(&*batch, Some(Batch::Cuda { calls, .. }) if !calls.is_empty())))
+    }
+
+    /// Ends the batch, and gives one Work for all its calls. Those on a GPU need `streams`.
+    pub fn end_batch(&self, streams: Option<&Streams>, wait: WaitOptions<'_>) -> Result<Work> {
+        self.group.check_process()?;
+        let batch = self.batch.lock().take();
+        match (batch, streams) {
+            (Some(Batch::Cpu(parts)), _) => Ok(parts.into_iter().collect()),
+            (Some(Batch::Cuda { calls, launched }), Some(streams)) if !calls.is_empty() => {
+                let options = CallOptions { async_op: true, wait, streams: Some(streams) };
+                let part = self.launch(calls, true, streams, options)?;
+                Ok(launched.get_or_init(|| part).clone().into())
+            }
+            _ => Ok(Work::default()),
+        }
+    }
+
+    /// How many calls have been made, messages too.
+    pub fn issued(&self) -> Result<u64> {
+        self.group.check_process().map(|()| self.log.lock().issued())
+    }
+
+    /// What it is doing and has done. It does not communicate.
+    pub fn status(&self) -> Result<Status> {
+        self.group.check_process()?;
+        let groups = || [&*self.group].into_iter().chain(self.cuda.get().map(Cuda::metadata));
+        let waited = |rank| groups().map(|group| group.waited_for(rank)).sum();
+        let peer = |rank| (self.group.shares_host_with(rank), waited(rank));
+        let peers = (0..self.group.rank_info().size).map(peer).collect();
+        let waits = groups().flat_map(Group::waits).collect();
+        Ok(Status { peers, waits, ..self.log.lock().snapshot() })
+    }
+
+    /// Lets pending calls and sends end, for a bounded time, and leaves the group. If
+    /// `results_matter`, a call on the GPU that a stream waits for gets its whole timeout.
+    pub fn close(&self, results_matter: bool, interrupt: Interrupt<'_>) {
+        if let Some(cuda) = self.cuda.get() {
+            cuda.close(results_matter, interrupt);
+        }
+        self.group.close(interrupt);
+        if self.group.check_process().is_ok() {
+            self.log.lock().sweep();
+        }
+    }
+}
+
+fn no_backend(device: &str) -> Error {
+    Error::Value(format!("this group has no backend for {device}; move the tensor"))
+}

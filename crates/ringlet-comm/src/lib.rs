@@ -1,0 +1,15 @@
+//! The one way from a front end to the engines.
+//!
+//! A [`Communicator`] sends each checked call to the engine of its device, gathers calls into
+//! batches, hands out a [`Work`] for what goes on after it returns, and records what was called.
+
+mod batch;
+mod communicator;
+mod cuda;
+mod record;
+mod work;
+
+pub use communicator::{CallOptions, Communicator, Devices};
+pub use cuda::Streams;
+pub use record::{Record, Status};
+pub use work::Work;

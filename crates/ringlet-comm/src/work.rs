@@ -1,0 +1,168 @@
+//! The one handle on calls that go on after they were made.
+
+use std::sync::{Arc, OnceLock};
+
+use ringlet_cpu::WaitOptions;
+use ringlet_nccl::Stream;
+use ringlet_work::{Error, Rank, Result};
+use smallvec::SmallVec;
+
+/// What one engine was asked to do at once.
+pub(crate) enum Part {
+    Cpu(ringlet_cpu::Pending),
+    Cuda { pending: ringlet_nccl::Pending, blocks_host: bool, source: Option<Rank> },
+}
+
+impl Part {
+    fn work(&self) -> &ringlet_work::Work {
+        match self {
+            Self::Cpu(pending) => pending.work(),
+            Self::Cuda { pending, .. } => pending.work(),
+        }
+    }
+
+    pub(crate) fn outcome(&self) -> Option<Result<()>> {
+        self.work().outcome()
+    }
+
+    /// The number of its first collective.
+    pub(crate) fn seq(&self) -> Option<u64> {
+        match self {
+            Self::Cpu(pending) => pending.seq(),
+            Self::Cuda { pending, .. } => pending.seq(),
+        }
+    }
+
+    /// The rank whose message a receive has matched.
+    pub(crate) fn source(&self) -> Option<Rank> {
+        match self {
+            Self::Cpu(pending) => pending.source(),
+            Self::Cuda { source, .. } => *source,
+        }
+    }
+}
+
+/// Ends when all its calls have; with none, it has ended. Dropping it does not stop them.
+#[derive(Default)]
+pub struct Work {
+    parts: SmallVec<[Arc<Part>; 1]>,
+    /// In place of `parts`, for a call in a batch on the GPU: set when the batch ends.
+    deferred: Option<Arc<OnceLock<Arc<Part>>>>,
+}
+
+impl From<Arc<Part>> for Work {
+    fn from(part: Arc<Part>) -> Self {
+        Self { parts: [part].into(), deferred: None }
+    }
+}
+
+impl FromIterator<Arc<Part>> for Work {
+    fn from_iter<I: IntoIterator<Item = Arc<Part>>>(parts: I) -> Self {
+        Self { parts: parts.into_iter().collect(), deferred: None }
+    }
+}
+
+impl Work {
+    pub(crate) fn deferred(launched: Arc<OnceLock<Arc<Part>>>) -> Self {
+        Self { parts: SmallVec::new(), deferred: Some(launched) }
+    }
+
+    fn parts(&self) -> impl DoubleEndedIterator<Item = &Part> {
+        let launched = self.deferred.as_deref().and_then(OnceLock::get);
+        self.parts.iter().chain(launched).map(Arc::as_ref)
+    }
+
+    /// Whether its batch is still open, so that there is nothing to wait for yet.
+    pub fn is_deferred(&self) -> bool {
+        self.deferred.as_ref().is_some_and(|launched| launched.get().is_none())
+    }
+
+    /// The GPU and the stream that it runs on, if streams wait for it and the host need not.
+    pub fn stream(&self) -> Option<(i32, Stream)> {
+        match self.parts().next()? {
+            Part::Cuda { pending, blocks_host: false, .. } => {
+                Some((pending.device(), pending.stream()))
+            }
+            _ => None,
+        }
+    }
+
+    /// Waits for the end, and gives the error if it failed. For a call on a GPU it is `streams`
+    /// that wait, and the host only if there is a timeout. An expired one ends only this wait.
+    pub fn wait(&self, options: WaitOptions<'_>, streams: &[Stream]) -> Result<()> {
+        self.parts().try_for_each(|part| match part {
+            Part::Cpu(pending) => pending.wait(options),
+            Part::Cuda { pending, blocks_host, .. } => {
+                if *blocks_host || options.timeout.is_some() {
+                    pending.wait(options.timeout, options.interrupt)?;
+                }
+                streams.iter().try_for_each(|&stream| pending.order_before(stream))
+            }
+        })
+    }
+
+    /// Whether it has ended, well or not. On a GPU, the ranks may yet turn out to disagree.
+    pub fn is_done(&self) -> bool {
+        self.parts().all(|part| match part {
+            Part::Cpu(pending) => pending.poll().is_some(),
+            Part::Cuda { pending, .. } => pending.is_done(),
+        })
+    }
+
+    /// Whether it is known to have succeeded.
+    pub fn has_succeeded(&self) -> bool {
+        self.parts().all(|part| part.outcome() == Some(Ok(())))
+    }
+
+    /// What it failed with, if it has.
+    pub fn error(&self) -> Option<Error> {
+        self.parts().find_map(|part| match part {
+            Part::Cpu(pending) => pending.poll()?.err(),
+            Part::Cuda { pending, .. } => pending.error(),
+        })
+    }
+
+    /// Runs `callback` on the thread that ends the last of its calls. It must only hand the news on.
+    pub fn on_finish(&self, callback: impl FnOnce() + Send + Sync + 'static) {
+        let callback = Arc::new(OnDrop(Some(callback)));
+        for part in self.parts() {
+            let callback = callback.clone();
+            part.work().on_finish(move || drop(callback));
+            if let Part::Cpu(pending) = part {
+                pending.poll();
+            }
+        }
+    }
+
+    /// The rank whose message a receive has matched.
+    pub fn source(&self) -> Option<Rank> {
+        self.parts().next()?.source()
+    }
+
+    /// Takes every rank's bytes, once an `AllGatherUnsized` has succeeded.
+    pub fn take_collected(&self) -> Vec<Vec<u8>> {
+        match self.parts().next() {
+            Some(Part::Cpu(pending)) => pending.take_collected(),
+            _ => Vec::new(),
+        }
+    }
+
+    /// Breaks the group as an interrupted wait would, if a call on the CPU has not ended.
+    pub fn interrupt(&self) {
+        for part in self.parts() {
+            if let Part::Cpu(pending) = part {
+                pending.interrupt();
+            }
+        }
+    }
+}
+
+struct OnDrop<F: FnOnce()>(Option<F>);
+
+impl<F: FnOnce()> Drop for OnDrop<F> {
+    fn drop(&mut self) {
+        if let Some(callback) = self.0.take() {
+            callback();
+        }
+    }
+}

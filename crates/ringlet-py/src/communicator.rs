@@ -1,0 +1,369 @@
+//! The communicator, as both front ends hold it.
+
+use std::time::Duration;
+
+use pyo3::exceptions::{PyBaseException, PyException, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+use ringlet_call::{Call, Device};
+use ringlet_comm::{CallOptions, Devices, Record, Streams};
+use ringlet_cpu::{Group, Settings, WaitOptions};
+use ringlet_work::{Error, Interrupt};
+
+use crate::array::Hold;
+use crate::call::{Argument, Arguments, OpSpec, Reader};
+use crate::cuda::{self, CudaLibraries};
+use crate::front::{Front, duration};
+use crate::rendezvous::PyStore;
+use crate::work::Work;
+
+/// What a group is made with. Making one reads and checks the settings.
+#[pyclass(frozen, module = "ringlet._core")]
+pub(crate) struct GroupConfig(ringlet_cpu::GroupConfig);
+
+#[pymethods]
+impl GroupConfig {
+    #[new]
+    fn new(
+        name: String,
+        global_ranks: Vec<usize>,
+        timeout: &Bound<'_, PyAny>,
+        options: Vec<(String, String)>,
+    ) -> PyResult<Self> {
+        let settings = Settings::resolve(&options)
+            .map_err(|error| PyValueError::new_err(error.to_string()))?;
+        Ok(Self(ringlet_cpu::GroupConfig {
+            name,
+            global_ranks,
+            timeout: duration(timeout)?,
+            settings,
+        }))
+    }
+
+    /// Each setting's name and the value in force.
+    fn settings(&self) -> Vec<(&'static str, String)> {
+        Settings::NAMES.into_iter().zip(self.0.settings.values()).collect()
+    }
+}
+
+/// How a front end wants a call made.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Mode<'a, 'py> {
+    pub(crate) async_op: bool,
+    /// In place of the group's.
+    pub(crate) timeout: Option<Duration>,
+    /// The stream that the user named.
+    pub(crate) stream: Argument<'a, 'py>,
+    /// Where a barrier runs, if not on the CPU.
+    pub(crate) gpu: Option<i32>,
+}
+
+/// One rank's handle on a group.
+#[pyclass(frozen, weakref, module = "ringlet._core")]
+pub(crate) struct Communicator {
+    comm: ringlet_comm::Communicator,
+    front: Py<Front>,
+}
+
+/// Both kinds, unless some are named.
+fn devices(names: Option<Vec<String>>) -> Devices {
+    let serves = |kind| names.as_ref().is_none_or(|names| names.iter().any(|name| name == kind));
+    Devices { cpu: serves("cpu"), cuda: serves("cuda") }
+}
+
+impl Communicator {
+    fn new(py: Python<'_>, front: &Py<Front>, group: Group, devices: Devices) -> Self {
+        Self { comm: ringlet_comm::Communicator::new(group, devices), front: front.clone_ref(py) }
+    }
+
+    fn wait<T: Send>(
+        &self,
+        py: Python<'_>,
+        wait: impl FnOnce(Interrupt<'_>) -> Result<T, Error> + Send,
+    ) -> PyResult<T> {
+        self.front.get().wait(py, wait)
+    }
+
+    /// Checks a call that will outlast the function that makes it.
+    pub(crate) fn describe(
+        &self,
+        py: Python<'_>,
+        spec: &ringlet_call::OpSpec,
+        arguments: &Arguments<'_, '_>,
+    ) -> PyResult<Call> {
+        let front = self.front.get();
+        let args = Reader { spec, front, hold: Hold::PastTheReturn }.request(arguments)?;
+        args.check(spec, self.comm.group().rank_info()).map_err(|error| front.exception(py, &error))
+    }
+
+    /// Checks a call and makes it. Only an asynchronous one has a Work.
+    pub(crate) fn call(
+        &self,
+        py: Python<'_>,
+        spec: &ringlet_call::OpSpec,
+        arguments: &Arguments<'_, '_>,
+        mode: Mode<'_, '_>,
+    ) -> PyResult<Option<Work>> {
+        let (front, Mode { async_op, timeout, .. }) = (self.front.get(), mode);
+        let hold = if async_op { Hold::PastTheReturn } else { Hold::UntilTheReturn };
+        let args = Reader { spec, front, hold }.request(arguments)?;
+        // It stays where it is if it can: moving a call costs as much as checking it.
+        let mut checked = args.check(spec, self.comm.group().rank_info());
+        if let Ok(call) = &mut checked
+            && call.device() == Device::Cpu
+            && !(async_op || mode.gpu.is_some() || spec.op_type.is_message())
+        {
+            let run = |interrupt: Interrupt<'_>| {
+                self.comm.try_run(call, WaitOptions { timeout, interrupt }).transpose()
+            };
+            if front.wait(py, run)?.is_some() {
+                return Ok(None);
+            }
+        }
+        let call = checked.map_err(|error| front.exception(py, &error))?;
+        self.submit_calls(py, vec![call], arguments, mode).map(|work| async_op.then_some(work))
+    }
+
+    pub(crate) fn submit_calls(
+        &self,
+        py: Python<'_>,
+        calls: Vec<Call>,
+        arguments: &Arguments<'_, '_>,
+        mode: Mode<'_, '_>,
+    ) -> PyResult<Work> {
+        let gpu = match calls.first().map(Call::device) {
+            Some(Device::Cuda(gpu)) => Some(gpu),
+            _ => mode.gpu,
+        };
+        let Mode { async_op, timeout, .. } = mode;
+        self.with_streams(py, gpu, arguments, mode.stream, |streams, interrupt| {
+            let wait = WaitOptions { timeout, interrupt };
+            self.comm.submit(calls, CallOptions { async_op, wait, streams })
+        })
+    }
+
+    /// Runs `make` with the streams that the front end uses on `gpu`, if there is one.
+    fn with_streams(
+        &self,
+        py: Python<'_>,
+        gpu: Option<i32>,
+        arguments: &Arguments<'_, '_>,
+        stream: Argument<'_, '_>,
+        make: impl FnOnce(Option<&Streams>, Interrupt<'_>) -> Result<ringlet_comm::Work, Error> + Send,
+    ) -> PyResult<Work> {
+        let Front { streams_of, stream_ordered_memory, .. } = self.front.get();
+        let (mut streams, mut homes) = (None, None);
+        if let (Some(gpu), Some(streams_of), true) = (gpu, streams_of, self.comm.devices().cuda) {
+            self.open_gpu(py, gpu)?;
+            let found =
+                streams_of.bind(py).call1((gpu, stream, arguments.output, arguments.input))?;
+            let mut others = cuda::streams(&found.get_item(0)?)?;
+            let (first, stream_ordered_memory) = (others.remove(0), *stream_ordered_memory);
+            streams = Some(Streams { gpu, first, others, stream_ordered_memory });
+            homes = Some(found.get_item(1)?.unbind());
+        }
+        let work = self.wait(py, |interrupt| make(streams.as_ref(), interrupt))?;
+        Ok(Work { work, front: self.front.clone_ref(py), homes })
+    }
+
+    fn open_gpu(&self, py: Python<'_>, gpu: i32) -> PyResult<()> {
+        if self.comm.gpu().is_some() {
+            return Ok(());
+        }
+        let CudaLibraries(libraries) = CudaLibraries::new(py, self.front.get())?;
+        self.wait(py, |_| self.comm.open_gpu(libraries, gpu))
+    }
+}
+
+#[pymethods]
+impl Communicator {
+    /// Meets the other ranks through `store`, which is served from `store_host`.
+    #[staticmethod]
+    #[pyo3(signature = (front, store, store_host, rank, config, devices = None))]
+    fn join(
+        py: Python<'_>,
+        front: Py<Front>,
+        store: Py<PyAny>,
+        store_host: Option<String>,
+        rank: usize,
+        config: &GroupConfig,
+        devices: Option<Vec<String>>,
+    ) -> PyResult<Self> {
+        let store = PyStore::new(store, store_host);
+        let join =
+            |interrupt: Interrupt<'_>| Group::join(&store, rank, config.0.clone(), interrupt);
+        match (front.get().wait(py, join), store.into_exception()) {
+            (Ok(group), _) => Ok(Self::new(py, &front, group, self::devices(devices))),
+            (Err(_), Some(signal)) if !signal.is_instance_of::<PyException>(py) => Err(signal),
+            (Err(error), cause) => {
+                error.set_cause(py, cause);
+                Err(error)
+            }
+        }
+    }
+
+    /// A handle for each rank, for threads of this process to take.
+    #[staticmethod]
+    fn for_threads(py: Python<'_>, front: Py<Front>, config: &GroupConfig) -> PyResult<Vec<Self>> {
+        let groups = front.get().wait(py, |_| Group::for_threads(&config.0))?;
+        Ok(groups.into_iter().map(|group| Self::new(py, &front, group, devices(None))).collect())
+    }
+
+    /// Whether a group with `config` can be a child of this one, as it reaches its peers alike.
+    fn can_split(&self, config: &GroupConfig) -> bool {
+        self.comm.group().can_split(&config.0)
+    }
+
+    /// A group of `ranks` of this one. Only they call it, and it needs no store.
+    #[pyo3(signature = (front, ranks, config, devices = None))]
+    fn split(
+        &self,
+        py: Python<'_>,
+        front: Py<Front>,
+        ranks: Vec<usize>,
+        config: &GroupConfig,
+        devices: Option<Vec<String>>,
+    ) -> PyResult<Self> {
+        let parent = self.comm.group();
+        let group =
+            front.get().wait(py, |interrupt| parent.split(&ranks, config.0.clone(), interrupt))?;
+        Ok(Self::new(py, &front, group, self::devices(devices)))
+    }
+
+    /// A group of the ranks that are left.
+    fn shrink(
+        &self,
+        py: Python<'_>,
+        require_majority: bool,
+        timeout: Argument<'_, '_>,
+    ) -> PyResult<Self> {
+        let timeout = timeout.map(duration).transpose()?;
+        let group = self.wait(py, |interrupt| {
+            self.comm.group().shrink(require_majority, WaitOptions { timeout, interrupt })
+        })?;
+        Ok(Self::new(py, &self.front, group, self.comm.devices()))
+    }
+
+    #[getter]
+    pub(crate) fn rank(&self) -> usize {
+        self.comm.group().rank_info().rank
+    }
+
+    #[getter]
+    fn size(&self) -> usize {
+        self.comm.group().rank_info().size
+    }
+
+    #[getter]
+    fn name(&self) -> String {
+        self.comm.group().config().name
+    }
+
+    #[getter]
+    fn global_ranks(&self) -> Vec<usize> {
+        self.comm.group().config().global_ranks
+    }
+
+    /// In seconds.
+    #[getter]
+    fn timeout(&self) -> f64 {
+        self.comm.group().timeout().as_secs_f64()
+    }
+
+    fn set_timeout(&self, timeout: &Bound<'_, PyAny>) -> PyResult<()> {
+        duration(timeout).map(|timeout| self.comm.group().set_timeout(timeout))
+    }
+
+    /// The ordinal of the GPU that it drives, once it has one.
+    #[getter]
+    fn gpu(&self) -> Option<i32> {
+        self.comm.gpu()
+    }
+
+    /// Takes `gpu` for its own and connects it now, with all other ranks.
+    fn connect_gpu(&self, py: Python<'_>, gpu: i32) -> PyResult<()> {
+        self.open_gpu(py, gpu)?;
+        self.wait(py, |interrupt| self.comm.connect_gpu(gpu, interrupt))
+    }
+
+    /// Makes a call that has at most one array and no op. `gpu` is where a barrier runs.
+    #[pyo3(signature = (
+        spec, array = None, peer = None, tag = 0, async_op = false, stream = None, *, timeout = None, gpu = None
+    ))]
+    #[allow(clippy::too_many_arguments, reason = "they are the arguments in Python")]
+    fn submit<'py>(
+        &self,
+        spec: &Bound<'py, OpSpec>,
+        array: Argument<'_, 'py>,
+        peer: Option<i64>,
+        tag: i64,
+        async_op: bool,
+        stream: Argument<'_, 'py>,
+        timeout: Argument<'_, 'py>,
+        gpu: Option<i32>,
+    ) -> PyResult<Option<Work>> {
+        let (output, input) =
+            if spec.get().0.output.is_empty() { (None, array) } else { (array, None) };
+        let arguments = Arguments { output, input, peer, tag, ..Arguments::default() };
+        let timeout = timeout.map(duration).transpose()?;
+        self.call(spec.py(), &spec.get().0, &arguments, Mode { async_op, timeout, stream, gpu })
+    }
+
+    /// Opens a batch of the calls on the GPU, or of those on the CPU, in place of any that is open.
+    fn start_batch(&self, py: Python<'_>, cuda: bool) -> PyResult<()> {
+        self.wait(py, |_| self.comm.start_batch(cuda))
+    }
+
+    /// One Work for all the batch's calls. With no batch, one that has ended.
+    fn end_batch(&self, py: Python<'_>) -> PyResult<Work> {
+        let gpu = self.wait(py, |_| self.comm.batch_gpu())?;
+        self.with_streams(py, gpu, &Arguments::default(), None, |streams, interrupt| {
+            self.comm.end_batch(streams, WaitOptions { timeout: None, interrupt })
+        })
+    }
+
+    /// Ends every call, pending or later, on all members.
+    fn abort(&self, py: Python<'_>, why: &str) {
+        py.detach(|| self.comm.group().abort(why));
+    }
+
+    /// Among threads, aborts every group of every rank, those made later too.
+    fn abort_world(&self, py: Python<'_>, why: &str) {
+        py.detach(|| self.comm.group().abort_world(why));
+    }
+
+    /// See `ringlet_comm::Communicator::close`.
+    #[pyo3(signature = (results_matter = true))]
+    fn close(&self, py: Python<'_>, results_matter: bool) -> PyResult<()> {
+        self.wait(py, |interrupt| {
+            self.comm.close(results_matter, interrupt);
+            Ok(())
+        })
+    }
+
+    /// How many calls have been made, messages too.
+    fn issued(&self, py: Python<'_>) -> PyResult<u64> {
+        self.wait(py, |_| self.comm.issued())
+    }
+
+    /// The first cause, if the group is broken or closed.
+    fn error(&self, py: Python<'_>) -> Option<Py<PyBaseException>> {
+        let error = py.detach(|| self.comm.group().fault())?;
+        Some(self.front.get().exception(py, &error).into_value(py))
+    }
+
+    /// The fields of `ringlet_comm::Status`, as tuples.
+    fn status<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let status = self.wait(py, |_| self.comm.status())?;
+        let record = |r: &Record| (r.op_type.name(), r.seq, r.dtype.to_string(), r.bytes, r.peer);
+        let totals =
+            status.totals.iter().map(|(op_type, calls, bytes)| (op_type.name(), calls, bytes));
+        let fields = PyDict::new(py);
+        fields.set_item("peers", status.peers)?;
+        fields.set_item("pending", Vec::from_iter(status.pending.iter().map(record)))?;
+        fields.set_item("recent", Vec::from_iter(status.recent.iter().map(record)))?;
+        fields.set_item("totals", Vec::from_iter(totals))?;
+        fields.set_item("waits", status.waits)?;
+        Ok(fields)
+    }
+}

@@ -1,0 +1,144 @@
+"""A Communicator as torch sees it."""
+
+import itertools
+import weakref
+from collections.abc import Collection, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+from ringlet import _core, _lifetime
+from ringlet._options import Options, inherit, make_config
+from ringlet._torch import compat
+from ringlet._torch.front import FRONT
+from ringlet._torch.operations import BARRIER, Operation
+from ringlet._torch.sparse import SparseSum
+from ringlet._torch.work import Work, wrap
+
+_places = itertools.count()
+
+
+def own_options(options: object) -> Options | None:
+    """Those of torch's backends are let pass, as programs give them to whichever is in use."""
+    if options is None or isinstance(options, Options):
+        return options
+    if isinstance(options, compat.BackendOptions):
+        return None
+    raise TypeError(f"`pg_options` is a {type(options).__name__}; pass a `ringlet.Options`")
+
+
+class Adapter:
+    """The ProcessGroup and its Backends all lead here, and it to neither."""
+
+    def __init__(
+        self, comm: _core.Communicator, devices: Collection[str], options: Options | None
+    ) -> None:
+        self.comm = comm
+        self.devices = devices
+        self.options = options
+        self.bound_device: torch.device | None = None
+        # Weak, since torch never ends a batch whose block raised.
+        self._batch_outputs: weakref.WeakValueDictionary[int, torch.Tensor] | None = None
+        self._unannounced: list[tuple[Operation, tuple[Any, ...], Work]] = []
+        _lifetime.close_at_exit(comm)
+
+    def perform(self, operation: Operation, args: tuple[Any, ...]) -> Work | None:
+        """Make a call from its full arguments. A blocking one may have no Work."""
+        try:
+            started = operation.run(self.comm, args)
+        except (TypeError, ValueError):
+            if operation.name != "allreduce" or [t.is_sparse for t in args[0]] != [True]:
+                raise
+        else:
+            if started is None:
+                return None
+            # As `wrap`, whose frame a small call would feel.
+            work = Work()
+            work.inner, work.outputs = started
+            if self._batch_outputs is not None:
+                self._batch_outputs.update(zip(_places, work.outputs, strict=False))
+            return work
+        return SparseSum.start(self.comm, args[0][0], args[1].reduceOp)
+
+    def post(self, operation: Operation, args: tuple[Any, ...]) -> Work | None:
+        """As `perform`, for a message on a torch that does not say where its batches are."""
+        is_cuda = self._batch_outputs is None and all(tensor.is_cuda for tensor in args[0])
+        if not is_cuda or (place := compat.place_in_unannounced_batch()) is None:
+            return self.perform(operation, args)
+        index, length = place
+        self._unannounced[index:] = [(operation, args, work := wrap(None, list(args[0])))]
+        if index + 1 == length:
+            messages, self._unannounced = self._unannounced, []
+            self.comm.start_batch(cuda=True)
+            try:
+                for operation, args, each in messages:
+                    each.inner, _ = operation.run(self.comm, args)  # type: ignore[misc]
+            except BaseException:
+                self.comm.start_batch(cuda=False)  # drops the messages
+                raise
+            finally:
+                self.comm.end_batch()
+        return work
+
+    def barrier_device(self, opts: Any) -> torch.device:
+        """A barrier has no tensor: it goes by its options, the bound device, and then the CPU."""
+        if opts.device_ids and "cuda" in self.devices and torch.cuda.is_available():
+            return torch.device("cuda", opts.device_ids[0])
+        return opts.device or self.bound_device or torch.device("cpu")
+
+    def barrier(self, device: torch.device, opts: Any) -> Work | None:
+        gpu = None
+        if device.type == "cuda" and "cuda" in self.devices:
+            gpu = self.comm.gpu if device.index is None else device.index
+            gpu = torch.cuda.current_device() if gpu is None else gpu
+        timeout = opts.timeout if opts.timeout > timedelta(0) else None
+        started = self.comm.submit(BARRIER, async_op=opts.asyncOp, timeout=timeout, gpu=gpu)
+        return started and wrap(started, [])
+
+    def connect(self, device: torch.device) -> None:
+        """Bind the group to `device`, as `device_id=` asks."""
+        self.bound_device = device
+        if device.type == "cuda" and "cuda" in self.devices:
+            self.comm.connect_gpu(device.index)
+
+    def start_coalescing(self, device: torch.device) -> None:
+        self.comm.start_batch(cuda=device.type == "cuda")
+        self._batch_outputs = weakref.WeakValueDictionary()
+
+    def end_coalescing(self) -> Work:
+        """One Work for all that was started since `start_coalescing`."""
+        outputs, self._batch_outputs = list((self._batch_outputs or {}).values()), None
+        return wrap(self.comm.end_batch(), outputs)
+
+    def split(
+        self,
+        ranks: Sequence[int],
+        name: str,
+        timeout: timedelta | None,
+        options: object,
+        *,
+        labels: Sequence[int] | None = None,
+        devices: Sequence[str] | None = None,
+    ) -> "Adapter":
+        """An adapter over `ranks` of this one. Only they call it."""
+        settings, known = inherit(self.options, own_options(options)), self.comm.global_ranks
+        if not all(0 <= rank < len(known) for rank in ranks):
+            raise ValueError(f"`ranks` is {ranks}, but the group's are 0 to {len(known) - 1}")
+        labels = labels or [known[rank] for rank in ranks]
+        config = make_config(name, labels, timeout or self.comm.timeout, settings)
+        if not self.comm.can_split(config):
+            raise ValueError(
+                "`pg_options` cannot change how a split finds its peers; use `new_group`"
+            )
+        devices = list(devices or self.devices)
+        return self.derive(self.comm.split(FRONT, ranks, config, devices), devices, settings)
+
+    def derive(
+        self, comm: _core.Communicator, devices: Collection[str], options: Options | None
+    ) -> "Adapter":
+        """An adapter for `comm`, bound to the same device as this one."""
+        child = Adapter(comm, devices, options)
+        if self.bound_device is not None:
+            child.connect(self.bound_device)
+        return child
