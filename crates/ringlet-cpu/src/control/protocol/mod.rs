@@ -13,6 +13,8 @@ mod links;
 mod message;
 mod probe;
 mod shrink;
+#[cfg(test)]
+mod simulation;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -8,6 +8,8 @@
 mod cores;
 mod directory;
 mod rendezvous;
+#[cfg(test)]
+mod simulation;
 mod store_keys;
 
 use std::io::ErrorKind;

@@ -1,0 +1,195 @@
+//! Ranks that meet in a seeded order and on virtual time, through a store that outlasts them.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use fastrand::Rng;
+use ringlet_work::{Error, Rank, Result};
+
+use super::JoinRequest;
+use super::directory::{Key, Token};
+use super::rendezvous::Rendezvous;
+use super::store_keys::{KeyValueStore, RENDEZVOUS_KEY};
+use crate::settings::Settings;
+
+const SEEDS: u64 = 300;
+/// In milliseconds, like every time here. Ranks come in the first `LATEST`.
+const TIMEOUT: u64 = 2000;
+const LATEST: u64 = 200;
+
+type Store = RefCell<BTreeMap<String, Vec<u8>>>;
+
+/// One process's way to the store. The process dies in the call after its last.
+struct Client<'a> {
+    store: &'a Store,
+    calls_left: Cell<usize>,
+}
+
+impl Client<'_> {
+    fn call<T>(&self, call: impl FnOnce(&mut BTreeMap<String, Vec<u8>>) -> T) -> Result<T> {
+        self.calls_left.set(self.calls_left.get().checked_sub(1).ok_or(Error::Interrupted)?);
+        Ok(call(&mut self.store.borrow_mut()))
+    }
+}
+
+impl KeyValueStore for Client<'_> {
+    fn set(&self, key: &str, value: &[u8]) -> Result<()> {
+        self.call(|values| _ = values.insert(key.into(), value.into()))
+    }
+
+    fn try_get(&self, keys: &[String]) -> Result<Option<Vec<Vec<u8>>>> {
+        self.call(|values| keys.iter().map(|key| values.get(key).cloned()).collect())
+    }
+
+    fn add(&self, key: &str, amount: i64) -> Result<i64> {
+        self.call(|values| {
+            let value = values.entry(key.into()).or_insert_with(|| "0".into());
+            let sum = str::from_utf8(value).unwrap().parse::<i64>().unwrap() + amount;
+            *value = sum.to_string().into();
+            sum
+        })
+    }
+
+    fn delete(&self, key: &str) {
+        let _ = self.call(|values| values.remove(key));
+    }
+
+    fn host(&self) -> Option<String> {
+        None
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Process {
+    rank: Rank,
+    size: usize,
+    token: Token,
+    calls: usize,
+}
+
+/// The job's key, and the token and the content of each rank in each of two rounds.
+type Outcome = Result<(Key, Vec<(Token, Vec<u8>)>)>;
+
+fn job(rng: &mut Rng, size: usize) -> Vec<Process> {
+    let mut token = || Token(std::array::from_fn(|_| rng.u8(..)));
+    (0..size).map(|rank| Process { rank, size, token: token(), calls: usize::MAX }).collect()
+}
+
+fn seeded(seed: u64) -> (Rng, Store, Vec<Process>) {
+    println!("seed {seed}");
+    let mut rng = Rng::with_seed(seed);
+    let size = rng.usize(3..=9);
+    let processes = job(&mut rng, size);
+    (rng, Store::default(), processes)
+}
+
+/// Runs two rounds. Only `processes` are alive.
+fn meet(rng: &mut Rng, store: &Store, processes: &[Process]) -> Vec<Outcome> {
+    let (labels, settings) = (Vec::from_iter(0..=processes.len() + 9), Settings::default().node);
+    let timeout = Duration::from_millis(TIMEOUT);
+    let clients =
+        Vec::from_iter(processes.iter().map(|it| Client { store, calls_left: it.calls.into() }));
+    let request = |(&Process { rank, size, .. }, store)| JoinRequest {
+        store: store as &Client<'_>,
+        rank,
+        group: "0",
+        global_ranks: &labels[..size],
+        settings: &settings,
+        timeout,
+    };
+    let requests: Vec<_> = processes.iter().zip(&clients).map(request).collect();
+    let is_alive = |token| processes.iter().any(|it| it.token == token);
+
+    let mut waiting = BTreeMap::new();
+    for (index, (Process { token, .. }, request)) in processes.iter().zip(&requests).enumerate() {
+        let key = [token.0[0] | 1; 32];
+        let rendezvous = Rendezvous::new(request, *token, token.to_string(), key, &is_alive);
+        let begins = rng.u64(..LATEST);
+        waiting.insert((begins, index), (rendezvous, begins, None));
+    }
+    let mut outcomes = BTreeMap::new();
+    while let Some(((now, index), (mut rendezvous, began, mut first))) = waiting.pop_first() {
+        let content = vec![processes[index].rank as u8, u8::from(first.is_some())];
+        match (rendezvous.poll(&|_| Ok(content.clone()), now - began >= TIMEOUT), first.take()) {
+            (Err(error), _) => _ = outcomes.insert(index, Err(error)),
+            (Ok(Some((_, second))), Some((key, first))) => {
+                let infos = Vec::into_iter(first).chain(second).map(|it| (it.token, it.content));
+                outcomes.insert(index, Ok((key, infos.collect())));
+            }
+            (Ok(table), first) => {
+                waiting.insert((now + rng.u64(1..25), index), (rendezvous, began, first.or(table)));
+            }
+        }
+    }
+    outcomes.into_values().collect()
+}
+
+fn right_outcome(processes: &[Process]) -> Outcome {
+    let round = |round| processes.iter().map(move |it| (it.token, vec![it.rank as u8, round]));
+    Ok(([processes[0].token.0[0] | 1; 32], round(0).chain(round(1)).collect()))
+}
+
+#[test]
+fn ranks_meet_in_any_order_and_leave_one_key() {
+    for seed in 0..SEEDS {
+        let (mut rng, store, processes) = seeded(seed);
+        let outcomes = meet(&mut rng, &store, &processes);
+        assert_eq!(outcomes, vec![right_outcome(&processes); processes.len()]);
+        assert_eq!(Vec::from_iter(store.take().into_keys()), [RENDEZVOUS_KEY]);
+    }
+}
+
+#[test]
+fn crashes_give_no_wrong_table_and_a_restart_ignores_what_they_left() {
+    for seed in 0..SEEDS {
+        let (mut rng, store, mut processes) = seeded(seed);
+        for _ in 0..3 {
+            let victim = rng.usize(..processes.len());
+            processes[victim].calls = rng.usize(..40);
+            for outcome in meet(&mut rng, &store, &processes) {
+                match outcome {
+                    Err(Error::Interrupted) => {}
+                    Err(error) => assert!(matches!(error, Error::PeerTimeout { .. }), "{error}"),
+                    table => assert_eq!(table, right_outcome(&processes)),
+                }
+            }
+            let size = rng.usize(1..=9);
+            processes = job(&mut rng, size);
+        }
+        let outcomes = meet(&mut rng, &store, &processes);
+        assert_eq!(outcomes, vec![right_outcome(&processes); processes.len()]);
+    }
+}
+
+#[test]
+fn all_name_the_rank_that_never_comes() {
+    for seed in 0..SEEDS {
+        let (mut rng, store, mut processes) = seeded(seed);
+        let absent = processes.remove(rng.usize(..processes.len())).rank;
+        for error in meet(&mut rng, &store, &processes).into_iter().map(Result::unwrap_err) {
+            assert!(
+                matches!(error, Error::PeerTimeout { .. }) && error.ranks() == [absent],
+                "{error}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_rank_taken_twice_or_another_world_size_is_refused() {
+    for seed in 0..SEEDS {
+        let (mut rng, store, mut processes) = seeded(seed);
+        let odd = rng.usize(2..processes.len());
+        let words = if seed % 2 == 0 {
+            processes[odd].rank = rng.usize(..odd);
+            format!("two processes are rank {}", processes[odd].rank)
+        } else {
+            processes[odd].size += 1;
+            format!("has world size {}", processes[odd].size)
+        };
+        let errors = meet(&mut rng, &store, &processes).into_iter().map(Result::unwrap_err);
+        let texts: Vec<_> = errors.map(|error| error.to_string()).collect();
+        assert!(texts[0].contains(&words) && texts[odd].contains(&words), "{texts:#?}");
+    }
+}
