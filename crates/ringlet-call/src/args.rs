@@ -237,6 +237,9 @@ impl<'a> Checker<'a> {
         if access == Access::Write && !buffer.writable {
             return Err(self.refuse(name, "is read-only; pass a writable array"));
         }
+        if self.side(access).len + buffer.piece.len > isize::MAX as usize {
+            return Err(self.refuse(name, "has more bytes than any memory holds"));
+        }
         self.side(access).push(buffer.piece);
         self.call.owners.push(buffer.owner);
         Ok(())

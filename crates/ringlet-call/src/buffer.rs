@@ -7,7 +7,7 @@ use ringlet_kernels::DType;
 use smallbox::{SmallBox, smallbox, space::S1};
 
 use crate::layout::Layout;
-use crate::span::Piece;
+use crate::location::Piece;
 
 /// Keeps a buffer's memory alive for as long as it is held.
 pub struct Owner {
@@ -80,8 +80,8 @@ impl Buffer {
     ///
     /// # Safety
     /// While `owner` lives, every element of `geometry` must be valid to read on `device`, and
-    /// to write if `writable`. Nothing else may write them, or read those that a call writes,
-    /// while that call runs.
+    /// to write if `writable`, and their bytes must number at most `isize::MAX`. While a call's
+    /// spans are in use, or its GPU runs it, nothing else may write them or read those it writes.
     #[inline]
     pub unsafe fn new(
         geometry: Geometry<'_>,

@@ -8,11 +8,8 @@ use smallvec::SmallVec;
 
 use crate::side::Side;
 use crate::{
-    Buffer, Device, Fingerprint, OpType, Owner, RankInfo, Signature, Span, overlap, stable_hash,
+    Buffer, Device, Fingerprint, Location, OpType, Owner, RankInfo, Signature, overlap, stable_hash,
 };
-
-/// A span for each rank, or none where this rank has no such side.
-pub type Spans<'a> = SmallVec<[Span<'a>; 8]>;
 
 /// This rank's factor in a PREMUL_SUM.
 #[derive(Clone)]
@@ -37,7 +34,8 @@ pub enum Overlap {
     Output,
 }
 
-/// A call whose arguments have been checked. It keeps its memory alive.
+/// A call whose arguments have been checked. It keeps its memory alive, and lends it as
+/// [`Span`](crate::Span)s.
 pub struct Call {
     pub(crate) op_type: OpType,
     pub(crate) rank_info: RankInfo,
@@ -52,7 +50,6 @@ pub struct Call {
     /// A hash of the signatures of the calls that were coalesced into this one; else 0.
     pub(crate) grouping: u64,
     pub(crate) overlap: Overlap,
-    pub(crate) is_metadata: bool,
     pub(crate) owners: SmallVec<[Owner; 2]>,
 }
 
@@ -72,7 +69,6 @@ impl Call {
             output: Side::default(),
             grouping: 0,
             overlap: Overlap::None,
-            is_metadata: false,
             owners: SmallVec::new(),
         }
     }
@@ -97,28 +93,9 @@ impl Call {
         self.device
     }
 
-    /// The op and its kernel, if the call reduces.
-    pub fn reducer(&self) -> Option<Reducer> {
-        self.reducer
-    }
-
     /// This rank's PREMUL_SUM factor; 1 for other ops.
     pub fn factor(&self) -> &Factor {
         &self.factor
-    }
-
-    /// The value of a factor that is on the host, as it is now.
-    #[inline]
-    pub fn read_factor(&self) -> f64 {
-        match &self.factor {
-            Factor::Scalar(value) => *value,
-            Factor::Tensor(buffer) => {
-                let mut element = vec![0; buffer.piece.len];
-                Span::over(std::slice::from_ref(&buffer.piece), 0..element.len())
-                    .read(&mut element);
-                ringlet_kernels::to_f64(buffer.dtype, &element).unwrap_or(f64::NAN)
-            }
-        }
     }
 
     /// The root, or the other end of a message. `None` on a receive means any rank.
@@ -131,24 +108,14 @@ impl Call {
         self.tag
     }
 
-    /// All that the call reads: empty if nothing.
-    pub fn input(&self) -> Span<'_> {
-        self.input.whole()
+    /// Where all of the input and all of the output lie. Either may be empty.
+    pub fn locations(&self) -> (Location<'_>, Location<'_>) {
+        (self.input.whole(), self.output.whole())
     }
 
-    /// All that the call writes: empty if nothing.
-    pub fn output(&self) -> Span<'_> {
-        self.output.whole()
-    }
-
-    /// The input's part for each rank.
-    pub fn inputs(&self) -> Spans<'_> {
-        self.input.parts()
-    }
-
-    /// The output's part for each rank.
-    pub fn outputs(&self) -> Spans<'_> {
-        self.output.parts()
+    /// Like [`Call::locations`], but of a side that has a part for each rank only that of `rank`.
+    pub fn parts(&self, rank: Rank) -> (Location<'_>, Location<'_>) {
+        (self.input.part(rank), self.output.part(rank))
     }
 
     /// Whether the ranks' parts all have one length. Of a call with two such sides, the input's.
@@ -165,9 +132,8 @@ impl Call {
         self.overlap
     }
 
-    /// The number of elements in `span`.
-    pub fn count_of(&self, span: Span<'_>) -> u64 {
-        span.len().checked_div(self.dtype.size()).unwrap_or(0) as u64
+    pub(crate) fn count_of(&self, part: Location<'_>) -> u64 {
+        part.len().checked_div(self.dtype.size()).unwrap_or(0) as u64
     }
 
     /// The size of the message: the larger of what this rank reads and what it writes.
@@ -203,7 +169,7 @@ impl Call {
         Signature {
             op_type: self.op_type,
             dtype: has_data.then_some(self.dtype),
-            op: self.reducer.map(|reducer| reducer.op()),
+            op: self.op(),
             root: self.peer,
             count: (has_data && sizes_known).then_some(count),
             division: if divided { stable_hash((ends, self.grouping, self.tag)) } else { 0 },
@@ -224,43 +190,16 @@ impl Call {
         Fingerprint { hash: stable_hash(self.signature()), balance }
     }
 
-    pub(crate) fn stand_in(&self) -> Self {
-        Self { is_metadata: true, factor: Factor::Scalar(1.0), ..self.without_owners() }
-    }
-
-    /// Whether this is a [`Call::metadata`].
-    pub fn is_metadata(&self) -> bool {
-        self.is_metadata
-    }
-
-    fn without_owners(&self) -> Self {
-        let (input, output, factor) =
-            (self.input.clone(), self.output.clone(), self.factor.clone());
-        Self { input, output, factor, owners: SmallVec::new(), ..*self }
-    }
-
-    /// Joins the calls of one coalesced function, which share their operation, op and root, so that
-    /// all those of one element type become one collective.
-    pub fn coalesce(calls: &[Arc<Self>]) -> Result<Vec<Arc<Self>>> {
-        if calls.len() == 1 {
-            return Ok(calls.to_vec());
-        }
-        let joined = crate::coalesce::join_by_type(calls)?.into_iter().map(|mut joined| {
-            joined.owners.push(Owner::new(calls.to_vec()));
-            Arc::new(joined)
-        });
-        Ok(joined.collect())
-    }
-
-    pub(crate) fn op(&self) -> Option<ReduceOp> {
+    /// The op, if the call reduces.
+    pub fn op(&self) -> Option<ReduceOp> {
         self.reducer.map(|reducer| reducer.op())
     }
 
     /// The input and the output of what this rank passes to itself, if it does.
-    pub(crate) fn own_parts(&self) -> Option<(Span<'_>, Span<'_>)> {
+    pub(crate) fn own_parts(&self) -> Option<(Location<'_>, Location<'_>)> {
         let (reads, writes) = self.op_type.arity(self.peer == Some(self.rank_info.rank));
         let both = reads != crate::op_type::Arity::None && writes != crate::op_type::Arity::None;
-        both.then(|| (self.input.part(self.rank_info.rank), self.output.part(self.rank_info.rank)))
+        both.then(|| self.parts(self.rank_info.rank))
     }
 
     /// Refuses an output that overlaps itself, and notes an input that overlaps the output.

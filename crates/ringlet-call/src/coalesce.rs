@@ -1,7 +1,5 @@
 //! Several calls of one operation as one collective.
 
-use std::borrow::Borrow;
-
 use ringlet_work::{Error, Result};
 use smallvec::SmallVec;
 
@@ -27,18 +25,17 @@ pub fn coalesce(calls: Vec<Call>) -> Result<Vec<Call>> {
 }
 
 /// The descriptions of what [`coalesce`] would make of `calls`.
-pub fn coalesced_metadata(calls: &[impl Borrow<Call>]) -> Result<SmallVec<[CallMetadata; 1]>> {
+pub fn coalesced_metadata(calls: &[Call]) -> Result<SmallVec<[CallMetadata; 1]>> {
     Ok(match calls {
-        [call] => [call.borrow().metadata()].into(),
+        [call] => [call.metadata()].into(),
         _ => join_by_type(calls)?.iter().map(Call::metadata).collect(),
     })
 }
 
 /// The results own no memory, and must not leave this file so.
-pub(crate) fn join_by_type(calls: &[impl Borrow<Call>]) -> Result<Vec<Call>> {
+fn join_by_type(calls: &[Call]) -> Result<Vec<Call>> {
     // Each collective signs the whole list, so that lists which differ never match in part.
-    let calls = calls.iter().map(Borrow::borrow);
-    let grouping = stable_hash(calls.clone().map(Call::signature).collect::<Vec<_>>());
+    let grouping = stable_hash(calls.iter().map(Call::signature).collect::<Vec<_>>());
     let mut by_type: Vec<Vec<&Call>> = Vec::new();
     for call in calls {
         match by_type.iter_mut().find(|like| like[0].dtype == call.dtype) {

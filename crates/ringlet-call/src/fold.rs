@@ -4,12 +4,12 @@
 use ringlet_kernels::{Reducer, Source};
 use smallvec::SmallVec;
 
-use crate::Span;
+use crate::{Span, SpanMut};
 
 /// What a step reduces: `others` in order, with `own` inserted at `own_position`.
 #[derive(Clone, Copy)]
 pub struct Terms<'a> {
-    /// This rank's elements: the output itself, or disjoint from it.
+    /// This rank's elements, which may be the output itself.
     pub own: Span<'a>,
     /// How many of `others` come before `own`.
     pub own_position: usize,
@@ -33,19 +33,14 @@ impl Fold {
         &mut self,
         reducer: &Reducer,
         terms: Terms<'_>,
-        output: Option<Span<'_>>,
+        output: Option<SpanMut<'_>>,
         copy: Option<&mut [u8]>,
     ) {
         let len = terms.own.len();
         let in_place = output.is_some_and(|out| out.address().is_some() && out.is_same(&terms.own));
-        // SAFETY: the output is `own` or disjoint from it. If it is `own`, either `in_place`
-        // holds and no second slice is made, or it is strided and neither slice exists.
-        // `others` and `copy` are borrowed apart from any span. Both slices end with this call.
-        let (direct_own, direct_output) = unsafe {
-            let own = if in_place { None } else { terms.own.as_slice() };
-            (own, output.and_then(|out| out.as_mut_slice()))
-        };
-        let own = match direct_own {
+        let is_apart = !in_place && output.is_none_or(|out| !out.may_meet(&terms.own));
+        // SAFETY: only the output is written while this slice lives, and they are apart.
+        let own = match if is_apart { unsafe { terms.own.as_slice() } } else { None } {
             _ if in_place => Source::Destination,
             Some(bytes) => Source::Bytes(bytes),
             None => {
@@ -58,7 +53,8 @@ impl Fold {
             terms.others.iter().map(|bytes| Source::Bytes(bytes)).collect();
         sources.insert(terms.own_position, own);
 
-        match (direct_output, copy) {
+        // SAFETY: no source is a slice of the output, and no span is used while this one lives.
+        match (output.and_then(|out| unsafe { out.as_mut_slice() }), copy) {
             (Some(out), Some(copy)) => reducer.reduce_and_copy(out, copy, &sources, terms.factors),
             (Some(out), None) => reducer.reduce(out, &sources, terms.factors),
             (None, copy) => {

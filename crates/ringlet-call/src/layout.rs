@@ -128,7 +128,7 @@ impl Layout {
     }
 
     /// The offsets between which all of the buffer lies.
-    pub(crate) fn extent(&self) -> Range<isize> {
+    pub(crate) fn bounds(&self) -> Range<isize> {
         let reaches = self.dims.iter().map(|dim| (dim.extent as isize - 1) * dim.stride);
         let low: isize = reaches.clone().filter(|reach| *reach < 0).sum();
         let high: isize = reaches.filter(|reach| *reach > 0).sum();

@@ -26,7 +26,6 @@ pub struct CallMetadata {
     pub fingerprint: Fingerprint,
     /// In a pairwise call, [`Call::count_to`] and [`Call::count_from`] of each rank. Else empty.
     pub counts: Vec<(Option<u64>, Option<u64>)>,
-    stand_in: std::sync::Arc<Call>,
 }
 
 impl Call {
@@ -43,14 +42,6 @@ impl Call {
             signature: self.signature(),
             fingerprint: self.fingerprint(),
             counts: (0..ranks).map(|rank| (self.count_to(rank), self.count_from(rank))).collect(),
-            stand_in: self.stand_in().into(),
         }
-    }
-}
-
-impl CallMetadata {
-    /// A call for which [`Call::is_metadata`] holds.
-    pub fn into_call(self) -> Call {
-        self.stand_in.stand_in()
     }
 }

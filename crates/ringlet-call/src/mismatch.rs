@@ -63,6 +63,15 @@ pub fn explain_mismatch(
     Error::Mismatch { site: site.into(), ranks, calls }
 }
 
+/// The error for a message that does not fit its receive. Each end is a global rank and its claim.
+pub fn message_mismatch(site: CallSite, sent: (Rank, &str), expected: (Rank, &str)) -> Error {
+    let mut ranks = vec![sent.0.min(expected.0), sent.0.max(expected.0)];
+    ranks.dedup();
+    let line = |(rank, claim), verb| format!("rank {rank} {verb} {claim}");
+    let calls = vec![line(sent, "sends"), line(expected, "expects")];
+    Error::Mismatch { site: site.into(), ranks, calls }
+}
+
 fn differing_calls(reports: &[MismatchReport], global_ranks: &[Rank]) -> (Vec<Rank>, Vec<String>) {
     let usual = most_common(reports.iter().map(|report| report.signature));
     let mut by_signature: HashMap<Signature, Vec<Rank>> = HashMap::new();

@@ -2,23 +2,12 @@
 
 use std::ops::Range;
 
-use crate::span::Piece;
+use crate::location::Piece;
 
-/// Addresses between which all of the piece lies.
-fn extent(piece: &Piece) -> Range<usize> {
-    match &piece.layout {
-        None => piece.address + piece.skip..piece.address + piece.skip + piece.len,
-        Some(layout) => {
-            let Range { start, end } = layout.extent();
-            piece.address.wrapping_add_signed(start)..piece.address.wrapping_add_signed(end)
-        }
-    }
-}
-
-fn sorted_extents(pieces: &[Piece]) -> Vec<(Range<usize>, &Piece)> {
-    let mut extents: Vec<_> = pieces.iter().map(|piece| (extent(piece), piece)).collect();
-    extents.sort_unstable_by_key(|(extent, _)| extent.start);
-    extents
+fn sorted_bounds(pieces: &[Piece]) -> Vec<(Range<usize>, &Piece)> {
+    let mut sorted: Vec<_> = pieces.iter().map(|piece| (piece.bounds(), piece)).collect();
+    sorted.sort_unstable_by_key(|(bounds, _)| bounds.start);
+    sorted
 }
 
 /// Whether anything in `a` may share memory with anything in `b`. Interleaved buffers count.
@@ -27,10 +16,13 @@ pub(crate) fn may_meet(a: &[Piece], b: &[Piece]) -> bool {
         return false;
     }
     if let ([one], many) | (many, [one]) = (a, b) {
-        let one = extent(one);
-        return many.iter().map(extent).any(|other| one.start < other.end && other.start < one.end);
+        let one = one.bounds();
+        return many
+            .iter()
+            .map(Piece::bounds)
+            .any(|other| one.start < other.end && other.start < one.end);
     }
-    let (a, b) = (sorted_extents(a), sorted_extents(b));
+    let (a, b) = (sorted_bounds(a), sorted_bounds(b));
     let (mut i, mut j) = (0, 0);
     while let (Some((left, _)), Some((right, _))) = (a.get(i), b.get(j)) {
         if left.end <= right.start {
@@ -59,14 +51,14 @@ fn is_nested(piece: &Piece) -> bool {
 }
 
 fn any_cluster_repeats(pieces: &[Piece]) -> bool {
-    // Only pieces whose extents chain together can meet, and they lie in one allocation.
-    let extents = sorted_extents(pieces);
-    let mut rest = extents.as_slice();
+    // Only pieces whose bounds chain together can meet, and they lie in one allocation.
+    let sorted = sorted_bounds(pieces);
+    let mut rest = sorted.as_slice();
     while let Some((first, _)) = rest.first() {
         let mut hull = first.clone();
-        let chained = rest.iter().take_while(|(extent, _)| {
-            let joins = extent.start < hull.end;
-            hull.end = if joins { hull.end.max(extent.end) } else { hull.end };
+        let chained = rest.iter().take_while(|(bounds, _)| {
+            let joins = bounds.start < hull.end;
+            hull.end = if joins { hull.end.max(bounds.end) } else { hull.end };
             joins
         });
         let cluster;

@@ -3,8 +3,7 @@
 use ringlet_work::Rank;
 use smallvec::SmallVec;
 
-use crate::span::Piece;
-use crate::{Span, Spans};
+use crate::location::{Location, Piece};
 
 #[derive(Clone, Default)]
 pub(crate) struct Side {
@@ -31,7 +30,7 @@ impl Side {
     pub(crate) fn push(&mut self, piece: Piece) {
         if piece.len > 0 {
             let at = self.len;
-            self.len += piece.len;
+            self.len = at.checked_add(piece.len).expect("lengths must not wrap");
             self.pieces.push(Piece { at, ..piece });
         }
     }
@@ -46,7 +45,7 @@ impl Side {
             Cut::Even { parts: lens.len(), each }
         } else {
             let end = |end: &mut usize, len| {
-                *end += len;
+                *end = end.saturating_add(len);
                 Some(*end)
             };
             Cut::Uneven(lens.scan(0, end).collect())
@@ -68,23 +67,26 @@ impl Side {
     }
 
     #[inline]
-    pub(crate) fn whole(&self) -> Span<'_> {
-        Span::over(&self.pieces, 0..self.len)
+    pub(crate) fn whole(&self) -> Location<'_> {
+        Location::over(&self.pieces, 0..self.len)
     }
 
     /// The rank's part, or the whole of a side that is not cut.
     #[inline]
-    pub(crate) fn part(&self, rank: Rank) -> Span<'_> {
+    pub(crate) fn part(&self, rank: Rank) -> Location<'_> {
         let bytes = match &self.cut {
             Cut::Whole => 0..self.len,
-            Cut::Even { each, .. } => rank * each..(rank + 1) * each,
+            Cut::Even { parts, each } if rank < *parts => rank * each..(rank + 1) * each,
+            Cut::Even { .. } => 0..0,
             Cut::Uneven(ends) => rank.checked_sub(1).map_or(0, |before| ends[before])..ends[rank],
         };
-        Span::over(&self.pieces, bytes)
+        Location::over(&self.pieces, bytes)
     }
 
-    pub(crate) fn parts(&self) -> Spans<'_> {
-        (0..self.part_count()).map(|rank| self.part(rank)).collect()
+    /// Each rank's part, or only the whole of a side that is not cut.
+    #[inline]
+    pub(crate) fn parts(&self) -> impl Iterator<Item = Location<'_>> {
+        (0..self.part_count().max(1)).map(|rank| self.part(rank))
     }
 
     /// Each rank's part becomes that rank's parts of all `sides`, one after the other.
@@ -92,7 +94,7 @@ impl Side {
         let mut joined = Self::default();
         let parts = sides.clone().next().map_or(0, Self::part_count);
         let parts_for = |rank| sides.clone().map(move |side| side.part(rank));
-        for piece in (0..parts.max(1)).flat_map(parts_for).flat_map(Span::to_pieces) {
+        for piece in (0..parts.max(1)).flat_map(parts_for).flat_map(Location::to_pieces) {
             joined.push(piece);
         }
         if parts > 0 {

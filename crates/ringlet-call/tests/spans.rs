@@ -6,7 +6,8 @@ use std::collections::HashSet;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use ringlet_call::{
-    Buffer, Call, CallArgs, DType, Device, Geometry, Lazy, OpSpec, OpType, Operand, Owner, RankInfo,
+    Buffer, Cache, Call, CallArgs, Concat, DType, Device, Fold, Geometry, Lazy, OpSpec, OpType,
+    Operand, Owner, RankInfo, ReduceOp, Reducer, Span, Terms,
 };
 
 /// Room for any [`Shape`] around the middle.
@@ -92,7 +93,7 @@ proptest! {
         let overlaps = offsets.iter().collect::<HashSet<_>>().len() < offsets.len();
         let call = shape.call(OpType::Recv, &mut memory);
         prop_assert_eq!(call.is_err(), overlaps);
-        if let Ok(call) = call {
+        if let Ok(mut call) = call {
             let values: Vec<_> = (0..offsets.len()).map(|index| (index % 255 + 1) as u8).collect();
             let mut output = call.output();
             values.chunks(step).for_each(|chunk| output.take(step).write(chunk));
@@ -101,4 +102,58 @@ proptest! {
             prop_assert_eq!(memory, expected);
         }
     }
+
+    #[test]
+    fn spans_that_overlap_are_copied_and_reduced_from_their_old_values(
+        from in 0..300usize,
+        to in 0..300usize,
+        len in 0..600usize,
+        in_two in any::<bool>(),
+        reduces in any::<bool>(),
+    ) {
+        let mut memory: Vec<_> = (0..900).map(|index| (index * 31 + index / 256) as u8).collect();
+        let mut expected = memory.clone();
+        expected.copy_within(from..from + len, to);
+        let whole = Span::of_mut(&mut memory);
+        let halves = if in_two { len / 2 } else { len };
+        let output = Concat::new(whole.window(to, len).cut([halves, len].into_iter()));
+        let own = whole.window(from, len).read_only();
+        if reduces {
+            let terms = Terms { own, own_position: 1, others: &[&vec![0; len]], factors: &[] };
+            let sum = Reducer::new(DType::U8, ReduceOp::Sum).unwrap();
+            Fold::default().run(&sum, terms, Some(output.span()), None);
+        } else {
+            output.span().copy_from(Cache::Bypass, own);
+        }
+        drop(output);
+        prop_assert_eq!(memory, expected);
+    }
+}
+
+/// One byte, `len` times over.
+fn expanded(len: usize, device: Device) -> Buffer {
+    static BYTE: u8 = 0;
+    let (address, lazy) = (std::ptr::from_ref(&BYTE).expose_provenance(), Lazy::default());
+    let geometry = Geometry { address, shape: &[len], strides: &[0], unit: 1, lazy };
+    // SAFETY: the byte is static and is only read. No engine sees the call.
+    unsafe { Buffer::new(geometry, DType::U8, device, false, Owner::new(())) }
+}
+
+fn check(op_type: OpType, input: Operand) -> ringlet_work::Result<Call> {
+    let spec = OpSpec { op_type, output: "".into(), input: "array".into(), peer: "".into() };
+    CallArgs { input, peer: Some(0), ..CallArgs::default() }
+        .check(&spec, RankInfo { rank: 0, size: 3 })
+}
+
+#[test]
+#[should_panic = "the host cannot reach a GPU's memory"]
+fn a_call_on_a_gpu_lends_no_span() {
+    check(OpType::Send, Operand::Whole(expanded(1, Device::Cuda(0)))).unwrap().input();
+}
+
+#[test]
+fn a_list_whose_length_would_wrap_is_refused() {
+    let list = [0, 1, 2].map(|less| expanded(isize::MAX as usize - less, Device::Cpu));
+    let refusal = check(OpType::Scatter, Operand::List(list.into())).err().unwrap();
+    assert_eq!(refusal.to_string(), "scatter: `array` has more bytes than any memory holds");
 }

@@ -59,12 +59,8 @@ impl Cuda {
         others.iter().try_for_each(|&other| self.engine.chain(other, stream))?;
         let is_lone = calls.len() == 1 && !is_batch;
         let pending = match calls.pop_if(|_| is_lone) {
-            Some(call) => self.engine.run(call.into(), &launch, wait.interrupt),
-            None => self.engine.run_batch(
-                calls.into_iter().map(Into::into).collect(),
-                &launch,
-                wait.interrupt,
-            ),
+            Some(call) => self.engine.run(call, &launch, wait.interrupt),
+            None => self.engine.run_batch(calls, &launch, wait.interrupt),
         }?;
         if !asynchronous {
             others.iter().try_for_each(|&other| self.engine.chain(stream, other))?;

@@ -10,10 +10,8 @@ mod hierarchical;
 mod membership;
 mod monitor;
 mod p2p;
-mod region;
 mod settings;
 mod shm;
-mod spin;
 mod work_state;
 
 #[cfg(fuzzing)]

@@ -16,11 +16,6 @@ use ringlet_work::{Error, Result, UNINTERRUPTED};
 
 use self::case::{Case, KINDS, Party};
 
-fn run(group: &Group, party: &mut Party) -> Result<()> {
-    let call = std::sync::Arc::get_mut(&mut party.call).unwrap();
-    group.run_now(call, WaitOptions::default(), |_| ()).unwrap()
-}
-
 /// The host of each rank: even, uneven, interleaved, more than meet in a round, and all apart.
 const PLACEMENTS: [&[u8]; 6] = [
     &[0, 0, 1, 1],
@@ -84,6 +79,10 @@ fn on_each_rank(placement: &[u8], work: impl Fn(&Group, usize) + Sync) {
     });
 }
 
+fn run(group: &Group, party: &mut Party) -> Result<()> {
+    group.run_now(&mut party.call, WaitOptions::default(), drop).unwrap()
+}
+
 #[test]
 fn any_collective_gives_what_one_process_would() {
     for (placement, first) in PLACEMENTS.into_iter().zip((0..).step_by(1000)) {
@@ -132,8 +131,9 @@ fn the_float16_average_of_40000_is_40000() {
     on_each_rank(PLACEMENTS[2], |group, rank| {
         for count in [1, 100, 5000] {
             let case = Case::new(OpType::AllReduce, 5, count);
-            let mut party = Case { dtype: DType::F16, op: ReduceOp::Avg, ..case }.party(rank);
-            party.call.input().write(&element.repeat(count));
+            let mut party =
+                Case { dtype: DType::F16, op: ReduceOp::Avg, in_place: true, ..case }.party(rank);
+            party.call.output().write(&element.repeat(count));
             run(group, &mut party).unwrap();
             assert_eq!(party.outputs[0].1.packed(), element.repeat(count));
         }

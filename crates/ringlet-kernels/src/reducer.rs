@@ -36,11 +36,11 @@ pub enum Source<'a> {
 /// An op on a type that takes it.
 ///
 /// ```
-/// use ringlet_kernels::{DType, Op, Reducer, Source};
+/// use ringlet_kernels::{DType, ReduceOp, Reducer, Source};
 ///
 /// let mut mine = [1, 200];
 /// let sources = [Source::Bytes(&[2, 100]), Source::Destination];
-/// Reducer::new(DType::U8, Op::Sum)?.reduce(&mut mine, &sources, &[]);
+/// Reducer::new(DType::U8, ReduceOp::Sum)?.reduce(&mut mine, &sources, &[]);
 /// assert_eq!(mine, [3, 44]);
 /// # Ok::<(), ringlet_kernels::Unsupported>(())
 /// ```

@@ -23,7 +23,7 @@ impl Arithmetic {
 
     /// For `call`, on a GPU of this major compute capability.
     pub(crate) fn of(call: &Call, generation: i32) -> Result<Self> {
-        let Some(op) = call.reducer().map(|reducer| reducer.op()) else { return Ok(Self::BYTES) };
+        let Some(op) = call.op() else { return Ok(Self::BYTES) };
         let (op_type, dtype) = (call.op_type(), call.dtype());
         let refuse = |what: String, remedy| {
             Error::Type(format!("{op_type}: NCCL cannot {what}; {remedy}, or reduce it on the CPU"))
@@ -81,12 +81,8 @@ fn premultiplier(call: &Call, real: DType) -> Result<Operator> {
             Ok(Operator::TimesScalar(factor.to_ne_bytes()))
         }
         Factor::Scalar(factor) => {
-            let mut bytes = [0; 8];
-            ringlet_kernels::narrow(
-                real,
-                &(*factor as f32).to_ne_bytes(),
-                &mut bytes[..real.size()],
-            );
+            let (mut bytes, wide) = ([0; 8], (*factor as f32).to_ne_bytes());
+            ringlet_kernels::narrow(real, &wide, &mut bytes[..real.size()]);
             Ok(Operator::TimesScalar(bytes))
         }
         Factor::Tensor(factor) if factor.dtype() == real => {

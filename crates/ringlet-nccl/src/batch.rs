@@ -1,12 +1,11 @@
 //! Calls that are enqueued as one operation, and what the ranks compare of them.
 
-use std::sync::Arc;
-
 use ringlet_call::{Call, CallMetadata, OpType, Overlap, coalesced_metadata};
 use ringlet_work::{Error, Result};
 use smallvec::SmallVec;
 
 use crate::arithmetic::Arithmetic;
+use crate::plan::admit;
 use crate::work::Calls;
 
 /// At least one call, all of which have passed their checks.
@@ -21,11 +20,12 @@ pub(crate) struct Batch {
 }
 
 impl Batch {
-    pub(crate) fn new(calls: Calls, arithmetic: SmallVec<[Arithmetic; 1]>) -> Result<Self> {
+    /// Refuses all that can be refused before anything is sent, for a GPU of this `generation`.
+    pub(crate) fn new(calls: Calls, generation: i32) -> Result<Self> {
+        let arithmetic = calls.iter().map(|call| admit(call, generation)).collect::<Result<_>>()?;
         check_messages_to_self(&calls)?;
         let mut metadata_list = SmallVec::<[CallMetadata; 1]>::new();
-        let identity =
-            |call: &Call| (call.op_type(), call.reducer().map(|reducer| reducer.op()), call.peer());
+        let identity = |call: &Call| (call.op_type(), call.op(), call.peer());
         for alike in calls.chunk_by(|a, b| !a.op_type().is_message() && identity(a) == identity(b))
         {
             // As one, because NCCL runs calls that are grouped otherwise than those that are not.
@@ -37,9 +37,9 @@ impl Batch {
 }
 
 /// NCCL copies from a rank to itself only if the send and the receive are in one group.
-fn check_messages_to_self(calls: &[Arc<Call>]) -> Result<()> {
+fn check_messages_to_self(calls: &[Call]) -> Result<()> {
     let sizes = |op_type| {
-        let to_self = move |call: &&Arc<Call>| {
+        let to_self = move |call: &&Call| {
             call.op_type() == op_type && call.peer() == Some(call.rank_info().rank)
         };
         calls.iter().filter(to_self).map(|call| (call.bytes(), call.dtype()))

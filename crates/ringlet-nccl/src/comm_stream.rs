@@ -15,10 +15,9 @@ use ringlet_work::{CallSite, Deadline, Interrupt, Rank, Result, Work};
 
 use crate::batch::Batch;
 use crate::engine::Launch;
-use crate::ffi::{Comm, Gpu, OwnedStream, Step, Stream, Verb};
+use crate::ffi::{Comm, Gpu, OwnedStream, Scratch, Step, Stream, Verb};
 use crate::init;
 use crate::plan::{Move, Plan, Planner};
-use crate::scratch::ScratchList;
 use crate::wait::{poll, run_on_thread};
 use crate::watchdog::Watchdog;
 use crate::work::GpuWork;
@@ -93,7 +92,7 @@ impl CommStream {
             earlier.order_before(origin)?;
         }
 
-        let mut scratch = ScratchList::new(gpu, stream);
+        let mut scratch = Scratch::new(gpu, stream);
         let plan = match self.plan(&batch, &mut scratch) {
             Ok(plan) => plan,
             Err(error) => return scratch.free().and(Err(error)),
@@ -156,7 +155,7 @@ impl CommStream {
         })
     }
 
-    fn plan(&self, batch: &Batch, scratch: &mut ScratchList) -> Result<Plan> {
+    fn plan(&self, batch: &Batch, scratch: &mut Scratch) -> Result<Plan> {
         let mut plan = Plan::default();
         for (call, &arithmetic) in batch.calls.iter().zip(&batch.arithmetic) {
             Planner { plan: &mut plan, scratch, call, arithmetic, overlap: batch.overlap }.run()?;
@@ -173,10 +172,10 @@ impl CommStream {
         watchdog: &Watchdog,
         state: &mut LaunchState,
         plan: Plan,
-        scratch: ScratchList,
+        scratch: Scratch,
         interrupt: Interrupt<'_>,
     ) -> Result<()> {
-        let ScratchList { gpu, stream, .. } = scratch;
+        let Scratch { gpu, stream, .. } = scratch;
         // SAFETY: the plan's memory is the calls', which the work holds until the GPU is done
         // with it, and the scratch memory, which is freed on this stream after the last copy.
         unsafe {

@@ -7,13 +7,11 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use ringlet_call::{Call, Device, OpType};
 use ringlet_work::{Deadline, Error, Interrupt, Rank, Result, Work};
-use smallvec::SmallVec;
 
 use crate::batch::Batch;
 use crate::comm_stream::CommStream;
 use crate::ffi::{Gpu, Stream};
 use crate::peers::Peers;
-use crate::plan::admit;
 use crate::wait::poll;
 use crate::watchdog::Watchdog;
 use crate::work::{Calls, GpuWork};
@@ -78,12 +76,7 @@ impl Engine {
     }
 
     /// Enqueues one call. A message goes over a communicator of its two ranks alone.
-    pub fn run(
-        &self,
-        call: Arc<Call>,
-        launch: &Launch,
-        interrupt: Interrupt<'_>,
-    ) -> Result<Pending> {
+    pub fn run(&self, call: Call, launch: &Launch, interrupt: Interrupt<'_>) -> Result<Pending> {
         let partner = call.peer().filter(|_| call.op_type().is_message());
         self.enqueue(Calls::from_buf([call]), partner, launch, interrupt)
     }
@@ -91,7 +84,7 @@ impl Engine {
     /// Enqueues calls as one operation, in which they all make progress together.
     pub fn run_batch(
         &self,
-        calls: Vec<Arc<Call>>,
+        calls: Vec<Call>,
         launch: &Launch,
         interrupt: Interrupt<'_>,
     ) -> Result<Pending> {
@@ -109,7 +102,10 @@ impl Engine {
         interrupt: Interrupt<'_>,
     ) -> Result<Pending> {
         let _inside = self.enter()?;
-        let batch = self.check(calls)?;
+        for call in calls.iter().filter(|call| call.op_type() != OpType::Barrier) {
+            self.check_device(call.op_type().name(), call.device())?;
+        }
+        let batch = Batch::new(calls, self.watchdog.gpu.generation)?;
         let comm_stream = self.comm_stream(partner, batch.calls[0].op_type().name(), interrupt)?;
         let gpu_work = comm_stream.launch(&self.watchdog, batch, launch, interrupt)?;
         Ok(Pending { watchdog: self.watchdog.clone(), gpu_work, partner })
@@ -121,18 +117,6 @@ impl Engine {
             self.watchdog.sweep();
         }
         self.watchdog.fault().map_or_else(|| self.watchdog.gpu.enter(), Err)
-    }
-
-    /// All that can be refused before anything is sent.
-    fn check(&self, calls: Calls) -> Result<Batch> {
-        let mut arithmetic = SmallVec::new();
-        for call in &calls {
-            if call.op_type() != OpType::Barrier {
-                self.check_device(call.op_type().name(), call.device())?;
-            }
-            arithmetic.push(admit(call, self.watchdog.gpu.generation)?);
-        }
-        Batch::new(calls, arithmetic)
     }
 
     /// The communicator, made by one init call if this is its first use. No NCCL group is ever open here.
@@ -195,7 +179,7 @@ impl Pending {
         &self.gpu_work.work
     }
 
-    /// Its number among the group's collectives on the GPU.
+    /// The number of its first collective among the group's on the GPU; none for messages.
     pub fn seq(&self) -> Option<u64> {
         self.gpu_work.seq
     }
@@ -261,12 +245,8 @@ impl Pending {
             Some(outcome) => outcome,
             None => {
                 let why = "the GPU has not finished the call yet; it goes on, and can be waited for again";
-                Err(watchdog.peers.timed_out(
-                    site(),
-                    &watchdog.peers.others(self.partner),
-                    deadline,
-                    why,
-                ))
+                let others = watchdog.peers.others(self.partner);
+                Err(watchdog.peers.timed_out(site(), &others, deadline, why))
             }
         }
     }

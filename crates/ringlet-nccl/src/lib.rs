@@ -15,7 +15,6 @@ mod init;
 mod out_of_band;
 mod peers;
 mod plan;
-mod scratch;
 mod wait;
 mod watchdog;
 mod work;

@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use ringlet_call::{
     Buffer, CallArgs, CallMetadata, DType, Device, Geometry, Lazy, OpSpec, OpType, Operand, Owner,
+    message_mismatch,
 };
-use ringlet_work::{Error, Rank, Result};
+use ringlet_work::{Rank, Result};
 
 use crate::peers::{Completion, Peers};
 
@@ -106,17 +107,10 @@ fn compare_message(
         if theirs.bytes() == ours {
             return Ok(());
         }
-        let mut ends = [(me, ours), (peer, theirs.bytes())];
-        ends.rotate_left(usize::from(!sends));
-        let line = |((rank, claim), verb): (&(Rank, [u8; 64]), &str)| {
-            format!("rank {rank} {verb} {}", String::from_utf8_lossy(claim).trim_end())
-        };
-        let calls = ends.iter().zip(["sends", "expects"]).map(line).collect();
-        Err(Error::Mismatch {
-            site: site.clone().into(),
-            ranks: vec![me.min(peer), me.max(peer)],
-            calls,
-        })
+        let text = String::from_utf8_lossy(&theirs.bytes()).into_owned();
+        let (ours, theirs) = ((me, &*claim), (peer, text.trim_end()));
+        let (sent, expected) = if sends { (ours, theirs) } else { (theirs, ours) };
+        Err(message_mismatch(site.clone(), sent, expected))
     };
     Ok(Box::new(move || Some(heard()?.and(told()?).and_then(|()| check()))))
 }

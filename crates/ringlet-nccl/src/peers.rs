@@ -21,9 +21,7 @@ pub trait Peers: Send + Sync {
     /// Starts a call on host memory in the background.
     fn start(&self, call: Call, timeout: Duration) -> Result<Completion>;
     /// Starts to check that every rank made the collective that `call` describes.
-    fn compare(&self, call: CallMetadata, timeout: Duration) -> Result<Completion> {
-        self.start(call.into_call(), timeout)
-    }
+    fn compare(&self, call: CallMetadata, timeout: Duration) -> Result<Completion>;
     /// Tells of one of `ranks` that has died. One that left in good order does not count: its
     /// GPU had finished all that it was asked to do.
     fn lost_among(&self, ranks: &[Rank]) -> Option<Error>;
@@ -56,12 +54,8 @@ impl dyn Peers + '_ {
         let mut ranks: Vec<_> = ranks.iter().map(|&rank| self.global_rank(rank)).collect();
         ranks.sort_unstable();
         ranks.dedup();
-        Error::PeerTimeout {
-            site: site.into(),
-            ranks,
-            waited: after.allowed(),
-            doing: vec![why.to_owned()],
-        }
+        let (site, waited) = (site.into(), after.allowed());
+        Error::PeerTimeout { site, ranks, waited, doing: vec![why.to_owned()] }
     }
 
     /// The error for a group that this rank gives up.

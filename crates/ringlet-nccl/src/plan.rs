@@ -9,13 +9,12 @@
 //!   strides and whether a side is a list, which they do not share, decide only the copies. All
 //!   inputs are staged before any output is written.
 
-use ringlet_call::{Call, OpType, Overlap, Span};
+use ringlet_call::{Call, Direction, Location, OpType, Overlap};
 use ringlet_work::{Error, Rank, Result};
 use smallvec::SmallVec;
 
 use crate::arithmetic::Arithmetic;
-use crate::ffi::{Direction, Step, StridedCopy, Verb};
-use crate::scratch::ScratchList;
+use crate::ffi::{Scratch, Step, StridedCopy, Verb};
 
 /// On one rank, NCCL 2.28 scales with a block for each this many bytes, 32 at most, and can lose
 /// the remainder of dividing the count among them. A multiple has none, and less is one block.
@@ -54,7 +53,7 @@ pub(crate) fn admit(call: &Call, generation: i32) -> Result<Arithmetic> {
 /// Adds one call to a plan.
 pub(crate) struct Planner<'a> {
     pub(crate) plan: &'a mut Plan,
-    pub(crate) scratch: &'a mut ScratchList,
+    pub(crate) scratch: &'a mut Scratch,
     pub(crate) call: &'a Call,
     pub(crate) arithmetic: Arithmetic,
     /// Of this call and those beside it.
@@ -65,7 +64,8 @@ impl Planner<'_> {
     pub(crate) fn run(mut self) -> Result<()> {
         let call = self.call;
         let (me, peer) = (call.rank_info().rank, call.peer().unwrap_or(0));
-        let (input, output) = (call.input(), call.output());
+        let (input, output) = call.locations();
+        let parts = (0..call.rank_info().size).map(|rank| (rank, call.parts(rank)));
         match call.op_type() {
             OpType::Barrier => {
                 let byte = self.scratch.gpu.spare_byte;
@@ -82,14 +82,10 @@ impl Planner<'_> {
             OpType::AllGather if call.is_even() => self.whole(Verb::AllGather, input.len(), 0)?,
             OpType::AllGather => {
                 let own = self.read(input)?;
-                for (root, part) in call.outputs().into_iter().enumerate() {
+                for (root, (_, part)) in parts {
                     let to = self.write(part)?;
-                    self.step(
-                        Verb::Broadcast,
-                        (if root == me { own } else { to }, to),
-                        part.len(),
-                        root,
-                    );
+                    let from = if root == me { own } else { to };
+                    self.step(Verb::Broadcast, (from, to), part.len(), root);
                 }
             }
             OpType::ReduceScatter if call.is_even() => {
@@ -97,14 +93,9 @@ impl Planner<'_> {
             }
             OpType::ReduceScatter => {
                 let own = self.write(output)?;
-                for (root, part) in call.inputs().into_iter().enumerate() {
-                    let from = self.read(part)?;
-                    self.step(
-                        Verb::Reduce,
-                        (from, if root == me { own } else { 0 }),
-                        part.len(),
-                        root,
-                    );
+                for (root, (part, _)) in parts {
+                    let (from, to) = (self.read(part)?, if root == me { own } else { 0 });
+                    self.step(Verb::Reduce, (from, to), part.len(), root);
                 }
             }
             OpType::Gather | OpType::Scatter | OpType::AllToAll => self.pairwise()?,
@@ -116,7 +107,7 @@ impl Planner<'_> {
 
     /// One step, from all of the input to all of the output.
     fn whole(&mut self, verb: Verb, len: usize, peer: Rank) -> Result<()> {
-        let (input, output) = (self.call.input(), self.call.output());
+        let (input, output) = self.call.locations();
         let from = self.read(input)?;
         let to = if output.address().is_none() && output.is_same(&input) {
             self.plan_copies(output, from, Direction::Unpack)?
@@ -129,13 +120,10 @@ impl Planner<'_> {
 
     fn pairwise(&mut self) -> Result<()> {
         let call = self.call;
-        let (inputs, outputs) = (call.inputs(), call.outputs());
         for peer in 0..call.rank_info().size {
-            let sent =
-                call.count_to(peer).map(|_| inputs.get(peer).copied().unwrap_or(call.input()));
-            let due =
-                call.count_from(peer).map(|_| outputs.get(peer).copied().unwrap_or(call.output()));
-            let (sent, due) = (sent.unwrap_or_default(), due.unwrap_or_default());
+            let (input, output) = call.parts(peer);
+            let sent = call.count_to(peer).map_or(Location::default(), |_| input);
+            let due = call.count_from(peer).map_or(Location::default(), |_| output);
             let (from, to) = (self.read(sent)?, self.write(due)?);
             if peer != call.rank_info().rank {
                 self.step(Verb::Send, (from, 0), sent.len(), peer);
@@ -160,31 +148,36 @@ impl Planner<'_> {
         }
     }
 
-    /// Where NCCL can read `span`.
-    fn read(&mut self, span: Span<'_>) -> Result<usize> {
-        match contiguous(span) {
-            Some(address) if self.overlap == Overlap::None || span.is_empty() => Ok(address),
-            _ => self.stage(span, Direction::Pack),
+    /// Where NCCL can read `bytes`.
+    fn read(&mut self, bytes: Location<'_>) -> Result<usize> {
+        match contiguous(bytes) {
+            Some(address) if self.overlap == Overlap::None || bytes.is_empty() => Ok(address),
+            _ => self.stage(bytes, Direction::Pack),
         }
     }
 
-    /// Where NCCL can write `span`.
-    fn write(&mut self, span: Span<'_>) -> Result<usize> {
-        match contiguous(span) {
-            Some(address) if self.overlap != Overlap::Output || span.is_empty() => Ok(address),
-            _ => self.stage(span, Direction::Unpack),
+    /// Where NCCL can write `bytes`.
+    fn write(&mut self, bytes: Location<'_>) -> Result<usize> {
+        match contiguous(bytes) {
+            Some(address) if self.overlap != Overlap::Output || bytes.is_empty() => Ok(address),
+            _ => self.stage(bytes, Direction::Unpack),
         }
     }
 
-    fn stage(&mut self, span: Span<'_>, direction: Direction) -> Result<usize> {
-        let packed = self.scratch.take(span.len())?;
-        self.plan_copies(span, packed, direction)
+    fn stage(&mut self, bytes: Location<'_>, direction: Direction) -> Result<usize> {
+        let packed = self.scratch.take(bytes.len())?;
+        self.plan_copies(bytes, packed, direction)
     }
 
-    /// Plans the copies between `span` and the memory at `start`, and returns `start`.
-    fn plan_copies(&mut self, span: Span<'_>, start: usize, direction: Direction) -> Result<usize> {
+    /// Plans the copies between `bytes` and the memory at `start`, and returns `start`.
+    fn plan_copies(
+        &mut self,
+        bytes: Location<'_>,
+        start: usize,
+        direction: Direction,
+    ) -> Result<usize> {
         let mut packed = start;
-        for buffer in span.buffers() {
+        for buffer in bytes.buffers() {
             let (address, len) = (buffer.address().unwrap_or(0), buffer.len());
             let copy = match (buffer.strides(), direction) {
                 (Some(strides), _) => {
@@ -204,11 +197,11 @@ impl Planner<'_> {
     }
 }
 
-/// The address of a span that is one stretch of memory, as the chunks of one tensor are.
-fn contiguous(span: Span<'_>) -> Option<usize> {
-    span.address().or_else(|| {
-        let start = span.buffers().next()?.address()?;
-        let follow = |end, next: Span<'_>| (next.address()? == end).then(|| end + next.len());
-        span.buffers().try_fold(start, follow).map(|_| start)
+/// The address of bytes that are one stretch of memory, as the chunks of one tensor are.
+fn contiguous(bytes: Location<'_>) -> Option<usize> {
+    bytes.address().or_else(|| {
+        let start = bytes.buffers().next()?.address()?;
+        let follow = |end, next: Location<'_>| (next.address()? == end).then(|| end + next.len());
+        bytes.buffers().try_fold(start, follow).map(|_| start)
     })
 }

@@ -197,9 +197,9 @@ impl Watchdog {
             comm_stream.await_launch();
             let _inside = gpu.enter()?.beside_captures()?;
             for Tracked { gpu_work, .. } in works {
-                while gpu_work.end.get().is_some() && !gpu_work.is_gpu_done()? {
-                    thread::sleep(BUSY_TICK);
-                }
+                let is_free = || Ok(gpu_work.end.get().is_none() || gpu_work.is_gpu_done()?);
+                let freed = || is_free().map(|free| free.then_some(())).transpose();
+                poll(Deadline::after(Duration::MAX), UNINTERRUPTED, freed).transpose()?;
                 gpu_work.release();
             }
             Ok(())

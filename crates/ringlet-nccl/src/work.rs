@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use crate::ffi::{Event, OwnedStream, Stream};
 
 /// Calls that keep their memory alive.
-pub(crate) type Calls = SmallVec<[Arc<Call>; 1]>;
+pub(crate) type Calls = SmallVec<[Call; 1]>;
 
 pub(crate) struct GpuWork {
     /// It succeeds when the GPU is done and the ranks are known to have agreed.

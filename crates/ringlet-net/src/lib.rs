@@ -1,4 +1,4 @@
-//! Collectives between hosts.
+//! The [`Connection`] between two ranks on different hosts, and collectives between hosts.
 //!
 //! The algorithms own no socket and no clock. Each is an `async fn`, which makes it a state
 //! machine with no runtime behind it: a driver steps a [`Task`], and the task moves bytes through
@@ -7,6 +7,7 @@
 
 pub mod address;
 mod algorithm;
+mod connection;
 pub mod frame;
 mod scratch;
 mod task;
@@ -15,6 +16,7 @@ mod tuning;
 mod wire;
 
 pub use algorithm::Endpoint;
+pub use connection::Connection;
 pub use task::{Step, Task};
 pub use tcp::{Dialer, Tcp};
 pub use tuning::Tuning;

@@ -10,20 +10,20 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Wake, Waker};
 
-use ringlet_work::Result;
+use ringlet_call::Exit;
 use smallvec::SmallVec;
 
 /// One host's side of a collective, under way.
-pub struct Task<'a, T> {
-    future: Pin<Box<dyn Future<Output = Result<T>> + 'a>>,
+pub struct Task<'a> {
+    future: Pin<Box<dyn Future<Output = Result<(), Exit>> + 'a>>,
     woken: Arc<Woken>,
     waker: Waker,
 }
 
 /// How far a step got.
-pub enum Step<T> {
+pub enum Step {
     /// The task is over, and must not be stepped again.
-    Done(T),
+    Done(Result<(), Exit>),
     /// It paused after a bounded amount of work, and has more to do at once.
     Again,
     /// It needs one of the sends or receives that moved nothing during this step.
@@ -38,19 +38,19 @@ impl Wake for Woken {
     }
 }
 
-impl<'a, T> Task<'a, T> {
-    pub(crate) fn new(future: impl Future<Output = Result<T>> + 'a) -> Self {
+impl<'a> Task<'a> {
+    pub(crate) fn new(future: impl Future<Output = Result<(), Exit>> + 'a) -> Self {
         let woken = Arc::new(Woken(AtomicBool::new(false)));
         Self { future: Box::pin(future), waker: woken.clone().into(), woken }
     }
 
     /// Does what can be done without waiting.
-    pub fn step(&mut self) -> Result<Step<T>> {
+    pub fn step(&mut self) -> Step {
         self.woken.0.store(false, Ordering::Relaxed);
         match self.future.as_mut().poll(&mut Context::from_waker(&self.waker)) {
-            Poll::Ready(result) => result.map(Step::Done),
-            Poll::Pending if self.woken.0.load(Ordering::Relaxed) => Ok(Step::Again),
-            Poll::Pending => Ok(Step::Stuck),
+            Poll::Ready(result) => Step::Done(result),
+            Poll::Pending if self.woken.0.load(Ordering::Relaxed) => Step::Again,
+            Poll::Pending => Step::Stuck,
         }
     }
 }
@@ -68,35 +68,31 @@ pub(crate) async fn pause() {
     .await;
 }
 
-/// Runs two parts side by side, until both are done or one fails.
-pub(crate) async fn both(
-    first: impl Future<Output = Result<()>>,
-    second: impl Future<Output = Result<()>>,
-) -> Result<()> {
-    let parts: [Pin<&mut dyn Future<Output = _>>; 2] = [pin!(first), pin!(second)];
-    side_by_side(parts.into_iter().collect()).await
+/// Runs two parts side by side, until both are done.
+pub(crate) async fn both(first: impl Future<Output = ()>, second: impl Future<Output = ()>) {
+    let parts: [Pin<&mut dyn Future<Output = ()>>; 2] = [pin!(first), pin!(second)];
+    side_by_side(parts.into_iter().collect()).await;
 }
 
-/// Runs any number of parts side by side, until all are done or one fails.
-pub(crate) async fn all(parts: impl Iterator<Item: Future<Output = Result<()>>>) -> Result<()> {
-    side_by_side(parts.map(Box::pin).collect()).await
+/// Runs any number of parts side by side, until all are done.
+pub(crate) async fn all(parts: impl Iterator<Item: Future<Output = ()>>) {
+    side_by_side(parts.map(Box::pin).collect()).await;
 }
 
-async fn side_by_side<F>(mut parts: SmallVec<[F; 4]>) -> Result<()>
-where
-    F: Future<Output = Result<()>> + Unpin,
-{
+/// Runs `part` until it is done, or leaves it unfinished once `give_up` holds.
+pub(crate) async fn until(give_up: impl Fn() -> bool, part: impl Future<Output = ()>) {
+    let mut part = pin!(part);
+    let mut is_over =
+        |context: &mut Context<'_>| part.as_mut().poll(context).is_ready() || give_up();
+    poll_fn(|context| if is_over(context) { Poll::Ready(()) } else { Poll::Pending }).await;
+}
+
+async fn side_by_side<F: Future<Output = ()> + Unpin>(mut parts: SmallVec<[F; 4]>) {
     poll_fn(|context| {
-        let mut index = 0;
-        while let Some(part) = parts.get_mut(index) {
-            match Pin::new(part).poll(context)? {
-                Poll::Ready(()) => drop(parts.remove(index)),
-                Poll::Pending => index += 1,
-            }
-        }
-        if parts.is_empty() { Poll::Ready(Ok(())) } else { Poll::Pending }
+        parts.retain(|part| Pin::new(part).poll(context).is_pending());
+        if parts.is_empty() { Poll::Ready(()) } else { Poll::Pending }
     })
-    .await
+    .await;
 }
 
 /// How many items one part has finished, for another to wait on.

@@ -2,8 +2,8 @@
 //! disagree.
 
 use ringlet_call::{
-    Call, CallMetadata, CollectiveArgs, Collectives, Fingerprint, MismatchReport, OpType, Overlap,
-    Span, Spans, explain_mismatch, stable_hash,
+    Cache, Call, CallMetadata, CollectiveArgs, Collectives, Exit, Fingerprint, MismatchReport,
+    OpType, Overlap, Span, SpanMut, explain_mismatch, stable_hash,
 };
 use ringlet_work::{Error, Result};
 
@@ -63,9 +63,7 @@ impl Executor {
         let mut running = self.running(group, monitor)?;
         let agreed = match call.op_type() {
             OpType::AllGatherUnsized => running.collect(call, work_state)?,
-            _ if call.overlap() != Overlap::None && !call.is_metadata() => {
-                running.run_from_copy(call)?
-            }
+            _ if call.overlap() != Overlap::None => running.run_from_copy(call)?,
             _ => running.agrees(&CollectiveArgs::of(call, &mut Default::default()))?,
         };
         if agreed { Ok(()) } else { Err(running.explain(&call.metadata())?) }
@@ -86,23 +84,24 @@ impl Executor {
 
 impl Running<'_, '_> {
     fn agrees(&mut self, collective: &CollectiveArgs<'_>) -> Result<bool> {
-        Ok(self.collectives.run(collective, self.monitor)?.is_agreed())
+        match self.collectives.run(collective, self.monitor) {
+            Err(Exit::Failed(error)) => Err(error),
+            outcome => Ok(outcome.is_ok()),
+        }
     }
 
-    fn run_from_copy(&mut self, call: &Call) -> Result<bool> {
-        let mut copy = zeroed(call.input().len())?;
+    fn run_from_copy(&mut self, call: &mut Call) -> Result<bool> {
+        let (mut copy, overlap) = (zeroed(call.input().len())?, call.overlap());
         call.input().read(&mut copy);
-        let (mut rest, mut room) = (Span::of(&mut copy), Default::default());
+        let (copy, mut room) = (Span::of_mut(&mut copy), Default::default());
         let collective = CollectiveArgs::of(call, &mut room);
-        let inputs: Spans<'_> =
-            collective.inputs.iter().map(|part| rest.take(part.len())).collect();
-        if call.overlap() == Overlap::Input {
-            return self.agrees(&CollectiveArgs { inputs: &inputs, ..collective });
+        let inputs = &copy.read_only().cut(collective.inputs.iter().map(|part| part.len()));
+        if overlap == Overlap::Input {
+            return self.agrees(&CollectiveArgs { inputs, ..collective });
         }
         // Only an all_reduce comes here, so the copy can take the result too.
-        let in_copy = CollectiveArgs { inputs: &inputs, outputs: &inputs, ..collective };
-        let agreed = self.agrees(&in_copy)?;
-        collective.output().copy_from(inputs[0]);
+        let agreed = self.agrees(&CollectiveArgs { inputs, outputs: &[copy], ..collective })?;
+        collective.output().copy_from(Cache::Keep, copy.read_only());
         Ok(agreed)
     }
 
@@ -114,7 +113,7 @@ impl Running<'_, '_> {
         };
         let parts = lens.into_iter().map(|len| zeroed(u64::from_le_bytes(len) as usize));
         let mut parts = parts.collect::<Result<Vec<_>>>()?;
-        let outputs: Vec<_> = parts.iter_mut().map(|part| Span::of(part)).collect();
+        let outputs: Vec<_> = parts.iter_mut().map(|part| Span::of_mut(part)).collect();
         let agreed =
             self.agrees(&CollectiveArgs::internal(OpType::AllGather, &[call.input()], &outputs))?;
         if let Some(work_state) = work_state {
@@ -126,11 +125,11 @@ impl Running<'_, '_> {
     /// `None` if the ranks' fingerprints differ.
     fn gather_records<const N: usize>(
         &mut self,
-        mut own: [u8; N],
+        own: [u8; N],
         fingerprint: Fingerprint,
     ) -> Result<Option<Vec<[u8; N]>>> {
         let mut all = vec![[0; N]; self.group.rank_info.size];
-        let (input, outputs) = ([Span::of(&mut own)], spans(&mut all));
+        let (input, outputs) = ([Span::of(&own)], spans(&mut all));
         let gather = CollectiveArgs::internal(OpType::AllGather, &input, &outputs);
         let agreed = self.agrees(&CollectiveArgs { fingerprint, ..gather })?;
         Ok(agreed.then_some(all))
@@ -144,11 +143,12 @@ impl Running<'_, '_> {
         // Only ranks that made the same call have sizes to compare, which takes every pair.
         if self.agrees(&CollectiveArgs::barrier(Fingerprint { balance: 0, ..call.fingerprint }))? {
             let count_to = |rank| call.counts.get(rank).and_then(|&(to, _)| to).unwrap_or(0);
-            let mut to_send: Vec<_> = (0..size).map(count_to).map(u64::to_le_bytes).collect();
+            let counts: Vec<_> = (0..size).map(count_to).map(u64::to_le_bytes).collect();
             offered.resize(size, [0; 8]);
+            let inputs: Vec<_> = counts.iter().map(|count| Span::of(count)).collect();
             self.agrees(&CollectiveArgs::internal(
                 OpType::AllToAll,
-                &spans(&mut to_send),
+                &inputs,
                 &spans(&mut offered),
             ))?;
         }
@@ -164,8 +164,8 @@ impl Running<'_, '_> {
     }
 }
 
-fn spans<const N: usize>(records: &mut [[u8; N]]) -> Vec<Span<'_>> {
-    records.iter_mut().map(|record| Span::of(record)).collect()
+fn spans<const N: usize>(records: &mut [[u8; N]]) -> Vec<SpanMut<'_>> {
+    records.iter_mut().map(|record| Span::of_mut(record)).collect()
 }
 
 /// A lack of memory is an error here, not an abort.

@@ -10,13 +10,12 @@ mod placement;
 mod reduce;
 mod steps;
 
-use ringlet_call::{CollectiveArgs, Collectives, Fingerprint, OpType};
+use ringlet_call::{CollectiveArgs, Collectives, Exit, OpType};
 use ringlet_net::{Tcp, Tuning};
-use ringlet_work::{Error, Monitor, Rank, Result};
+use ringlet_work::{Error, Monitor, Rank, Result, Spin};
 
-use self::dialer::NodeDialer;
 use self::placement::Placement;
-use self::steps::{Exit, Steps};
+use self::steps::Steps;
 use crate::membership::Membership;
 
 /// `open_shm` makes the transport among the given ranks, which are those on this host.
@@ -27,8 +26,8 @@ pub(crate) fn open(
     let usual = Tuning::default();
     let tuning = group.settings.slot_size.filter(|&slot| slot < usual.segment);
     let tuning = tuning.map_or(usual, Tuning::with_segment);
-    let dialer = Box::new(NodeDialer::new(group)?);
-    let tcp = Tcp::new(group.rank_info, dialer, tuning, !group.spin().is_oversubscribed());
+    let spin = if group.spin().is_oversubscribed() { Spin::Never } else { Spin::Network };
+    let tcp = Tcp::new(group.rank_info, dialer::open(group)?, tuning, spin);
     let hosts = group.peers.iter().map(|&peer| group.node.host_of(peer));
     let placement = Placement::new(hosts, group.rank_info.rank);
     if placement.hosts.len() == group.rank_info.size {
@@ -48,25 +47,17 @@ struct Hierarchical {
 }
 
 impl Collectives for Hierarchical {
-    fn run(
-        &mut self,
-        collective: &CollectiveArgs<'_>,
-        monitor: &mut dyn Monitor,
-    ) -> Result<Fingerprint> {
+    fn run(&mut self, call: &CollectiveArgs<'_>, monitor: &mut dyn Monitor) -> Result<(), Exit> {
         let Self { placement, tuning, host, tcp, staging } = self;
-        let mut steps = Steps::new(placement, host.as_mut(), tcp, monitor, collective.fingerprint);
-        let outcome = match (collective.op_type, collective.reducer) {
+        let steps = &mut Steps::new(placement, host.as_mut(), tcp, monitor, call.fingerprint);
+        match (call.op_type, call.reducer) {
             (OpType::Barrier, _) => Ok(()),
-            (OpType::Broadcast, _) => copy::broadcast(&mut steps, collective),
-            (OpType::AllGather, _) => copy::all_gather(&mut steps, collective),
-            (op_type, _) if op_type.is_pairwise() => copy::pairwise(&mut steps, collective),
-            (_, Some(reducer)) => reduce::run(&mut steps, collective, reducer, *tuning, staging),
-            (op_type, None) => return Err(Error::System(format!("{op_type} is not a collective"))),
-        };
-        match outcome.and_then(|()| steps.agree()) {
-            Ok(()) => Ok(Fingerprint { balance: 0, ..collective.fingerprint }),
-            Err(Exit::Mismatch(merged)) => Ok(merged),
-            Err(Exit::Failed(error)) => Err(error),
-        }
+            (OpType::Broadcast, _) => copy::broadcast(steps, call),
+            (OpType::AllGather, _) => copy::all_gather(steps, call),
+            (op_type, _) if op_type.is_pairwise() => copy::pairwise(steps, call),
+            (_, Some(reducer)) => reduce::run(steps, call, reducer, *tuning, staging),
+            (op_type, None) => Err(Error::System(format!("{op_type} is not a collective")).into()),
+        }?;
+        steps.agree()
     }
 }

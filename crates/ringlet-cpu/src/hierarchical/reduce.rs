@@ -9,12 +9,14 @@
 //!   ranks get equal bits. Small narrow floats are widened first and round once. Large ones stay
 //!   narrow and round twice: on their host, and at the end. AVG divides once, at the end.
 
-use ringlet_call::{CollectiveArgs, Concat, OpType, ReduceOp, Reducer, Span, Spans};
+use ringlet_call::{
+    CollectiveArgs, Concat, Exit, OpType, ReduceOp, Reducer, Span, SpanMut, total_len,
+};
 use ringlet_kernels::{narrow, widen};
 use ringlet_net::Tuning;
 
 use super::placement::Placement;
-use super::steps::{Exit, Steps, broadcast};
+use super::steps::Steps;
 
 pub(super) fn run(
     steps: &mut Steps<'_>,
@@ -24,26 +26,21 @@ pub(super) fn run(
     staging: &mut Vec<u8>,
 ) -> Result<(), Exit> {
     let growth = reducer.widened().dtype().size() / reducer.dtype().size();
-    let len: usize = call.inputs.iter().map(Span::len).sum();
+    let len = total_len(call.inputs);
     if growth == 1 || len * growth > tuning.eager / tuning.radix {
         return Reduction::new(steps.placement, reducer, call.factor)
             .run(steps, call, tuning, staging);
     }
-    let mut packed = vec![0; len];
-    Concat::new(call.inputs.iter().copied()).span().read(&mut packed);
+    let mut packed = Concat::new(call.inputs.iter().copied()).span().to_vec();
     let (mut inputs, mut output) = (vec![0; len * growth], vec![0; call.output().len() * growth]);
     widen(reducer.dtype(), &packed, &mut inputs);
-    let parts = cut(Span::of(&mut inputs), call.inputs.iter().map(|part| part.len() * growth));
-    let wide = CollectiveArgs { inputs: &parts, outputs: &[Span::of(&mut output)], ..*call };
+    let parts = Span::of(&inputs).cut(call.inputs.iter().map(|part| part.len() * growth));
+    let wide = CollectiveArgs { inputs: &parts, outputs: &[Span::of_mut(&mut output)], ..*call };
     run(steps, &wide, reducer.widened(), tuning, staging)?;
     let packed = &mut packed[..call.output().len()];
     narrow(reducer.dtype(), &output, packed);
     call.output().write(packed);
     Ok(())
-}
-
-fn cut(mut whole: Span<'_>, lens: impl Iterator<Item = usize>) -> Spans<'_> {
-    lens.map(|len| whole.take(len)).collect()
 }
 
 /// An op, with this rank's factor for it.
@@ -55,7 +52,7 @@ impl ScaledOp {
         self,
         op_type: OpType,
         inputs: &'a [Span<'a>],
-        output: &'a Span<'a>,
+        output: &'a SpanMut<'a>,
     ) -> CollectiveArgs<'a> {
         let step = CollectiveArgs::internal(op_type, inputs, std::slice::from_ref(output));
         CollectiveArgs { reducer: Some(self.0), factor: self.1, ..step }
@@ -93,7 +90,7 @@ impl Reduction {
         staging: &mut Vec<u8>,
     ) -> Result<(), Exit> {
         let Placement { hosts, rails, .. } = steps.placement;
-        let len: usize = call.inputs.iter().map(Span::len).sum();
+        let len = total_len(call.inputs);
         if call.op_type == OpType::AllReduce {
             let fills_rails = *rails > 1 && len >= rails * hosts.len() * tuning.segment;
             let all_reduce = if fills_rails { Self::on_rails } else { Self::through_leaders };
@@ -104,9 +101,9 @@ impl Reduction {
         let piece = (room / call.inputs.len()).max(1).next_multiple_of(Tuning::GRAIN);
         let needed = if steps.placement.leads() { len.min(piece * call.inputs.len()) } else { 0 };
         staging.resize(staging.len().max(needed), 0);
-        let longest = call.inputs.iter().map(Span::len).max().unwrap_or(0);
+        let longest = call.inputs.iter().map(|part| part.len()).max().unwrap_or(0);
         for offset in (0..longest).step_by(piece) {
-            let (staging, output) = (Span::of(staging), call.output().window(offset, piece));
+            let (staging, output) = (Span::of_mut(staging), call.output().window(offset, piece));
             let input = |rank: usize| call.inputs[rank].window(offset, piece);
             match call.op_type {
                 OpType::Reduce => self.reduce(steps, input(0), staging, output, call.root)?,
@@ -120,38 +117,38 @@ impl Reduction {
         &self,
         steps: &mut Steps<'_>,
         input: Span<'_>,
-        output: Span<'_>,
+        output: SpanMut<'_>,
     ) -> Result<(), Exit> {
         steps.within(self.within.step(OpType::Reduce, &[input], &output))?;
-        steps.across(self.across.step(OpType::AllReduce, &[output], &output))?;
-        steps.within(broadcast(&output, 0))
+        steps.across(self.across.step(OpType::AllReduce, &[output.read_only()], &output))?;
+        steps.share(output)
     }
 
     fn on_rails(
         &self,
         steps: &mut Steps<'_>,
         input: Span<'_>,
-        output: Span<'_>,
+        output: SpanMut<'_>,
     ) -> Result<(), Exit> {
         let placement = steps.placement;
         let width = input.len().div_ceil(placement.rails).next_multiple_of(Tuning::GRAIN);
-        let rails = |whole| cut(whole, placement.local_ranks().iter().map(|_| width));
-        let outputs = rails(output);
+        let widths = || placement.local_ranks().iter().map(|_| width);
+        let (inputs, outputs) = (input.cut(widths()), output.cut(widths()));
         let own = outputs[placement.local_rank];
-        steps.within(self.within.step(OpType::ReduceScatter, &rails(input), &own))?;
+        steps.within(self.within.step(OpType::ReduceScatter, &inputs, &own))?;
         steps.agree()?;
         if !own.is_empty() {
-            steps.along_rail(&self.across.step(OpType::AllReduce, &[own], &own))?;
+            steps.along_rail(&self.across.step(OpType::AllReduce, &[own.read_only()], &own))?;
         }
-        steps.within(CollectiveArgs::internal(OpType::AllGather, &[own], &outputs))
+        steps.within(CollectiveArgs::internal(OpType::AllGather, &[own.read_only()], &outputs))
     }
 
     fn reduce(
         &self,
         steps: &mut Steps<'_>,
         input: Span<'_>,
-        staging: Span<'_>,
-        output: Span<'_>,
+        staging: SpanMut<'_>,
+        output: SpanMut<'_>,
         root: usize,
     ) -> Result<(), Exit> {
         let placement = steps.placement;
@@ -160,16 +157,15 @@ impl Reduction {
             if placement.rank_info.rank == root && local_rank == 0 { output } else { staging };
         let sum = sum.window(0, input.len());
         steps.within(self.within.step(OpType::Reduce, &[input], &sum))?;
-        steps.across(CollectiveArgs {
-            root: host,
-            ..self.across.step(OpType::Reduce, &[sum], &sum)
-        })?;
+        let partial = [sum.read_only()];
+        let step = self.across.step(OpType::Reduce, &partial, &sum);
+        steps.across(CollectiveArgs { root: host, ..step })?;
         if placement.host != host || local_rank == 0 {
             return Ok(());
         }
         let lens =
             placement.local_ranks().iter().map(|&rank| usize::from(rank == root) * sum.len());
-        steps.within(CollectiveArgs::internal(OpType::Scatter, &cut(sum, lens), &[output]))
+        steps.within(CollectiveArgs::internal(OpType::Scatter, &partial[0].cut(lens), &[output]))
     }
 
     /// `input` gives each rank's part.
@@ -177,8 +173,8 @@ impl Reduction {
         &self,
         steps: &mut Steps<'_>,
         input: impl Fn(usize) -> Span<'a>,
-        staging: Span<'_>,
-        output: Span<'_>,
+        staging: SpanMut<'_>,
+        output: SpanMut<'_>,
     ) -> Result<(), Exit> {
         let placement = steps.placement;
         let by_host = Concat::new(placement.hosts.iter().flatten().map(|&rank| input(rank)));
@@ -186,11 +182,11 @@ impl Reduction {
         steps.within(self.within.step(OpType::Reduce, &[by_host.span()], &sums))?;
 
         let len = |&rank: &usize| input(rank).len();
-        let chunks = cut(sums, placement.hosts.iter().map(|ranks| ranks.iter().map(len).sum()));
-        let own = chunks[placement.host];
+        let lens = || placement.hosts.iter().map(|ranks| ranks.iter().map(len).sum());
+        let (chunks, own) = (sums.read_only().cut(lens()), sums.cut(lens())[placement.host]);
         steps.across(self.across.step(OpType::ReduceScatter, &chunks, &own))?;
 
-        let parts = cut(own, placement.local_ranks().iter().map(len));
+        let parts = own.read_only().cut(placement.local_ranks().iter().map(len));
         steps.within(CollectiveArgs::internal(OpType::Scatter, &parts, &[output]))
     }
 }

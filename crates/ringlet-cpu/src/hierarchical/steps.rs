@@ -11,25 +11,12 @@
 
 use std::time::Duration;
 
-use ringlet_call::{CollectiveArgs, Collectives, Fingerprint, OpType, Span};
+use ringlet_call::{CollectiveArgs, Collectives, Exit, Fingerprint, OpType, Span, SpanMut};
 use ringlet_net::Tcp;
-use ringlet_work::{Error, Monitor, Rank, Result};
+use ringlet_work::{Monitor, Rank, Result};
 use smallvec::SmallVec;
 
 use super::placement::Placement;
-
-/// Why a collective ends early.
-pub(super) enum Exit {
-    /// With the merge of every rank's fingerprint.
-    Mismatch(Fingerprint),
-    Failed(Error),
-}
-
-impl From<Error> for Exit {
-    fn from(error: Error) -> Self {
-        Self::Failed(error)
-    }
-}
 
 /// How far the agreement has got.
 #[derive(Clone, Copy)]
@@ -69,12 +56,13 @@ impl<'a> Steps<'a> {
     pub(super) fn within(&mut self, mut step: CollectiveArgs<'_>) -> Result<(), Exit> {
         if let Phase::Entered(fingerprint) = self.phase {
             step.fingerprint = fingerprint;
-            let merged = self.run_within(&step)?;
+            let merged =
+                self.run_within(&step)?.unwrap_or(Fingerprint { balance: 0, ..fingerprint });
             self.phase = Phase::HostMerged(merged);
             // The balance comes out even only over all hosts.
             return if merged.hash == 0 { self.agree() } else { Ok(()) };
         }
-        if !self.run_within(&step)?.is_agreed() {
+        if self.run_within(&step)?.is_some() {
             return Err(self.broadcast_mismatch(NO_MATCH)?);
         }
         if let Phase::LeadersMerged = self.phase {
@@ -91,14 +79,13 @@ impl<'a> Steps<'a> {
         if let Phase::HostMerged(fingerprint) = self.phase {
             (step.fingerprint, self.phase) = (fingerprint, Phase::LeadersMerged);
         }
-        if self.placement.leads() {
-            let merged = self.tcp.run_among(&self.placement.cross_ranks, &step, self.monitor)?;
-            if !merged.is_agreed() {
+        match if self.placement.leads() { self.along_rail(&step) } else { Ok(()) } {
+            Err(Exit::Mismatch(merged)) => {
                 self.run_within(&CollectiveArgs::barrier(NO_MATCH))?;
-                return Err(self.broadcast_mismatch(merged)?);
+                Err(self.broadcast_mismatch(merged)?)
             }
+            outcome => outcome,
         }
-        Ok(())
     }
 
     /// Takes those of the agreement's steps that have not been taken.
@@ -112,37 +99,54 @@ impl<'a> Steps<'a> {
         Ok(())
     }
 
-    /// Runs `step` among the ranks in this rank's local rank on every host. Only once agreed.
-    pub(super) fn along_rail(&mut self, step: &CollectiveArgs<'_>) -> Result<()> {
-        self.tcp.run_among(&self.placement.cross_ranks, step, self.monitor).map(drop)
+    /// Runs `step` among the ranks in this rank's local rank on every host. Until all have
+    /// agreed, only leaders may.
+    pub(super) fn along_rail(&mut self, step: &CollectiveArgs<'_>) -> Result<(), Exit> {
+        self.tcp.run_among(&self.placement.cross_ranks, self.placement.host, step, self.monitor)
     }
 
     /// Trades parts with ranks on other hosts, directly. Only once agreed.
-    pub(super) fn swap(&mut self, sends: &[Span<'_>], receives: &[Span<'_>]) -> Result<()> {
+    pub(super) fn swap(
+        &mut self,
+        sends: &[Span<'_>],
+        receives: &[SpanMut<'_>],
+    ) -> Result<(), Exit> {
         self.tcp.swap(sends, receives, self.monitor)
+    }
+
+    /// Copies the leader's `data` to the other ranks of its host.
+    pub(super) fn share(&mut self, data: SpanMut<'_>) -> Result<(), Exit> {
+        self.within(broadcast(&[data.read_only()], &[data], 0))
     }
 
     /// Only the leader's `merged` counts.
     #[cold]
     fn broadcast_mismatch(&mut self, merged: Fingerprint) -> Result<Exit> {
         let mut words = [merged.hash, merged.balance].map(u64::to_ne_bytes);
-        self.run_within(&broadcast(&Span::of(words.as_flattened_mut()), 0))?;
+        let data = Span::of_mut(words.as_flattened_mut());
+        self.run_within(&broadcast(&[data.read_only()], &[data], 0))?;
         let [hash, balance] = words.map(u64::from_ne_bytes);
         Ok(Exit::Mismatch(Fingerprint { hash, balance }))
     }
 
-    fn run_within(&mut self, step: &CollectiveArgs<'_>) -> Result<Fingerprint> {
-        self.host.run(
-            step,
-            &mut ByLocalRank { ranks: self.placement.local_ranks(), monitor: self.monitor },
-        )
+    /// The merged fingerprint, if it is a mismatch.
+    fn run_within(&mut self, step: &CollectiveArgs<'_>) -> Result<Option<Fingerprint>> {
+        let ranks = self.placement.local_ranks();
+        match self.host.run(step, &mut ByLocalRank { ranks, monitor: self.monitor }) {
+            Ok(()) => Ok(None),
+            Err(Exit::Mismatch(merged)) => Ok(Some(merged)),
+            Err(Exit::Failed(error)) => Err(error),
+        }
     }
 }
 
-/// A step that copies the `data` of `root` to everyone else's.
-pub(super) fn broadcast<'a>(data: &'a Span<'a>, root: usize) -> CollectiveArgs<'a> {
-    let data = std::slice::from_ref(data);
-    CollectiveArgs { root, ..CollectiveArgs::internal(OpType::Broadcast, data, data) }
+/// A step that copies the `input` of `root` to everyone else's `output`.
+pub(super) fn broadcast<'a>(
+    input: &'a [Span<'a>],
+    output: &'a [SpanMut<'a>],
+    root: usize,
+) -> CollectiveArgs<'a> {
+    CollectiveArgs { root, ..CollectiveArgs::internal(OpType::Broadcast, input, output) }
 }
 
 /// Turns local ranks on a host into ranks of the group.

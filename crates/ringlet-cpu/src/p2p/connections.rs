@@ -2,13 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::net::TcpStream;
 use std::sync::Arc;
-use std::time::Instant;
 
-use ringlet_work::fork::Guarded;
+use ringlet_net::Connection;
+use ringlet_sys::event::Interest;
+use ringlet_sys::socket::Socket;
 use ringlet_work::{Error, Rank, Result, Work};
-use rustix::event::PollFlags;
 
 use super::Request;
 use super::inbound::{Arrival, Inbound};
@@ -47,10 +46,10 @@ impl Connections {
         };
         if !group.shares_host_with(rank) {
             self.connector.dial(rank);
-            return Ok(entry.insert(Outbound::new(Pipe::Connecting)));
+            return Ok(entry.insert(Outbound::new(Pipe::Network(Connection::default()))));
         }
         let region = self.connector.share(ring::BYTES, &[rank])?;
-        let ring = Ring::new(region, End::Writer).map_err(no_ring)?;
+        let ring = Ring::new(region, End::Writer)?;
         // A small send ends once it is in the ring, and the process may end right after. So
         // nothing goes in before the ring itself is on its way.
         let (handed_over, doorbell) = (self.connector.flush(rank), self.doorbell.clone());
@@ -64,12 +63,10 @@ impl Connections {
     pub(super) fn adopt_arrivals(&mut self) -> Result<()> {
         for (rank, endpoint) in self.connector.take() {
             let pipe = match endpoint {
-                Endpoint::Memory(region) => {
-                    Pipe::Ring(Ring::new(region, End::Reader).map_err(no_ring)?)
-                }
-                Endpoint::Accepted(socket) => Pipe::Socket(Arc::new(socket.into())),
+                Endpoint::Memory(region) => Pipe::Ring(Ring::new(region, End::Reader)?),
+                Endpoint::Accepted(socket) => Pipe::Network(Connection::open(socket)),
                 Endpoint::Dialled(socket) => {
-                    let pipe = Pipe::Socket(Arc::new(socket.into()));
+                    let pipe = Pipe::Network(Connection::open(socket));
                     self.outbound.entry(rank).and_modify(|to| to.pipe = pipe);
                     continue;
                 }
@@ -125,40 +122,32 @@ impl Connections {
 
     /// Whether something waits to be written to a pipe that may yet take it.
     pub(super) fn has_frames_due(&self) -> bool {
-        self.outbound
-            .values()
-            .any(|to| to.has_frames() && !matches!(to.pipe, Pipe::Disconnected(_)))
+        let has_ended = |pipe: &Pipe| pipe.connection().is_some_and(Connection::has_ended);
+        self.outbound.values().any(|to| to.has_frames() && !has_ended(&to.pipe))
     }
 
     /// Whether a stream from `rank` is open, so that more may come though that rank has ended.
     pub(super) fn is_draining(&self, rank: Rank) -> bool {
-        self.inbound.get(&rank).is_some_and(|from| matches!(from.pipe, Pipe::Socket(_)))
+        self.inbound.get(&rank).and_then(|from| from.pipe.connection()?.socket()).is_some()
     }
 
-    /// When a stream to or from `rank` ended, if one has.
-    pub(super) fn disconnected(&self, rank: Rank) -> Option<Instant> {
+    /// Whether a connection to or from `rank` is [cut off](Connection::cut_off).
+    pub(super) fn is_cut_off(&self, rank: Rank) -> bool {
         let pipes =
             [self.inbound.get(&rank).map(|i| &i.pipe), self.outbound.get(&rank).map(|o| &o.pipe)];
-        pipes.into_iter().flatten().find_map(|pipe| match pipe {
-            Pipe::Disconnected(when) => Some(*when),
-            _ => None,
-        })
+        pipes.into_iter().any(|pipe| pipe.and_then(|pipe| pipe.connection()?.cut_off()).is_some())
     }
 
     /// Prepares to sleep, and returns the sockets to poll. Make progress once more before that.
-    pub(super) fn arm(&self) -> Vec<(Arc<Guarded<TcpStream>>, PollFlags)> {
+    pub(super) fn arm(&self) -> Vec<(Arc<Socket>, Interest)> {
         let reading =
-            self.inbound.values().filter_map(|from| Some((from.pipe.arm()?, PollFlags::IN)));
+            self.inbound.values().filter_map(|from| Some((from.pipe.arm()?, Interest::Read)));
         let blocked = self.outbound.values().filter(|to| to.has_frames());
-        reading.chain(blocked.filter_map(|to| Some((to.pipe.arm()?, PollFlags::OUT)))).collect()
+        reading.chain(blocked.filter_map(|to| Some((to.pipe.arm()?, Interest::Write)))).collect()
     }
 
     /// Drops every pipe, and the requests in them.
     pub(super) fn close(&mut self) {
         (self.outbound, self.inbound) = Default::default();
     }
-}
-
-fn no_ring(cause: std::io::Error) -> Error {
-    Error::system("open a ring", cause)
 }

@@ -1,7 +1,8 @@
 //! The receiving half of the traffic with one peer: bytes in, whole frames and messages out.
 
 use std::collections::HashMap;
-use std::io::Read;
+
+use ringlet_call::Span;
 
 use super::Request;
 use super::frame::{Envelope, FRAME, Frame, LARGEST_EAGER, WINDOW};
@@ -21,17 +22,20 @@ pub(super) enum Arrival {
     Malformed,
 }
 
-enum ReadState {
-    Frame { bytes: [u8; FRAME], filled: usize },
-    Eager { envelope: Envelope, bytes: Vec<u8>, filled: usize },
-    Data { id: u32, left: usize },
+/// What the next bytes are.
+enum Due {
+    Frame([u8; FRAME]),
+    Eager(Envelope, Vec<u8>),
+    Data { id: u32, len: usize },
 }
 
-const NEXT_FRAME: ReadState = ReadState::Frame { bytes: [0; FRAME], filled: 0 };
+const FRAME_DUE: Due = Due::Frame([0; FRAME]);
 
 pub(super) struct Inbound {
     pub(super) pipe: Pipe,
-    state: ReadState,
+    due: Due,
+    /// How much of that has come.
+    filled: usize,
     /// Receives whose offers were accepted, with how much of each has come.
     pub(super) accepted: HashMap<u32, (Request, usize)>,
     /// How much of the window the sender has used and not been given back.
@@ -44,7 +48,8 @@ pub(super) struct Inbound {
 
 impl Inbound {
     pub(super) fn new(pipe: Pipe) -> Self {
-        Self { pipe, state: NEXT_FRAME, accepted: HashMap::new(), held: 0, freed: 0, moved: 0 }
+        let accepted = HashMap::new();
+        Self { pipe, due: FRAME_DUE, filled: 0, accepted, held: 0, freed: 0, moved: 0 }
     }
 
     /// The receives whose offers were accepted.
@@ -63,65 +68,52 @@ impl Inbound {
     /// `None` once the pipe is empty.
     pub(super) fn read(&mut self) -> Option<Arrival> {
         loop {
-            self.moved += match &mut self.state {
-                ReadState::Frame { bytes, filled: FRAME } => {
-                    let frame = Frame::decode(bytes);
-                    match self.begin(frame) {
-                        Some(arrival) => return Some(arrival),
-                        None => 0,
-                    }
-                }
-                ReadState::Frame { bytes, filled } => {
-                    self.pipe.read(&mut bytes[*filled..]).inspect(|n| *filled += n).ok()?
-                }
-                ReadState::Eager { envelope, bytes, filled } if *filled == bytes.len() => {
-                    let arrival = Arrival::Eager(*envelope, std::mem::take(bytes));
-                    self.state = NEXT_FRAME;
-                    return Some(arrival);
-                }
-                ReadState::Eager { bytes, filled, .. } => {
-                    self.pipe.read(&mut bytes[*filled..]).inspect(|n| *filled += n).ok()?
-                }
-                &mut ReadState::Data { id, left: 0 } => {
-                    self.state = NEXT_FRAME;
-                    let (receive, filled) = self.accepted.get(&id)?;
-                    if *filled < receive.call.bytes() {
-                        return Some(Arrival::Piece);
-                    }
-                    return self
-                        .accepted
-                        .remove(&id)
-                        .map(|(receive, _)| Arrival::Received(receive));
-                }
-                ReadState::Data { id, left } => {
-                    let (receive, filled) = self.accepted.get_mut(id)?;
-                    let got = receive
-                        .call
-                        .output()
-                        .window(*filled, *left)
-                        .read_from(&mut self.pipe)
-                        .ok()?;
-                    (*filled, *left) = (*filled + got, *left - got);
-                    got
+            let whole = match &mut self.due {
+                Due::Frame(bytes) => Span::of_mut(bytes),
+                Due::Eager(_, bytes) => Span::of_mut(bytes),
+                Due::Data { id, len } => {
+                    let (receive, offset) = self.accepted.get_mut(id)?;
+                    receive.call.output().window(*offset, *len)
                 }
             };
+            while self.filled < whole.len() {
+                match self.pipe.receive(whole.window(self.filled, usize::MAX)) {
+                    0 => return None,
+                    got => (self.filled, self.moved) = (self.filled + got, self.moved + got),
+                }
+            }
+            self.filled = 0;
+            let arrival = match std::mem::replace(&mut self.due, FRAME_DUE) {
+                Due::Frame(bytes) => self.begin(Frame::decode(&bytes)),
+                Due::Eager(envelope, bytes) => Some(Arrival::Eager(envelope, bytes)),
+                Due::Data { id, len } => {
+                    let (receive, offset) = self.accepted.get_mut(&id)?;
+                    *offset += len;
+                    if *offset < receive.call.bytes() {
+                        return Some(Arrival::Piece);
+                    }
+                    Some(Arrival::Received(self.accepted.remove(&id)?.0))
+                }
+            };
+            if arrival.is_some() {
+                return arrival;
+            }
         }
     }
 
     /// Checks a frame's length before anything is done with it. `None` if a payload follows.
     fn begin(&mut self, frame: Option<Frame>) -> Option<Arrival> {
-        self.state = NEXT_FRAME;
         let room =
             |id| self.accepted.get(&id).map(|(receive, filled)| receive.call.bytes() - filled);
-        self.state = match frame {
+        self.due = match frame {
             Some(Frame::Eager(envelope))
                 if envelope.len <= LARGEST_EAGER && self.held + envelope.cost() <= WINDOW =>
             {
                 self.held += envelope.cost();
-                ReadState::Eager { envelope, bytes: vec![0; envelope.len], filled: 0 }
+                Due::Eager(envelope, vec![0; envelope.len])
             }
             Some(Frame::Data { id, len }) if room(id).is_some_and(|room| len <= room) => {
-                ReadState::Data { id, left: len }
+                Due::Data { id, len }
             }
             None | Some(Frame::Eager(_) | Frame::Data { .. }) => return Some(Arrival::Malformed),
             Some(frame) => return Some(Arrival::Frame(frame)),

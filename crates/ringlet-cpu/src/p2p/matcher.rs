@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use ringlet_call::OpType;
+use ringlet_call::{Cache, OpType, message_mismatch};
 use ringlet_work::{Error, Rank, Result};
 
 use super::Request;
@@ -61,8 +61,7 @@ impl Matcher {
     fn send_to_self(&mut self, send: Request) -> Result<()> {
         let envelope = Envelope::of(&send.call);
         let payload = if envelope.len <= LARGEST_EAGER {
-            let mut bytes = vec![0; envelope.len];
-            send.call.input().read(&mut bytes);
+            let bytes = send.call.input().to_vec();
             succeed(send);
             Payload::Here(bytes)
         } else {
@@ -93,17 +92,13 @@ impl Matcher {
 
     /// A message that does not fit its receive is dropped. The receive fails, and so does a send
     /// that is still waiting; the group goes on.
-    fn deliver(&mut self, message: Unexpected, receive: Request) -> Result<()> {
+    fn deliver(&mut self, message: Unexpected, mut receive: Request) -> Result<()> {
         let Unexpected { source, envelope, payload } = message;
         let expected = Envelope::of(&receive.call);
         let _ = receive.work_state.source.set(source);
         let fits = envelope == expected;
         if !fits {
-            let error = self.mismatch(
-                OpType::Recv,
-                (source, envelope),
-                (self.group.rank_info.rank, expected),
-            );
+            let error = self.mismatch(OpType::Recv, source, envelope, expected);
             if let Payload::Own(send) = &payload {
                 send.work_state.work.finish(Err(error.clone()));
             }
@@ -132,7 +127,7 @@ impl Matcher {
                 self.connections.outbound_to(source)?.push_frame(Frame::Reject { id, expected })
             }
             Payload::Own(send) if fits => {
-                receive.call.output().copy_from(send.call.input());
+                receive.call.output().copy_from(Cache::Keep, send.call.input());
                 succeed(send);
                 succeed(receive);
             }
@@ -141,20 +136,11 @@ impl Matcher {
         Ok(())
     }
 
-    fn mismatch(
-        &self,
-        op_type: OpType,
-        sent: (Rank, Envelope),
-        expected: (Rank, Envelope),
-    ) -> Error {
-        let mut ranks = self.group.to_global(&[sent.0, expected.0]);
-        let calls = vec![
-            format!("rank {} sends {}", ranks[0], sent.1.describe()),
-            format!("rank {} expects {}", ranks[1], expected.1.describe()),
-        ];
-        ranks.sort_unstable();
-        ranks.dedup();
-        Error::Mismatch { site: self.group.site(op_type.name(), None).into(), ranks, calls }
+    fn mismatch(&self, op_type: OpType, peer: Rank, sent: Envelope, expected: Envelope) -> Error {
+        let [me, peer] = [self.group.rank_info.rank, peer].map(|r| self.group.global_ranks[r]);
+        let (from, to) = if op_type == OpType::Send { (me, peer) } else { (peer, me) };
+        let site = self.group.site(op_type.name(), None);
+        message_mismatch(site, (from, &sent.describe()), (to, &expected.describe()))
     }
 
     /// Moves what can move, and tells whether anything did.
@@ -177,20 +163,13 @@ impl Matcher {
 
     fn handle(&mut self, source: Rank, arrival: Arrival) -> Result<()> {
         let to = self.connections.outbound.get_mut(&source);
+        let message = |envelope, payload| Unexpected { source, envelope, payload };
         let understood = match arrival {
             Arrival::Eager(envelope, bytes) => {
-                return self.match_message(Unexpected {
-                    source,
-                    envelope,
-                    payload: Payload::Here(bytes),
-                });
+                return self.match_message(message(envelope, Payload::Here(bytes)));
             }
             Arrival::Frame(Frame::ReadyToSend { id, envelope }) => {
-                return self.match_message(Unexpected {
-                    source,
-                    envelope,
-                    payload: Payload::AtSender(id),
-                });
+                return self.match_message(message(envelope, Payload::AtSender(id)));
             }
             Arrival::Received(receive) => {
                 succeed(receive);
@@ -200,12 +179,9 @@ impl Matcher {
             Arrival::Frame(Frame::Credit(bytes)) => to.map(|to| to.credit(bytes)),
             Arrival::Frame(Frame::Reject { id, expected }) => {
                 to.and_then(|to| to.withdraw(id)).map(|send| {
-                    let sent = (self.group.rank_info.rank, Envelope::of(&send.call));
-                    send.work_state.work.finish(Err(self.mismatch(
-                        OpType::Send,
-                        sent,
-                        (source, expected),
-                    )));
+                    let error =
+                        self.mismatch(OpType::Send, source, Envelope::of(&send.call), expected);
+                    send.work_state.work.finish(Err(error));
                 })
             }
             Arrival::Frame(_) | Arrival::Piece | Arrival::Malformed => None,

@@ -1,9 +1,10 @@
 //! The sending half of the traffic with one peer.
 
 use std::collections::{HashMap, VecDeque};
-use std::io::Write;
+use std::ops::Range;
 use std::sync::Arc;
 
+use ringlet_call::Span;
 use ringlet_work::Work;
 
 use super::Request;
@@ -17,7 +18,7 @@ const PIECE: usize = 256 << 10;
 struct QueuedFrame {
     frame: Frame,
     /// The send, and the range of its bytes that goes with this frame.
-    payload: Option<(Request, std::ops::Range<usize>)>,
+    payload: Option<(Request, Range<usize>)>,
 }
 
 pub(super) struct Outbound {
@@ -26,13 +27,11 @@ pub(super) struct Outbound {
     pub(super) held_for: Option<Arc<Work>>,
     /// In order, and ahead of `accepted`.
     queue: VecDeque<QueuedFrame>,
+    /// How much of the first of those has gone.
+    written: usize,
     offered: HashMap<u32, Request>,
     /// Messages that the peer has asked for, with how much of each has gone.
     accepted: VecDeque<(u32, Request, usize)>,
-    /// The frame, and a small payload with it, that is being written; and what is left of it.
-    head: Vec<u8>,
-    head_written: usize,
-    current: Option<QueuedFrame>,
     window: usize,
     next_id: u32,
     /// All bytes so far.
@@ -41,30 +40,16 @@ pub(super) struct Outbound {
 
 impl Outbound {
     pub(super) fn new(pipe: Pipe) -> Self {
-        let (queue, offered, accepted, head, head_written, current, next_id) = Default::default();
-        Self {
-            pipe,
-            held_for: None,
-            queue,
-            offered,
-            accepted,
-            head,
-            head_written,
-            current,
-            window: WINDOW,
-            next_id,
-            moved: 0,
-        }
+        let (held_for, queue, written, offered, accepted, next_id, moved) = Default::default();
+        Self { pipe, held_for, queue, written, offered, accepted, window: WINDOW, next_id, moved }
     }
 
     pub(super) fn send(&mut self, send: Request) {
         let envelope = Envelope::of(&send.call);
         if envelope.len <= LARGEST_EAGER && envelope.cost() <= self.window {
             self.window -= envelope.cost();
-            self.queue.push_back(QueuedFrame {
-                frame: Frame::Eager(envelope),
-                payload: Some((send, 0..envelope.len)),
-            });
+            let payload = Some((send, 0..envelope.len));
+            self.queue.push_back(QueuedFrame { frame: Frame::Eager(envelope), payload });
         } else {
             self.next_id = self.next_id.wrapping_add(1);
             self.offered.insert(self.next_id, send);
@@ -90,7 +75,7 @@ impl Outbound {
     }
 
     pub(super) fn has_frames(&self) -> bool {
-        self.current.is_some() || !self.queue.is_empty() || !self.accepted.is_empty()
+        !self.queue.is_empty() || !self.accepted.is_empty()
     }
 
     /// The sends that have not ended.
@@ -100,8 +85,7 @@ impl Outbound {
 
     /// The sends that do not wait for the peer to ask for them.
     pub(super) fn under_way(&self) -> impl Iterator<Item = &Request> {
-        let items = self.current.iter().chain(&self.queue);
-        let framed = items.filter_map(|item| item.payload.as_ref().map(|(send, _)| send));
+        let framed = self.queue.iter().filter_map(|item| Some(&item.payload.as_ref()?.0));
         framed.chain(self.accepted.iter().map(|(_, send, _)| send))
     }
 
@@ -112,59 +96,36 @@ impl Outbound {
             return 0;
         }
         let mut moved = 0;
-        while moved < PIECE && (self.current.is_some() || self.begin_next()) {
-            let Some(item) = &mut self.current else { break };
-            let written = match &mut item.payload {
-                _ if self.head_written < self.head.len() => self
-                    .pipe
-                    .write(&self.head[self.head_written..])
-                    .inspect(|n| self.head_written += n),
-                Some((send, bytes)) if bytes.start < bytes.end => {
-                    let idle_wait = send.call.input().window(bytes.start, bytes.len());
-                    idle_wait.write_to(&mut self.pipe).inspect(|n| bytes.start += n)
+        while moved < PIECE {
+            if self.queue.is_empty()
+                && let Some((id, send, gone)) = self.accepted.pop_front()
+            {
+                let len = (send.call.bytes() - gone).min(PIECE);
+                let payload = Some((send, gone..gone + len));
+                self.queue.push_back(QueuedFrame { frame: Frame::Data { id, len }, payload });
+            }
+            let Some(QueuedFrame { frame, payload }) = self.queue.front() else { break };
+            let body = payload.as_ref().map_or(Span::default(), |(send, bytes)| {
+                send.call.input().window(bytes.start, bytes.len())
+            });
+            let rest = body.window(self.written.saturating_sub(FRAME), usize::MAX);
+            match self.pipe.send(&frame.encode()[self.written.min(FRAME)..], rest) {
+                0 => break,
+                taken => (self.written, moved) = (self.written + taken, moved + taken),
+            }
+            if self.written < FRAME + body.len() {
+                continue;
+            }
+            self.written = 0;
+            match self.queue.pop_front().and_then(|item| Some((item.frame, item.payload?))) {
+                Some((Frame::Data { id, .. }, (send, bytes))) if bytes.end < send.call.bytes() => {
+                    self.accepted.push_front((id, send, bytes.end));
                 }
-                _ => Ok(0),
-            };
-            let Ok(written) = written else { break };
-            moved += written;
-            let payload_left = item.payload.as_ref().is_some_and(|(_, bytes)| !bytes.is_empty());
-            if self.head_written == self.head.len() && !payload_left {
-                match self.current.take() {
-                    Some(QueuedFrame {
-                        frame: Frame::Data { id, .. },
-                        payload: Some((send, bytes)),
-                    }) if bytes.end < send.call.bytes() => {
-                        self.accepted.push_front((id, send, bytes.end));
-                    }
-                    Some(QueuedFrame { payload: Some((send, _)), .. }) => sent(send),
-                    _ => {}
-                }
+                Some((_, (send, _))) => sent(send),
+                None => {}
             }
         }
         self.moved += moved;
         moved
-    }
-
-    fn begin_next(&mut self) -> bool {
-        self.current = self.queue.pop_front().or_else(|| {
-            let (id, send, gone) = self.accepted.pop_front()?;
-            let len = (send.call.bytes() - gone).min(PIECE);
-            Some(QueuedFrame {
-                frame: Frame::Data { id, len },
-                payload: Some((send, gone..gone + len)),
-            })
-        });
-        let Some(item) = &mut self.current else { return false };
-        self.head.clear();
-        self.head.extend(item.frame.encode());
-        self.head_written = 0;
-        // A small payload goes in one write with its frame.
-        if let Some((send, bytes)) = item.payload.as_mut().filter(|(_, bytes)| bytes.len() <= 2048)
-        {
-            self.head.resize(FRAME + bytes.len(), 0);
-            send.call.input().window(bytes.start, bytes.len()).read(&mut self.head[FRAME..]);
-            bytes.start = bytes.end;
-        }
-        true
     }
 }

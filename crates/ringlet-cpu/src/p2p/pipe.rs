@@ -1,56 +1,48 @@
-//! A one-way stream to or from a peer, and the doorbell that wakes a progress thread who sleeps on some.
+//! A one-way stream to or from a peer, and the doorbell that wakes a progress thread that sleeps on some.
 
-use std::io::{self, ErrorKind, Read, Write};
-use std::net::TcpStream;
+use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::time::Instant;
 
+use ringlet_call::{Span, SpanMut};
+use ringlet_net::Connection;
+use ringlet_sys::socket::{Address, Socket};
 use ringlet_work::Rank;
-use ringlet_work::fork::Guarded;
-use socket2::{Domain, SockAddr, SockRef, Socket, Type};
 
 use super::ring::Ring;
 use crate::membership::Membership;
 
-/// Never blocks. A stream that has ended just stays silent: the progress thread finds out why.
+/// Never blocks: a send or a receive returns the number of bytes that it moved.
 pub(super) enum Pipe {
-    Connecting,
-    /// Since when.
-    Disconnected(Instant),
     Ring(Ring),
-    /// Shared with the progress thread, who polls it without the lock.
-    Socket(Arc<Guarded<TcpStream>>),
+    Network(Connection),
 }
 
 impl Pipe {
-    fn check_io(&mut self, outcome: io::Result<usize>) -> io::Result<usize> {
-        match outcome {
-            Ok(moved) if moved > 0 => Ok(moved),
-            Err(error)
-                if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
-            {
-                Err(error)
-            }
-            _ => {
-                if let Self::Socket(_) = self {
-                    *self = Self::Disconnected(Instant::now());
-                }
-                Err(ErrorKind::WouldBlock.into())
-            }
+    pub(super) fn send(&mut self, head: &[u8], body: Span<'_>) -> usize {
+        match self {
+            Self::Ring(ring) => ring.send(head, body),
+            Self::Network(connection) => connection.send(head, body),
         }
     }
 
-    /// Prepares to sleep until the pipe can move. A socket is to be polled; a ring rings the doorbell.
-    pub(super) fn arm(&self) -> Option<Arc<Guarded<TcpStream>>> {
+    pub(super) fn receive(&mut self, into: SpanMut<'_>) -> usize {
         match self {
-            Self::Connecting | Self::Disconnected(_) => None,
-            Self::Ring(ring) => {
-                ring.arm();
-                None
-            }
-            Self::Socket(socket) => Some(socket.clone()),
+            Self::Ring(ring) => ring.receive(into),
+            Self::Network(connection) => connection.receive(into),
         }
+    }
+
+    pub(super) fn connection(&self) -> Option<&Connection> {
+        if let Self::Network(connection) = self { Some(connection) } else { None }
+    }
+
+    /// Prepares to sleep until the pipe can move. A socket is to be polled; a ring rings the doorbell.
+    pub(super) fn arm(&self) -> Option<Arc<Socket>> {
+        if let Self::Ring(ring) = self {
+            ring.arm();
+        }
+        self.connection()?.socket().cloned()
     }
 
     pub(super) fn must_wake_peer(&mut self) -> bool {
@@ -58,55 +50,26 @@ impl Pipe {
     }
 }
 
-impl Read for Pipe {
-    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
-        let outcome = match self {
-            Self::Connecting | Self::Disconnected(_) => Ok(0),
-            Self::Ring(ring) => ring.read(bytes),
-            Self::Socket(socket) => (&***socket).read(bytes),
-        };
-        self.check_io(outcome)
-    }
-}
-
-impl Write for Pipe {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let outcome = match self {
-            Self::Connecting | Self::Disconnected(_) => Ok(0),
-            Self::Ring(ring) => ring.write(bytes),
-            Self::Socket(socket) => SockRef::from(&***socket)
-                .send_with_flags(bytes, rustix::net::SendFlags::NOSIGNAL.bits() as i32),
-        };
-        self.check_io(outcome)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
 /// A datagram socket with a name that every rank of the host can derive. One doorbell serves all of a
 /// group's rings, so descriptors do not grow with them. A stray datagram is only a wake-up.
 pub(super) struct Doorbell {
-    socket: Guarded<Socket>,
-    own_address: SockAddr,
+    socket: Socket,
+    own_address: Address,
 }
 
 impl Doorbell {
     pub(super) fn new(group: &Membership) -> io::Result<Self> {
-        let socket = Guarded::open(|| Socket::new(Domain::UNIX, Type::DGRAM.nonblocking(), None))?;
-        let own_address = Self::address(group, group.rank_info.rank)?;
-        socket.bind(&own_address)?;
-        Ok(Self { socket, own_address })
+        let own_address = Self::address(group, group.rank_info.rank);
+        Ok(Self { socket: Socket::bind_datagram(&own_address)?, own_address })
     }
 
-    fn address(group: &Membership, rank: Rank) -> io::Result<SockAddr> {
-        SockAddr::unix(format!("\0{}", group.socket_name(rank)))
+    fn address(group: &Membership, rank: Rank) -> Address {
+        Address::Local(group.socket_name(rank))
     }
 
     /// A ring that fails costs one tick, since a progress thread with work to do sleeps no longer.
     pub(super) fn ring(&self, group: &Membership, rank: Rank) {
-        let _ = Self::address(group, rank).and_then(|address| self.socket.send_to(&[0], &address));
+        let _ = self.socket.send_to(&[0], &Self::address(group, rank));
     }
 
     pub(super) fn ring_own(&self) {
@@ -114,11 +77,7 @@ impl Doorbell {
     }
 
     pub(super) fn drain(&self) {
-        for _ in 0..64 {
-            if (&*self.socket).read(&mut [0]).is_err() {
-                break;
-            }
-        }
+        let _ = (0..64).try_for_each(|_| (&self.socket).read(&mut [0]).map(drop));
     }
 }
 

@@ -4,12 +4,13 @@
 //! Waking a thread costs more than a small message does. So while callers are active the progress thread
 //! only polls in every millisecond, and a receive that is awaited at once never disturbs it.
 
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::MutexGuard;
-use ringlet_work::{Error, Rank, Result, TICK};
-use rustix::event::{PollFd, PollFlags, poll};
+use ringlet_sys::event::{Interest, poll};
+use ringlet_work::{Error, Result, TICK};
 
 use super::{P2p, State};
 use crate::membership::FailureDetector;
@@ -17,8 +18,6 @@ use crate::membership::FailureDetector;
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 /// Polls at an idle matcher before the progress thread sleeps for good.
 const IDLE_POLLS: u32 = 50;
-/// A stream that ends has a cause that the node finds within this time, unless both ends live.
-const UNEXPLAINED: Duration = Duration::from_secs(3);
 
 /// What the progress thread is doing.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -102,11 +101,10 @@ impl P2p {
         let doorbell = matcher.connections.doorbell.clone();
         let sockets = matcher.connections.arm();
         state.progress_state = Progress::Polling;
-        let mut polled: Vec<_> =
-            sockets.iter().map(|(socket, flags)| PollFd::new(socket, *flags)).collect();
-        polled.push(PollFd::new(&doorbell, PollFlags::IN));
+        let polled = sockets.iter().map(|(socket, interest)| (socket.as_fd(), *interest));
+        let polled = polled.chain([(doorbell.as_fd(), Interest::Read)]);
         // However the sleep ends, the caller looks again.
-        let _ = MutexGuard::unlocked(state, || poll(&mut polled, TICK.try_into().ok().as_ref()));
+        let _ = MutexGuard::unlocked(state, || poll(polled, TICK));
         doorbell.drain();
     }
 
@@ -128,14 +126,9 @@ impl P2p {
                 Some(rank) => detector.check(group, &[rank], call, None)?,
                 None => detector.check(group, &group.others().collect::<Vec<_>>(), call, None)?,
             }
-            let is_cut_off = |&rank: &Rank| {
-                let disconnected = matcher
-                    .connections
-                    .disconnected(rank)
-                    .is_some_and(|when| when.elapsed() >= UNEXPLAINED);
-                disconnected && group.loss(rank, None).is_none()
-            };
-            if let Some(rank) = peer.filter(is_cut_off) {
+            if let Some(rank) = peer.filter(|&rank| matcher.connections.is_cut_off(rank))
+                && group.loss(rank, None).is_none()
+            {
                 let how = "the connection to it was reset, perhaps by a firewall".into();
                 let (site, ranks) = (group.site(call, None).into(), group.to_global(&[rank]));
                 return Err(Error::PeerLost { site, ranks, how });

@@ -4,13 +4,14 @@
 //! so the bytes between them belong to the reader and the rest to the writer.
 #![allow(unsafe_code)]
 
-use std::io::{self, ErrorKind};
-use std::ptr;
+use std::slice;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, fence};
 
-use crate::region::Region;
+use ringlet_call::{Span, SpanMut};
+use ringlet_sys::memory::Region;
+use ringlet_work::{Error, Result};
 
 /// A power of two, so that the counters may wrap.
 const CAPACITY: usize = 128 << 10;
@@ -38,9 +39,9 @@ pub(super) struct Ring {
 }
 
 impl Ring {
-    pub(super) fn new(region: Arc<Region>, end: End) -> io::Result<Self> {
+    pub(super) fn new(region: Arc<Region>, end: End) -> Result<Self> {
         if region.len() != BYTES {
-            return Err(io::Error::other("a peer's ring has the wrong size"));
+            return Err(Error::system("open a ring", "a peer's has the wrong size"));
         }
         Ok(Self { region, end, position: 0, moved: false })
     }
@@ -78,8 +79,22 @@ impl Ring {
         asleep.load(Relaxed) != 0 && asleep.swap(0, Relaxed) != 0
     }
 
+    /// Takes some of `head` followed by `body`, and returns how many bytes.
+    pub(super) fn send(&mut self, head: &[u8], body: Span<'_>) -> usize {
+        self.advance(head.len() + body.len(), |room| {
+            let (for_head, for_body) = room.split_at_mut(head.len().min(room.len()));
+            for_head.copy_from_slice(&head[..for_head.len()]);
+            body.window(0, for_body.len()).read(for_body);
+        })
+    }
+
+    /// Fills the start of `into`, and returns how many bytes have come.
+    pub(super) fn receive(&mut self, into: SpanMut<'_>) -> usize {
+        self.advance(into.len(), |bytes| into.window(0, bytes.len()).write(bytes))
+    }
+
     /// Hands `copy` the next stretch that this end owns, of at most `wanted` bytes.
-    fn advance(&mut self, wanted: usize, copy: impl FnOnce(*mut u8, usize)) -> io::Result<usize> {
+    fn advance(&mut self, wanted: usize, copy: impl FnOnce(&mut [u8])) -> usize {
         // MOVE: pairs with the Release below, at the other end.
         let other = self.counter(self.other_end()).load(Acquire);
         let owned = match self.end {
@@ -89,35 +104,15 @@ impl Ring {
         let offset = self.position as usize % CAPACITY;
         let len = wanted.min(owned).min(CAPACITY - offset).min(STEP);
         if len == 0 {
-            return Err(ErrorKind::WouldBlock.into());
+            return 0;
         }
-        copy(self.region.base().wrapping_add(DATA + offset), len);
+        // SAFETY: the stretch lies within the region, whose size `new` checked. The Acquire shows
+        // all that the other end did with it, and that end leaves it alone until the counter moves.
+        copy(unsafe { slice::from_raw_parts_mut(self.region.base().add(DATA + offset), len) });
         self.position = self.position.wrapping_add(len as u32);
         // MOVE: see above.
         self.counter(self.end).store(self.position, Release);
         self.moved = true;
-        Ok(len)
-    }
-}
-
-impl io::Write for Ring {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        // SAFETY: `advance` keeps `len` within `bytes` and within the region, whose size `new`
-        // checked, and the reader leaves that stretch alone until the counter moves.
-        self.advance(bytes.len(), |to, len| unsafe {
-            ptr::copy_nonoverlapping(bytes.as_ptr(), to, len)
-        })
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-impl io::Read for Ring {
-    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
-        let to = bytes.as_mut_ptr();
-        // SAFETY: as in `write`; the Acquire in `advance` shows the writer's bytes.
-        self.advance(bytes.len(), |from, len| unsafe { ptr::copy_nonoverlapping(from, to, len) })
+        len
     }
 }

@@ -7,19 +7,19 @@
 
 use std::time::Instant;
 
-use ringlet_call::{CollectiveArgs, OpType, Span};
+use ringlet_call::{CollectiveArgs, Exit, OpType, Span, SpanMut};
 use ringlet_work::Rank;
 
 use super::LINE;
 use super::autotune::Autotune;
 use super::cache::cache_for;
-use super::rounds::{Exit, PerRank, Rounds, wrong_length};
+use super::rounds::{PerRank, Rounds, wrong_length};
 
 pub(super) fn run(rounds: &mut Rounds<'_>, collective: &CollectiveArgs<'_>) -> Result<(), Exit> {
     let (me, root) = (rounds.rank(), collective.root);
     let mut unsent = collective.input();
     let mut own_output = Span::default();
-    let mut unfilled = PerRank::<(Rank, Span<'_>)>::new();
+    let mut unfilled = PerRank::<(Rank, SpanMut<'_>)>::new();
     match collective.op_type {
         OpType::Broadcast if me == root => {}
         OpType::Broadcast => {
@@ -48,7 +48,7 @@ pub(super) fn run(rounds: &mut Rounds<'_>, collective: &CollectiveArgs<'_>) -> R
         }
         rounds.publish(!unsent.is_empty());
         if !own_output.is_empty() {
-            own_output.take(piece.len()).copy_through(cache, piece);
+            own_output.take(piece.len()).copy_from(cache, piece);
         }
         let more = rounds.wait()?;
         for (peer, output) in &mut unfilled {

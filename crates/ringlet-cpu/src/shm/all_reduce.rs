@@ -9,12 +9,12 @@
 //! Safe: both add in rank order in the accumulator type, so the bits are the same on every rank
 //!   and at every size. In place, a slice is overwritten only after it has been sent.
 
-use ringlet_call::{CollectiveArgs, Fold, OpType, Reducer, Span, Terms};
+use ringlet_call::{CollectiveArgs, Exit, Fold, OpType, Reducer, Span, SpanMut, Terms};
 use ringlet_work::Rank;
 
 use super::LINE;
 use super::layout::ShmLayout;
-use super::rounds::{Exit, PerRank, Rounds, exactly};
+use super::rounds::{PerRank, Rounds, exactly};
 use super::slots::RecvSlots;
 
 pub(super) fn run(
@@ -45,7 +45,7 @@ fn add_all(
     fold: &mut Fold,
     reducer: &Reducer,
     input: Span<'_>,
-    output: Option<Span<'_>>,
+    output: Option<SpanMut<'_>>,
 ) -> Result<(), Exit> {
     input.read(rounds.open().1.write_common(input.len()));
     rounds.publish(false);
@@ -77,7 +77,7 @@ impl Slices {
         Self { segments, width: len.div_ceil(segments * ranks).next_multiple_of(LINE), ranks }
     }
 
-    fn of<'a>(self, message: Span<'a>, segment: usize, rank: Rank) -> Span<'a> {
+    fn of<const M: bool>(self, message: Span<'_, M>, segment: usize, rank: Rank) -> Span<'_, M> {
         message.window((segment * self.ranks + rank) * self.width, self.width)
     }
 }
@@ -87,7 +87,7 @@ fn add_slices(
     fold: &mut Fold,
     reducer: &Reducer,
     input: Span<'_>,
-    output: Option<Span<'_>>,
+    output: Option<SpanMut<'_>>,
 ) -> Result<(), Exit> {
     let (me, peers) = (rounds.rank(), rounds.peers());
     let slices = Slices::new(input.len(), rounds.layout());

@@ -6,10 +6,10 @@
 //! Safe: the fingerprints show that each pair agrees on its sizes, and rounds go on while any rank has
 //!   more, so the sizes need not be known to all. reduce_scatter adds in rank order.
 
-use ringlet_call::{CollectiveArgs, Fold, OpType, Reducer, Span, Terms};
+use ringlet_call::{CollectiveArgs, Exit, Fold, OpType, Reducer, Span, Terms};
 
 use super::cache::cache_for;
-use super::rounds::{Exit, PerRank, Rounds};
+use super::rounds::{PerRank, Rounds};
 
 /// Publishes the piece at `offset` of each peer's part. `parts` has one for every rank, or none.
 fn send_parts(rounds: &mut Rounds<'_>, parts: &[Span<'_>], offset: usize) {
@@ -43,7 +43,7 @@ pub(super) fn all_to_all(
 
     for offset in (0..).step_by(width) {
         send_parts(rounds, inputs, offset);
-        own_output.take(width).copy_through(cache, own_input.take(width));
+        own_output.take(width).copy_from(cache, own_input.take(width));
         let more = rounds.wait()?;
         for peer in rounds.peers() {
             let piece = output_from(peer).window(offset, width);
@@ -53,7 +53,7 @@ pub(super) fn all_to_all(
             break;
         }
     }
-    own_output.copy_through(cache, own_input);
+    own_output.copy_from(cache, own_input);
     Ok(())
 }
 

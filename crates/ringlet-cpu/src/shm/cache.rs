@@ -4,7 +4,7 @@
 
 use std::sync::LazyLock;
 
-use ringlet_call::{Cache, CollectiveArgs, OpType, Span};
+use ringlet_call::{Cache, CollectiveArgs, OpType, total_len};
 
 /// A message this small goes through the cache on any machine.
 const ALWAYS_KEPT: usize = 4 << 20;
@@ -16,8 +16,7 @@ const LARGEST_SHARE: usize = 16 << 20;
 pub(super) fn cache_for(collective: &CollectiveArgs<'_>) -> Cache {
     static SHARE: LazyLock<usize> =
         LazyLock::new(|| ringlet_sys::host::cache_per_core().unwrap_or(0));
-    let total = |spans: &[Span<'_>]| spans.iter().map(Span::len).sum::<usize>();
-    let (read, written) = (total(collective.inputs), total(collective.outputs));
+    let (read, written) = (total_len(collective.inputs), total_len(collective.outputs));
     let touched =
         if collective.op_type == OpType::Broadcast { read.max(written) } else { read + written };
     if read.max(written) > ALWAYS_KEPT && touched >= 2 * LARGEST_SHARE.min(*SHARE) {

@@ -15,10 +15,9 @@
 
 use std::ops::Range;
 
-use ringlet_work::Rank;
+use ringlet_work::{Rank, Spin};
 
 use super::LINE;
-use crate::spin::Spin;
 
 /// Two lines, since processors fetch lines in pairs.
 const PADDING: usize = 128;

@@ -9,10 +9,9 @@
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release, SeqCst};
 use std::time::Duration;
 
-use ringlet_work::{Monitor, Rank, Result};
+use ringlet_work::{Monitor, Rank, Result, Spin};
 
 use super::layout::Round;
-use crate::spin::Spin;
 
 /// The words that the protocol runs on: shared memory and futexes, or loom's model of them.
 pub(super) trait Words {

@@ -16,14 +16,13 @@ mod slots;
 
 use std::sync::Arc;
 
-use ringlet_call::{CollectiveArgs, Collectives, Fingerprint, Fold, OpType, Terms};
-use ringlet_work::{Error, Monitor, Rank, Result};
+use ringlet_call::{Cache, CollectiveArgs, Collectives, Exit, Fold, OpType, Terms};
+use ringlet_sys::memory::Region;
+use ringlet_work::{Error, Monitor, Rank, Result, Spin};
 
 pub(crate) use self::layout::ShmLayout;
-use self::rounds::{Exit, Rounds};
+use self::rounds::Rounds;
 use self::slots::Slots;
-use crate::region::Region;
-use crate::spin::Spin;
 
 /// Segments are cut at multiples of this, which every reducible element's size divides.
 const LINE: usize = 64;
@@ -46,32 +45,19 @@ impl Shm {
 }
 
 impl Collectives for Shm {
-    fn run(
-        &mut self,
-        collective: &CollectiveArgs<'_>,
-        monitor: &mut dyn Monitor,
-    ) -> Result<Fingerprint> {
-        let mut rounds = Rounds::new(&mut self.slots, collective, monitor);
-        let (rounds, fold) = (&mut rounds, &mut self.fold);
-        let outcome = match (collective.op_type, &collective.reducer) {
+    fn run(&mut self, call: &CollectiveArgs<'_>, monitor: &mut dyn Monitor) -> Result<(), Exit> {
+        let (rounds, fold) = (&mut Rounds::new(&mut self.slots, call, monitor), &mut self.fold);
+        match (call.op_type, &call.reducer) {
             (OpType::Barrier, _) => rounds.barrier(),
             (OpType::AllReduce | OpType::Reduce, Some(op)) => {
-                all_reduce::run(rounds, fold, op, collective)
+                all_reduce::run(rounds, fold, op, call)
             }
-            (OpType::ReduceScatter, Some(op)) => {
-                all_to_all::reduce_scatter(rounds, fold, op, collective)
-            }
-            (OpType::Scatter | OpType::AllToAll, _) => all_to_all::all_to_all(rounds, collective),
+            (OpType::ReduceScatter, Some(op)) => all_to_all::reduce_scatter(rounds, fold, op, call),
+            (OpType::Scatter | OpType::AllToAll, _) => all_to_all::all_to_all(rounds, call),
             (OpType::Broadcast | OpType::Gather | OpType::AllGather, _) => {
-                all_gather::run(rounds, collective)
+                all_gather::run(rounds, call)
             }
-            (op_type, _) => {
-                return Err(Error::System(format!("{op_type} is not a host collective")));
-            }
-        };
-        match outcome {
-            Ok(()) | Err(Exit::Mismatch) => Ok(rounds.merged_fingerprint()),
-            Err(Exit::Failed(error)) => Err(error),
+            (op_type, _) => Err(Error::System(format!("{op_type} is not a collective")).into()),
         }
     }
 }
@@ -83,18 +69,22 @@ pub(crate) struct SingleRank {
 }
 
 impl Collectives for SingleRank {
-    fn run(&mut self, collective: &CollectiveArgs<'_>, _: &mut dyn Monitor) -> Result<Fingerprint> {
+    fn run(&mut self, collective: &CollectiveArgs<'_>, _: &mut dyn Monitor) -> Result<(), Exit> {
         const STEP: usize = 256 << 10;
+        // As one host of several, it reports a balance that only the other hosts can even out.
+        if !collective.fingerprint.is_agreed() {
+            return Err(Exit::Mismatch(collective.fingerprint));
+        }
         let (input, output) = (collective.input(), collective.output());
         for offset in (0..input.len().min(output.len())).step_by(STEP) {
             let (own, output) = (input.window(offset, STEP), output.window(offset, STEP));
             let Some(reducer) = &collective.reducer else {
-                output.copy_from(own);
+                output.copy_from(Cache::Keep, own);
                 continue;
             };
             let terms = Terms { own, own_position: 0, others: &[], factors: &[collective.factor] };
             self.fold.run(reducer, terms, Some(output), None);
         }
-        Ok(collective.fingerprint)
+        Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! The rounds of one collective. The first also compares the ranks' fingerprints.
 
-use ringlet_call::{CollectiveArgs, Fingerprint, ReduceOp};
+use ringlet_call::{CollectiveArgs, Exit, ReduceOp};
 use ringlet_work::{Error, Monitor, Rank};
 use smallvec::SmallVec;
 
@@ -10,26 +10,12 @@ use super::slots::{RecvSlots, RoundHeader, SendSlot, Slots};
 /// A value for each rank.
 pub(super) type PerRank<T> = SmallVec<[T; 16]>;
 
-/// Why a collective ends early.
-pub(super) enum Exit {
-    /// The fingerprints are not unanimous. Every rank sees that in the same round.
-    Mismatch,
-    Failed(Error),
-}
-
-impl From<Error> for Exit {
-    fn from(error: Error) -> Self {
-        Self::Failed(error)
-    }
-}
-
 pub(super) struct Rounds<'a> {
     slots: &'a mut Slots,
     monitor: &'a mut dyn Monitor,
     round_header: RoundHeader,
     has_factors: bool,
     completed: usize,
-    merged: Fingerprint,
 }
 
 impl<'a> Rounds<'a> {
@@ -38,21 +24,10 @@ impl<'a> Rounds<'a> {
         collective: &CollectiveArgs<'_>,
         monitor: &'a mut dyn Monitor,
     ) -> Self {
-        let round_header = RoundHeader {
-            fingerprint: collective.fingerprint,
-            factor: collective.factor,
-            more: false,
-        };
-        let has_factors =
-            collective.reducer.is_some_and(|reducer| reducer.op() == ReduceOp::PremulSum);
-        Self {
-            slots,
-            monitor,
-            round_header,
-            has_factors,
-            completed: 0,
-            merged: collective.fingerprint,
-        }
+        let CollectiveArgs { fingerprint, factor, reducer, .. } = *collective;
+        let round_header = RoundHeader { fingerprint, factor, more: false };
+        let has_factors = reducer.is_some_and(|reducer| reducer.op() == ReduceOp::PremulSum);
+        Self { slots, monitor, round_header, has_factors, completed: 0 }
     }
 
     pub(super) fn rank(&self) -> Rank {
@@ -75,10 +50,6 @@ impl<'a> Rounds<'a> {
 
     pub(super) fn layout(&self) -> ShmLayout {
         self.slots.layout()
-    }
-
-    pub(super) fn merged_fingerprint(&self) -> Fingerprint {
-        self.merged
     }
 
     pub(super) fn open(&mut self) -> (RecvSlots<'_>, SendSlot<'_>) {
@@ -108,11 +79,10 @@ impl<'a> Rounds<'a> {
         let recv_slots = self.slots.recv_slots();
         let mut headers = self.peers().map(|peer| recv_slots.round_header(peer));
         if self.completed == 1 {
-            self.merged = headers
-                .clone()
-                .fold(self.merged, |all, round_header| all.merge(round_header.fingerprint));
-            if !self.merged.is_agreed() {
-                return Err(Exit::Mismatch);
+            let own = self.round_header.fingerprint;
+            let merged = headers.clone().fold(own, |all, header| all.merge(header.fingerprint));
+            if !merged.is_agreed() {
+                return Err(Exit::Mismatch(merged));
             }
         }
         // A very long message that never blocks must still yield to an abort.

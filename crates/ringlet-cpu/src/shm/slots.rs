@@ -10,13 +10,12 @@ use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 use std::time::Duration;
 
 use ringlet_call::Fingerprint;
-use ringlet_work::{Error, Monitor, Rank, Result};
-use rustix::thread::futex;
+use ringlet_sys::event::{futex_wait, futex_wake};
+use ringlet_sys::memory::Region;
+use ringlet_work::{Error, Monitor, Rank, Result, Spin};
 
 use super::layout::{Round, ShmLayout};
 use super::lockstep::{Lockstep, Word, Words};
-use crate::region::Region;
-use crate::spin::Spin;
 
 /// Up to this many bytes, of a payload or of all peers' pieces, follow the header in its cache
 /// line, so that a tiny call moves one line for each peer.
@@ -122,13 +121,11 @@ impl Words for Memory {
     }
 
     fn sleep(&self, word: Word, seen: u32, max_sleep: Duration) {
-        // However the sleep ends, the caller looks again.
-        let max_sleep = max_sleep.try_into().unwrap_or_default();
-        let _ = futex::wait(self.word(word), futex::Flags::empty(), seen, Some(&max_sleep));
+        futex_wait(self.word(word), seen, max_sleep);
     }
 
     fn wake(&self, word: Word) {
-        let _ = futex::wake(self.word(word), futex::Flags::empty(), i32::MAX as u32);
+        futex_wake(self.word(word));
     }
 }
 

@@ -8,22 +8,21 @@
 #![allow(unsafe_code)]
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use ringlet_call::RankInfo;
-use ringlet_work::{Error, Result};
+use ringlet_work::{Deadline, Error, Result, UNINTERRUPTED};
 use smallvec::SmallVec;
 
 use super::checked::checked;
 use super::gpu::{created, pointer};
 use super::{Gpu, Libraries, Stream, raw};
+use crate::wait::poll;
 
 /// A thread that stays in NCCL for this long after a fault is taken to be stuck. It is far more
 /// than connecting takes once the peers are there.
 const ENQUEUE_TAKES: Duration = Duration::from_secs(2);
-const FINALIZE_TICK: Duration = Duration::from_millis(10);
 
 /// What the ranks of a new communicator find each other by.
 #[derive(Clone, Copy)]
@@ -100,7 +99,7 @@ impl Comm {
         let handle = created(|to| unsafe { checked!(nccl, ncclCommInitRank(to, size, id, rank)) })?;
         let comm = Self { gpu, handle, gate: Mutex::new(()), retired: AtomicBool::new(false) };
         // SAFETY: no other thread has the communicator yet.
-        unsafe { comm.settle("ncclCommInitRank")? };
+        unsafe { comm.settle("ncclCommInitRank", || Ok(()))? };
         Ok(comm)
     }
 
@@ -139,7 +138,7 @@ impl Comm {
             } else {
                 call_all()
             };
-            called.and_then(|()| self.settle("an NCCL call"))?;
+            called.and_then(|()| self.settle("an NCCL call", || self.check_live()))?;
             made.into_iter()
                 .try_for_each(|op| checked!(nccl, ncclRedOpDestroy(op, pointer(self.handle))))
         }
@@ -197,18 +196,19 @@ impl Comm {
         Ok(status)
     }
 
-    /// Waits for the last call to leave `ncclInProgress`: until then it is not on its stream.
+    /// Waits, while `check` allows, for the last call to leave `ncclInProgress`: until then it is
+    /// not on its stream.
     ///
     /// # Safety
     /// As for `status`.
-    unsafe fn settle(&self, what: &str) -> Result<()> {
-        loop {
-            // SAFETY: the caller's promise.
-            match unsafe { self.status()? } {
-                raw::ncclInProgress => self.check_live().map(|()| thread::yield_now())?,
-                status => return self.nccl().check(what, status),
-            }
-        }
+    unsafe fn settle(&self, what: &str, check: impl Fn() -> Result<()>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let ended = || match unsafe { self.status() } {
+            Ok(raw::ncclInProgress) => check().err().map(Err),
+            status => Some(status.and_then(|status| self.nccl().check(what, status))),
+        };
+        let wait = || poll(Deadline::after(Duration::MAX), UNINTERRUPTED, ended);
+        ended().or_else(wait).unwrap_or(Ok(()))
     }
 
     /// Fails if NCCL has met an error in the background. It never waits.
@@ -249,10 +249,9 @@ impl Comm {
         // SAFETY: the gate is held, and whoever takes it later finds `retired` set.
         unsafe {
             checked!(nccl, ncclCommFinalize(comm))?;
-            while self.status()? == raw::ncclInProgress {
-                thread::sleep(FINALIZE_TICK);
-            }
-            checked!(nccl, ncclCommDestroy(comm))
+            // An error in the background leaves the communicator to be freed all the same.
+            let finalized = self.settle("ncclCommFinalize", || Ok(()));
+            checked!(nccl, ncclCommDestroy(comm)).and(finalized)
         }
     }
 }

@@ -151,16 +151,6 @@ impl Gpu {
         Ok(event)
     }
 
-    /// Memory for the use of work that is enqueued on `stream` from now on.
-    pub(crate) fn scratch(&'static self, bytes: usize, stream: Stream) -> Result<Scratch> {
-        let (pool, mut at) = (pointer(self.pool.clone()?), 0);
-        // SAFETY: the pool is never destroyed, a `Stream` is live, and `at` is a local.
-        unsafe {
-            checked!(self.driver(), cuMemAllocFromPoolAsync(&mut at, bytes, pool, stream.raw()))?
-        };
-        Ok(Scratch { gpu: self, address: at as usize })
-    }
-
     /// # Safety
     /// Both ranges are this GPU's memory until the copy has run.
     pub(crate) unsafe fn copy(&self, to: usize, from: usize, len: usize, on: Stream) -> Result<()> {
@@ -296,18 +286,41 @@ impl Drop for Event {
     }
 }
 
-/// Device memory that is freed in stream order. If merely dropped it is never freed, because
-/// the GPU may still be using it.
-#[must_use]
+/// The scratch memory of one launch. If it is dropped without [`Scratch::free`] it is never freed,
+/// because the GPU may still be using it.
 pub(crate) struct Scratch {
-    gpu: &'static Gpu,
-    pub(crate) address: usize,
+    pub(crate) gpu: &'static Gpu,
+    /// The only stream that may use the memory.
+    pub(crate) stream: Stream,
+    addresses: Vec<u64>,
 }
 
 impl Scratch {
-    /// Frees the memory once all that is now enqueued on `stream` has run.
-    pub(crate) fn free_after(self, stream: Stream) -> Result<()> {
-        // SAFETY: this is the allocation's only owner, and a `Stream` is live.
-        unsafe { checked!(self.gpu.driver(), cuMemFreeAsync(self.address as u64, stream.raw())) }
+    pub(crate) fn new(gpu: &'static Gpu, stream: Stream) -> Self {
+        Self { gpu, stream, addresses: Vec::new() }
+    }
+
+    /// The address of `len` more bytes, for work that is enqueued from now on.
+    pub(crate) fn take(&mut self, len: usize) -> Result<usize> {
+        let (driver, on, mut at) = (self.gpu.driver(), self.stream.raw(), 0);
+        // SAFETY: the pool is never destroyed, a `Stream` is live, and `at` is a local.
+        let allocate =
+            |pool| unsafe { checked!(driver, cuMemAllocFromPoolAsync(&mut at, len, pool, on)) };
+        self.gpu.pool.clone().map(pointer).and_then(allocate).map_err(|why| {
+            Error::System(format!(
+                "could not get {len} bytes of GPU memory to lay an array out for NCCL: {why}\n\
+                 Pass one contiguous array in place of a list or a strided view, or free some."
+            ))
+        })?;
+        self.addresses.push(at);
+        Ok(at as usize)
+    }
+
+    /// Frees the memory once all that is now on the stream has run.
+    pub(crate) fn free(self) -> Result<()> {
+        // SAFETY: this is the allocations' only owner, and a `Stream` is live.
+        let free =
+            |at| unsafe { checked!(self.gpu.driver(), cuMemFreeAsync(at, self.stream.raw())) };
+        self.addresses.iter().copied().try_for_each(free)
     }
 }

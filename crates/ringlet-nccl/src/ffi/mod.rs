@@ -12,4 +12,4 @@ pub(crate) use comm::{Comm, Operator, Step, UniqueId, Verb};
 pub(crate) use gpu::{Event, OwnedStream, Scratch};
 pub use gpu::{Gpu, Stream};
 pub use load::{Libraries, Search};
-pub(crate) use strided::{Direction, StridedCopy};
+pub(crate) use strided::StridedCopy;

@@ -4,7 +4,7 @@
 
 use std::ptr;
 
-use ringlet_call::{DType, Lazy, Strides};
+use ringlet_call::{DType, Direction, Lazy, Strides};
 use ringlet_work::{Error, Result};
 
 use super::checked::checked;
@@ -18,14 +18,6 @@ const MOST_BLOCKS: u64 = 4096;
 /// No array has more, as each one at least doubles the number of its elements.
 const MOST_DIMS: usize = 64;
 
-/// Which way a copy goes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(u64)]
-pub(crate) enum Direction {
-    Pack = 0,
-    Unpack = 1,
-}
-
 /// The kernel's argument. It copies `count` words, from word `first` in the array's index order.
 #[derive(Debug)]
 #[repr(C)]
@@ -36,7 +28,8 @@ pub(crate) struct StridedCopy {
     count: u64,
     /// Bytes in a word.
     width: u64,
-    direction: Direction,
+    /// 0 packs, and 1 unpacks.
+    unpacks: u64,
     /// Bits to flip in even and in odd words: the signs of a lazy view.
     masks: [u64; 2],
     rank: u64,
@@ -75,7 +68,7 @@ impl StridedCopy {
             first: (array.bytes.start / width) as u64,
             count: (array.bytes.len() / width) as u64,
             width: width as u64,
-            direction: way,
+            unpacks: u64::from(way == Direction::Unpack),
             masks,
             rank: rank.max(1),
             dims,

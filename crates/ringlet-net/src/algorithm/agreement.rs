@@ -11,14 +11,14 @@
 
 use std::cell::Cell;
 
-use ringlet_call::{Fingerprint, Span};
+use ringlet_call::{Exit, Fingerprint, Span, SpanMut, total_len};
 use ringlet_work::{Error, Result};
 use smallvec::SmallVec;
 
 use super::butterfly::{self, Round};
 use crate::frame::Header;
 use crate::scratch::Lease;
-use crate::task::{all, both};
+use crate::task::{all, both, until};
 use crate::wire::Wire;
 
 /// A collective that is small enough to travel with the fingerprints.
@@ -76,9 +76,9 @@ impl<'a> Agreement<'a> {
     }
 
     /// Whether a frame has room for the `parts` of all the hosts that its sender speaks for.
-    pub(super) fn carries_blocks_of(&self, parts: &[Span<'_>]) -> bool {
+    pub(super) fn carries_blocks_of(&self, parts: &[SpanMut<'_>]) -> bool {
         self.rounds().last().is_some_and(|last| {
-            last.blocks().all(|block| total(&parts[block]) <= self.payload_limit())
+            last.blocks().all(|block| total_len(&parts[block]) <= self.payload_limit())
         })
     }
 
@@ -87,19 +87,14 @@ impl<'a> Agreement<'a> {
     }
 
     /// Compares the fingerprints alone, and runs `transfer` if they are unanimous.
-    pub(super) async fn then(
-        self,
-        transfer: impl Future<Output = Result<()>>,
-    ) -> Result<Fingerprint> {
-        let fingerprint = self.reach(&mut NoPayload).await?;
-        if fingerprint.is_agreed() {
-            transfer.await?;
-        }
-        Ok(fingerprint)
+    pub(super) async fn then(self, transfer: impl Future<Output = ()>) -> Result<(), Exit> {
+        self.reach(&mut NoPayload).await?;
+        transfer.await;
+        Ok(())
     }
 
-    /// Returns the merge of all fingerprints. If that is unanimous, `piggyback` has been through every round.
-    pub(super) async fn reach(self, piggyback: &mut dyn Piggyback) -> Result<Fingerprint> {
+    /// Succeeds if the fingerprints are unanimous. `piggyback` has then been through every round.
+    pub(super) async fn reach(self, piggyback: &mut dyn Piggyback) -> Result<(), Exit> {
         let mut fingerprint = self.fingerprint;
         let mut fits = true;
         for round in &self.rounds() {
@@ -116,10 +111,11 @@ impl<'a> Agreement<'a> {
                 piggyback.unload(round, &payloads);
             }
         }
-        if fingerprint.is_agreed() && !fits {
-            return Err(malformed("a payload of the wrong length for the call that it signed"));
+        match fingerprint.is_agreed() {
+            true if fits => Ok(()),
+            true => Err(malformed("a payload of the wrong length for the call it signed").into()),
+            false => Err(Exit::Mismatch(fingerprint)),
         }
-        Ok(fingerprint)
     }
 
     async fn meet(
@@ -134,27 +130,22 @@ impl<'a> Agreement<'a> {
             self.wire.send_after(listener, &header.encode(), payload).await
         });
         let frames: SmallVec<[_; 4]> = round.sources().map(|_| Cell::new(None)).collect();
+        let failed = Cell::new(false);
         let receives = round.sources().zip(&frames).map(async |(source, frame)| {
-            frame.set(Some(self.receive(source).await?));
-            Ok(())
+            frame.set(Some(self.receive(source).await.inspect_err(|_| failed.set(true))));
         });
-        both(all(sends), all(receives)).await?;
-        Ok(frames.into_iter().filter_map(Cell::into_inner).collect())
+        until(|| failed.get(), both(all(sends), all(receives))).await;
+        frames.iter().filter_map(Cell::take).collect()
     }
 
     async fn receive(&self, source: usize) -> Result<Frame<'a>> {
         let mut bytes = [0; Header::SIZE];
-        self.wire.receive(source, Span::of(&mut bytes)).await?;
+        self.wire.receive(source, Span::of_mut(&mut bytes)).await;
         let header = Header::decode(&bytes, self.payload_limit()).map_err(malformed)?;
         let mut payload = self.wire.scratch.lease(header.len as usize);
-        self.wire.receive(source, Span::of(&mut payload)).await?;
+        self.wire.receive(source, Span::of_mut(&mut payload)).await;
         Ok((header.fingerprint, payload))
     }
-}
-
-/// The length of all of `parts`.
-pub(super) fn total(parts: &[Span<'_>]) -> usize {
-    parts.iter().map(Span::len).sum()
 }
 
 fn malformed(what: impl std::fmt::Display) -> Error {

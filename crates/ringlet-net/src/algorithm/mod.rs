@@ -14,15 +14,19 @@ mod small_copy;
 mod small_reduce;
 mod tree;
 
+use std::iter::repeat_n;
+use std::ops::Range;
+
 use ringlet_call::{
-    CollectiveArgs, Concat, Fingerprint, OpType, RankInfo, ReduceOp, Reducer, Span, Spans,
+    Cache, CollectiveArgs, Concat, Exit, OpType, RankInfo, ReduceOp, Reducer, Span, SpanMut, Spans,
+    total_len,
 };
-use ringlet_work::{Error, Result};
+use ringlet_work::Error;
 use smallvec::smallvec;
 
 use self::agreement::{Agreement, NoPayload};
 use self::pairwise_reduce::Delivery;
-use self::small_copy::{AllGather, Broadcast, Direct};
+use self::small_copy::{Direct, Gathered};
 use crate::scratch::Scratch;
 use crate::wire::Wire;
 use crate::{Task, Transport, Tuning};
@@ -50,7 +54,7 @@ impl Endpoint {
         transport: &'a dyn Transport,
         rank_info: RankInfo,
         collective: &'a CollectiveArgs<'_>,
-    ) -> Task<'a, Fingerprint> {
+    ) -> Task<'a> {
         let wire = self.wire(transport, rank_info);
         Task::new(async move { run(&wire, collective).await })
     }
@@ -62,34 +66,38 @@ impl Endpoint {
         transport: &'a dyn Transport,
         rank_info: RankInfo,
         sends: &'a [Span<'_>],
-        receives: &'a [Span<'_>],
-    ) -> Task<'a, ()> {
+        receives: &'a [SpanMut<'_>],
+    ) -> Task<'a> {
         let wire = self.wire(transport, rank_info);
-        Task::new(async move { pairwise::swap(&wire, sends, receives).await })
+        Task::new(async move {
+            pairwise::swap(&wire, sends, receives).await;
+            Ok(())
+        })
     }
 
     fn wire<'a>(&'a self, transport: &'a dyn Transport, rank_info: RankInfo) -> Wire<'a> {
-        Wire {
-            transport,
-            scratch: &self.scratch,
-            tuning: self.tuning,
-            me: rank_info.rank,
-            hosts: rank_info.size,
-        }
+        let RankInfo { rank: me, size: hosts } = rank_info;
+        Wire { transport, scratch: &self.scratch, tuning: self.tuning, me, hosts }
     }
 }
 
-async fn run(wire: &Wire<'_>, collective: &CollectiveArgs<'_>) -> Result<Fingerprint> {
-    let first = Agreement::new(wire, collective.fingerprint, collective.root);
-    match (collective.op_type, collective.reducer) {
+async fn run(wire: &Wire<'_>, call: &CollectiveArgs<'_>) -> Result<(), Exit> {
+    let first = Agreement::new(wire, call.fingerprint, call.root);
+    match (call.op_type, call.reducer) {
         (OpType::Barrier, _) => first.reach(&mut NoPayload).await,
-        (OpType::Broadcast, _) => broadcast(wire, first, collective).await,
-        (OpType::AllGather, _) => all_gather(wire, first, collective).await,
-        (op_type, _) if op_type.is_pairwise() => pairwise_parts(wire, first, collective).await,
-        (op_type, Some(reducer)) if op_type.reduces() => {
-            reduce(wire, first, collective, Reduction::new(reducer, wire.hosts)).await
+        (OpType::Broadcast, _) => broadcast(wire, first, call).await,
+        (OpType::AllGather, _) => all_gather(wire, first, call).await,
+        (op_type, _) if op_type.is_pairwise() => {
+            let (sends, receives) = call.by_peer(RankInfo { rank: wire.me, size: wire.hosts });
+            let mut parts = Direct { sends, receives, limit: first.payload_limit() };
+            first.reach(&mut parts).await?;
+            pairwise::swap(wire, &parts.sends, &parts.receives).await;
+            Ok(())
         }
-        (op_type, _) => Err(Error::System(format!("{op_type} is not an exchange between hosts"))),
+        (op_type, Some(reducer)) if op_type.reduces() => {
+            reduce(wire, first, call, Reduction::new(reducer, wire.hosts)).await
+        }
+        (op_type, _) => Err(Error::System(format!("{op_type} is not a collective")).into()),
     }
 }
 
@@ -97,44 +105,34 @@ async fn broadcast(
     wire: &Wire<'_>,
     first: Agreement<'_>,
     call: &CollectiveArgs<'_>,
-) -> Result<Fingerprint> {
-    let data = if wire.me == call.root { call.input() } else { call.output() };
+) -> Result<(), Exit> {
+    let (output, root) = (call.output(), call.root);
+    let data = if wire.me == root { call.input() } else { output.read_only() };
     if data.len() <= first.payload_limit() {
-        return first.reach(&mut Broadcast { data, root: call.root }).await;
+        let share = |block: Range<usize>| (0, if block.contains(&root) { data.len() } else { 0 });
+        return first.reach(&mut Gathered { data, output, share }).await;
     }
-    first.then(tree::broadcast(wire, data, call.root)).await
+    first.then(tree::broadcast(wire, data, output, root)).await
 }
 
 async fn all_gather(
     wire: &Wire<'_>,
     first: Agreement<'_>,
     call: &CollectiveArgs<'_>,
-) -> Result<Fingerprint> {
+) -> Result<(), Exit> {
     let (input, parts) = (call.input(), call.outputs);
     if first.carries_blocks_of(parts) {
-        parts[wire.me].copy_from(input);
-        return first.reach(&mut AllGather::new(parts)).await;
+        parts[wire.me].copy_from(Cache::Keep, input);
+        let whole = Concat::new(parts.iter().copied());
+        let (data, output) = (whole.span().read_only(), whole.span());
+        let share = |of: Range<usize>| (total_len(&parts[..of.start]), total_len(&parts[of]));
+        return first.reach(&mut Gathered { data, output, share }).await;
     }
-    if prefers_ring(wire, parts) {
+    if prefers_ring(wire, longest(parts)) {
         return first.then(ring::all_gather(wire, input, parts)).await;
     }
     let sends: Spans<'_> = smallvec![input; wire.hosts];
     first.then(pairwise::swap(wire, &sends, parts)).await
-}
-
-/// Gather, scatter and all_to_all, where each part has one sender and one receiver.
-async fn pairwise_parts(
-    wire: &Wire<'_>,
-    first: Agreement<'_>,
-    call: &CollectiveArgs<'_>,
-) -> Result<Fingerprint> {
-    let (sends, receives) = call.by_peer(RankInfo { rank: wire.me, size: wire.hosts });
-    let mut parts = Direct { sends, receives, limit: first.payload_limit() };
-    let fingerprint = first.reach(&mut parts).await?;
-    if fingerprint.is_agreed() {
-        pairwise::swap(wire, &parts.sends, &parts.receives).await?;
-    }
-    Ok(fingerprint)
 }
 
 async fn reduce(
@@ -142,18 +140,18 @@ async fn reduce(
     first: Agreement<'_>,
     call: &CollectiveArgs<'_>,
     math: Reduction,
-) -> Result<Fingerprint> {
+) -> Result<(), Exit> {
     let (input, output) = (call.input(), call.output());
     if small_reduce::fits(&first, call, &math) {
-        let whole = Concat::new(call.inputs.iter().copied());
-        return small_reduce::run(wire, first, call, whole.span(), math).await;
+        return small_reduce::run(wire, first, call, math).await;
     }
-    let cut = |whole| math.cut(whole, wire.hosts);
+    let chunk = input.len().div_ceil(wire.hosts).next_multiple_of(math.whole.dtype().size());
+    let chunks = || repeat_n(chunk, wire.hosts);
     let (inputs, outputs) = match call.op_type {
         OpType::ReduceScatter => (call.inputs.into(), Spans::new()),
-        _ => (cut(input), cut(output)),
+        _ => (input.cut(chunks()), output.cut(chunks())),
     };
-    let by_ring = math.can_chain() && prefers_ring(wire, &inputs);
+    let by_ring = math.can_chain() && prefers_ring(wire, longest(&inputs));
     let delivery = match call.op_type {
         OpType::Reduce if math.can_chain() && wire.hosts > 1 => {
             return first.then(tree::reduce(wire, input, output, call.root, &math)).await;
@@ -173,12 +171,12 @@ async fn reduce(
 
 /// A ring needs two connections, but P-1 rounds where pairs need one. Pairs win while the first
 /// step has connected them all anyway and the parts are too short to keep a ring's links busy.
-fn prefers_ring(wire: &Wire<'_>, parts: &[Span<'_>]) -> bool {
-    wire.hosts > wire.tuning.radix || (wire.hosts > 1 && longest(parts) >= wire.tuning.segment)
+fn prefers_ring(wire: &Wire<'_>, longest: usize) -> bool {
+    wire.hosts > wire.tuning.radix || (wire.hosts > 1 && longest >= wire.tuning.segment)
 }
 
-fn longest(parts: &[Span<'_>]) -> usize {
-    parts.iter().map(Span::len).max().unwrap_or(0)
+fn longest<const MUT: bool>(parts: &[Span<'_, MUT>]) -> usize {
+    parts.iter().map(|part| part.len()).max().unwrap_or(0)
 }
 
 /// A reduction, taken apart for algorithms that pass partial results on.
@@ -212,11 +210,5 @@ impl Reduction {
     /// The size of `len` bytes of elements in the accumulator type.
     fn widened(&self, len: usize) -> usize {
         len / self.whole.dtype().size() * self.partial.dtype().size()
-    }
-
-    /// `whole` as `count` chunks of whole elements. The last ones may be short, or empty.
-    fn cut<'a>(&self, whole: Span<'a>, count: usize) -> Spans<'a> {
-        let chunk = whole.len().div_ceil(count).next_multiple_of(self.whole.dtype().size());
-        (0..count).map(|index| whole.window(index * chunk, chunk)).collect()
     }
 }

@@ -7,29 +7,26 @@
 //! Safe: both ends of a pair reach it at the same place in the same channel, and a channel sends and
 //!   receives side by side, so it cannot deadlock. Each host has few senders at a time.
 
-use ringlet_call::Span;
-use ringlet_work::Result;
+use ringlet_call::{Span, SpanMut};
 
 use crate::task::{all, both};
 use crate::wire::Wire;
 
 /// Sends `sends[peer]` to each peer and fills `receives[peer]` from it, this host included.
-pub(super) async fn swap(wire: &Wire<'_>, sends: &[Span<'_>], receives: &[Span<'_>]) -> Result<()> {
+pub(super) async fn swap(wire: &Wire<'_>, sends: &[Span<'_>], receives: &[SpanMut<'_>]) {
     let own = wire.copy(sends[wire.me], receives[wire.me]);
     let channels = wire.hosts.min(wire.tuning.radix) - 1;
     let channel = async |first: usize| {
         let distances = || (first..wire.hosts).step_by(channels);
         let sending = async {
             for peer in distances().map(|distance| wire.ahead(distance)) {
-                wire.send(peer, sends[peer]).await?;
+                wire.send(peer, sends[peer]).await;
             }
-            Ok(())
         };
         let receiving = async {
             for peer in distances().map(|distance| wire.behind(distance)) {
-                wire.receive(peer, receives[peer]).await?;
+                wire.receive(peer, receives[peer]).await;
             }
-            Ok(())
         };
         both(sending, receiving).await
     };

@@ -10,8 +10,7 @@
 //!   all get equal bits, rounded once. Every wait is for something earlier in an order that all
 //!   hosts share. A finished piece overwrites only input that its owner has received.
 
-use ringlet_call::{Fold, ReduceOp, Reducer, Span, Terms};
-use ringlet_work::Result;
+use ringlet_call::{Fold, ReduceOp, Reducer, Span, SpanMut, Terms};
 
 use super::longest;
 use crate::Tuning;
@@ -22,11 +21,11 @@ use crate::wire::Wire;
 #[derive(Clone, Copy)]
 pub(super) enum Delivery<'a> {
     /// Each to its owner, whose output this is.
-    Owner(Span<'a>),
+    Owner(SpanMut<'a>),
     /// To every host's chunks of output.
-    All(&'a [Span<'a>]),
+    All(&'a [SpanMut<'a>]),
     /// To the root's chunks of output.
-    Root(usize, &'a [Span<'a>]),
+    Root(usize, &'a [SpanMut<'a>]),
 }
 
 pub(super) async fn run(
@@ -35,7 +34,7 @@ pub(super) async fn run(
     delivery: Delivery<'_>,
     reducer: Reducer,
     factor: f64,
-) -> Result<()> {
+) {
     let (tuning, peers) = (wire.tuning, (wire.hosts - 1).max(1));
     let piece = (tuning.window() / peers).clamp(tuning.segment / 16, tuning.segment);
     let piece = piece.max(1).next_multiple_of(Tuning::GRAIN);
@@ -43,7 +42,7 @@ pub(super) async fn run(
     let has_output = !matches!(delivery, Delivery::Root(root, _) if root != wire.me);
     let mut held = wire.scratch.lease(if has_output { 0 } else { (lag + 1) * piece });
     let factors =
-        if reducer.op() == ReduceOp::PremulSum { factors(wire, factor).await? } else { vec![] };
+        if reducer.op() == ReduceOp::PremulSum { factors(wire, factor).await } else { vec![] };
     let plan = Schedule {
         wire,
         inputs,
@@ -51,7 +50,7 @@ pub(super) async fn run(
         piece,
         pieces: longest(inputs).div_ceil(piece),
         lag,
-        held: Span::of(&mut held),
+        held: Span::of_mut(&mut held),
         reduced: Counter::default(),
         delivered: Counter::default(),
     };
@@ -59,12 +58,12 @@ pub(super) async fn run(
 }
 
 /// Every host's PREMUL_SUM factor.
-async fn factors(wire: &Wire<'_>, own: f64) -> Result<Vec<f64>> {
-    let (mut own, mut all) = (own.to_le_bytes(), vec![[0; 8]; wire.hosts]);
-    let sends = vec![Span::of(&mut own); wire.hosts];
-    let receives: Vec<_> = all.iter_mut().map(|factor| Span::of(factor)).collect();
-    super::pairwise::swap(wire, &sends, &receives).await?;
-    Ok(all.into_iter().map(f64::from_le_bytes).collect())
+async fn factors(wire: &Wire<'_>, own: f64) -> Vec<f64> {
+    let (own, mut all) = (own.to_le_bytes(), vec![[0; 8]; wire.hosts]);
+    let sends = vec![Span::of(&own); wire.hosts];
+    let receives: Vec<_> = all.iter_mut().map(|factor| Span::of_mut(factor)).collect();
+    super::pairwise::swap(wire, &sends, &receives).await;
+    all.into_iter().map(f64::from_le_bytes).collect()
 }
 
 struct Schedule<'a> {
@@ -77,18 +76,18 @@ struct Schedule<'a> {
     /// The turns between sending a piece and sending its result, which cover the latency.
     lag: usize,
     /// On a host with no output, room for the finished pieces that are yet to be sent.
-    held: Span<'a>,
+    held: SpanMut<'a>,
     reduced: Counter,
     delivered: Counter,
 }
 
 impl<'a> Schedule<'a> {
-    fn piece(&self, chunk: Span<'a>, index: usize) -> Span<'a> {
+    fn piece<const MUT: bool>(&self, chunk: Span<'a, MUT>, index: usize) -> Span<'a, MUT> {
         chunk.window(index * self.piece, self.piece)
     }
 
     /// Where this host's finished piece goes.
-    fn finished(&self, index: usize) -> Span<'a> {
+    fn finished(&self, index: usize) -> SpanMut<'a> {
         let me = self.wire.me;
         match self.delivery {
             Delivery::Root(root, _) if root != me => {
@@ -101,7 +100,7 @@ impl<'a> Schedule<'a> {
     }
 
     /// The chunks of output, if `host` gets the other hosts' finished pieces.
-    fn collected_by(&self, host: usize) -> Option<&'a [Span<'a>]> {
+    fn collected_by(&self, host: usize) -> Option<&'a [SpanMut<'a>]> {
         match self.delivery {
             Delivery::All(outputs) => Some(outputs),
             Delivery::Root(root, outputs) => (host == root).then_some(outputs),
@@ -109,24 +108,23 @@ impl<'a> Schedule<'a> {
         }
     }
 
-    async fn send(&self) -> Result<()> {
+    async fn send(&self) {
         let wire = self.wire;
         let peers = || (1..wire.hosts).map(|distance| wire.ahead(distance));
         for turn in 0..self.pieces + self.lag {
             for peer in peers() {
-                wire.send(peer, self.piece(self.inputs[peer], turn)).await?;
+                wire.send(peer, self.piece(self.inputs[peer], turn)).await;
             }
             let Some(index) = turn.checked_sub(self.lag) else { continue };
             self.reduced.reach(index + 1).await;
             for peer in peers().filter(|&peer| self.collected_by(peer).is_some()) {
-                wire.send(peer, self.finished(index)).await?;
+                wire.send(peer, self.finished(index).read_only()).await;
             }
             self.delivered.add_one().await;
         }
-        Ok(())
     }
 
-    async fn receive(&self, reducer: &Reducer, factors: &[f64]) -> Result<()> {
+    async fn receive(&self, reducer: &Reducer, factors: &[f64]) {
         let (wire, me) = (self.wire, self.wire.me);
         let peers = || (1..wire.hosts).map(|distance| wire.behind(distance));
         let room = self.piece.min(self.inputs[me].len());
@@ -136,8 +134,8 @@ impl<'a> Schedule<'a> {
             let own = self.piece(self.inputs[me], turn);
             if !own.is_empty() {
                 for peer in peers() {
-                    let slot = Span::of(&mut inbox[(peer - usize::from(peer > me)) * room..]);
-                    wire.receive(peer, slot.window(0, own.len())).await?;
+                    let slot = Span::of_mut(&mut inbox[(peer - usize::from(peer > me)) * room..]);
+                    wire.receive(peer, slot.window(0, own.len())).await;
                 }
                 if !self.held.is_empty() {
                     self.delivered.reach(turn.saturating_sub(self.lag)).await;
@@ -153,10 +151,9 @@ impl<'a> Schedule<'a> {
                 (self.collected_by(me), turn.checked_sub(self.lag))
             {
                 for peer in peers() {
-                    wire.receive(peer, self.piece(outputs[peer], index)).await?;
+                    wire.receive(peer, self.piece(outputs[peer], index)).await;
                 }
             }
         }
-        Ok(())
     }
 }

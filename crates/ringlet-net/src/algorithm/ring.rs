@@ -14,8 +14,7 @@
 
 use std::ops::Range;
 
-use ringlet_call::{Fold, Span, Terms};
-use ringlet_work::Result;
+use ringlet_call::{Fold, Span, SpanMut, Terms};
 
 use super::{Reduction, longest};
 use crate::task::{Counter, both};
@@ -24,47 +23,46 @@ use crate::wire::Wire;
 pub(super) async fn all_reduce(
     wire: &Wire<'_>,
     inputs: &[Span<'_>],
-    outputs: &[Span<'_>],
+    outputs: &[SpanMut<'_>],
     math: &Reduction,
-) -> Result<()> {
-    let rounds = 0..2 * (wire.hosts - 1);
-    run(wire, rounds, Chunks { inputs, own: outputs[wire.me], outputs }, Some(math)).await
+) {
+    let chunks = Chunks { first: inputs[wire.behind(1)], inputs, own: outputs[wire.me], outputs };
+    run(wire, 0..2 * (wire.hosts - 1), chunks, Some(math)).await
 }
 
 pub(super) async fn reduce_scatter(
     wire: &Wire<'_>,
     inputs: &[Span<'_>],
-    own: Span<'_>,
+    own: SpanMut<'_>,
     math: &Reduction,
-) -> Result<()> {
-    run(wire, 0..wire.hosts - 1, Chunks { inputs, own, outputs: &[] }, Some(math)).await
+) {
+    let chunks = Chunks { first: inputs[wire.behind(1)], inputs, own, outputs: &[] };
+    run(wire, 0..wire.hosts - 1, chunks, Some(math)).await
 }
 
-pub(super) async fn all_gather(wire: &Wire<'_>, own: Span<'_>, outputs: &[Span<'_>]) -> Result<()> {
-    let rounds = wire.hosts - 1..2 * (wire.hosts - 1);
-    let passing = run(wire, rounds, Chunks { inputs: &[], own, outputs }, None);
-    both(passing, wire.copy(own, outputs[wire.me])).await
+pub(super) async fn all_gather(wire: &Wire<'_>, first: Span<'_>, outputs: &[SpanMut<'_>]) {
+    let (rounds, own) = (wire.hosts - 1..2 * (wire.hosts - 1), outputs[wire.me]);
+    let passing = run(wire, rounds, Chunks { first, inputs: &[], own, outputs }, None);
+    both(passing, wire.copy(first, own)).await
 }
 
 struct Chunks<'a> {
+    /// What is sent in the first round.
+    first: Span<'a>,
     inputs: &'a [Span<'a>],
     /// Holds this host's finished chunk.
-    own: Span<'a>,
-    outputs: &'a [Span<'a>],
+    own: SpanMut<'a>,
+    outputs: &'a [SpanMut<'a>],
 }
 
-async fn run(
-    wire: &Wire<'_>,
-    rounds: Range<usize>,
-    chunks: Chunks<'_>,
-    math: Option<&Reduction>,
-) -> Result<()> {
+async fn run(wire: &Wire<'_>, rounds: Range<usize>, chunks: Chunks<'_>, math: Option<&Reduction>) {
     let longest = longest(chunks.inputs).max(longest(chunks.outputs));
     let passes_sums = math.is_some() && wire.hosts > 2;
     let mut sums =
         wire.scratch.lease(if passes_sums { wire.tuning.window().min(longest) } else { 0 });
     let (sent, received) = Default::default();
-    let ring = Ring { wire, rounds, chunks, longest, sums: Span::of(&mut sums), sent, received };
+    let ring =
+        Ring { wire, rounds, chunks, longest, sums: Span::of_mut(&mut sums), sent, received };
     both(ring.send(), ring.receive(math)).await
 }
 
@@ -74,7 +72,7 @@ struct Ring<'a> {
     chunks: Chunks<'a>,
     longest: usize,
     /// A slot for each segment of a lap, where a partial result waits to be sent on.
-    sums: Span<'a>,
+    sums: SpanMut<'a>,
     sent: Counter,
     received: Counter,
 }
@@ -101,15 +99,14 @@ impl<'a> Ring<'a> {
         })
     }
 
-    fn segment(&self, chunk: Span<'a>, item: Item) -> Span<'a> {
+    fn segment<const MUT: bool>(&self, chunk: Span<'a, MUT>, item: Item) -> Span<'a, MUT> {
         chunk.window(item.offset, self.wire.tuning.segment)
     }
 
-    /// Where the segment that is sent in `round` lies. It was put there in the round before.
-    fn sent_in(&self, round: usize, item: Item) -> Span<'a> {
+    /// Where the round before puts the segment that is sent in `round`.
+    fn sent_in(&self, round: usize, item: Item) -> SpanMut<'a> {
         let (chunk, last_sum) = (self.wire.behind(round + 1), self.wire.hosts - 1);
         match round {
-            0 => self.segment(self.chunks.inputs[chunk], item),
             _ if round < last_sum => {
                 let len = self.segment(self.chunks.inputs[chunk], item).len();
                 self.sums.window(item.offset % self.wire.tuning.window(), len)
@@ -119,18 +116,20 @@ impl<'a> Ring<'a> {
         }
     }
 
-    async fn send(&self) -> Result<()> {
+    async fn send(&self) {
         for (index, item) in self.items().enumerate() {
-            if item.round > self.rounds.start {
+            let segment = if item.round > self.rounds.start {
                 self.received.reach(index + 1 - item.per_round).await;
-            }
-            self.wire.send(self.wire.ahead(1), self.sent_in(item.round, item)).await?;
+                self.sent_in(item.round, item).read_only()
+            } else {
+                self.segment(self.chunks.first, item)
+            };
+            self.wire.send(self.wire.ahead(1), segment).await;
             self.sent.add_one().await;
         }
-        Ok(())
     }
 
-    async fn receive(&self, math: Option<&Reduction>) -> Result<()> {
+    async fn receive(&self, math: Option<&Reduction>) {
         let (wire, last_sum) = (self.wire, self.wire.hosts - 1);
         let mut inbox = wire.scratch.lease(math.map_or(0, |_| wire.tuning.segment));
         let mut fold = Fold::default();
@@ -139,7 +138,7 @@ impl<'a> Ring<'a> {
             let destination = self.sent_in(next, item);
             if let Some(math) = math.filter(|_| next <= last_sum) {
                 let theirs = &mut inbox[..destination.len()];
-                wire.receive(wire.behind(1), Span::of(theirs)).await?;
+                wire.receive(wire.behind(1), Span::of_mut(theirs)).await;
                 if next < last_sum {
                     // The slot is free once the sum that it held has been sent.
                     self.sent.reach(index + 1).await;
@@ -149,10 +148,9 @@ impl<'a> Ring<'a> {
                 let reducer = if next < last_sum { &math.partial } else { &math.last };
                 fold.run(reducer, terms, Some(destination), None);
             } else {
-                wire.receive(wire.behind(1), destination).await?;
+                wire.receive(wire.behind(1), destination).await;
             }
             self.received.add_one().await;
         }
-        Ok(())
     }
 }

@@ -6,70 +6,36 @@
 //! Cost: no round beyond the first step's. Each host receives each byte that it needs once.
 //! Safe: a host sends only what it had before the round, and writes only what it lacked.
 
-use ringlet_call::{Concat, Span, Spans};
+use std::ops::Range;
 
-use super::agreement::{Piggyback, total};
+use ringlet_call::{Span, SpanMut, Spans};
+
+use super::agreement::Piggyback;
 use super::butterfly::Round;
 
-/// A broadcast.
-pub(super) struct Broadcast<'a> {
-    /// The root's input, or another host's output.
+/// A broadcast or an all_gather: every host gets all that any has.
+pub(super) struct Gathered<'a, F> {
+    /// The whole message: the input of a broadcast's root, or else `output`.
     pub(super) data: Span<'a>,
-    pub(super) root: usize,
+    pub(super) output: SpanMut<'a>,
+    /// The offset and the length of what a block of hosts has to begin with.
+    pub(super) share: F,
 }
 
-impl Broadcast<'_> {
-    fn held_by(&self, round: &Round, host: usize) -> Span<'_> {
-        if round.block_of(host).contains(&self.root) { self.data } else { Span::default() }
-    }
-}
-
-impl Piggyback for Broadcast<'_> {
+impl<F: Fn(Range<usize>) -> (usize, usize)> Piggyback for Gathered<'_, F> {
     fn load(&self, round: &Round, _: usize) -> Span<'_> {
-        self.held_by(round, round.me)
+        let (offset, len) = (self.share)(round.block_of(round.me));
+        self.data.window(offset, len)
     }
 
     fn due(&self, round: &Round, source: usize) -> usize {
-        self.held_by(round, source).len()
-    }
-
-    fn unload(&mut self, _: &Round, payloads: &[&[u8]]) {
-        if let Some(payload) = payloads.iter().find(|payload| !payload.is_empty()) {
-            self.data.write(payload);
-        }
-    }
-}
-
-/// An all_gather.
-pub(super) struct AllGather<'a> {
-    parts: &'a [Span<'a>],
-    whole: Concat<'a>,
-}
-
-impl<'a> AllGather<'a> {
-    /// `parts` are the outputs, of which this host's own is filled already.
-    pub(super) fn new(parts: &'a [Span<'a>]) -> Self {
-        Self { parts, whole: Concat::new(parts.iter().copied()) }
-    }
-
-    fn held_by(&self, round: &Round, host: usize) -> Span<'_> {
-        let block = round.block_of(host);
-        self.whole.span().window(total(&self.parts[..block.start]), total(&self.parts[block]))
-    }
-}
-
-impl Piggyback for AllGather<'_> {
-    fn load(&self, round: &Round, _: usize) -> Span<'_> {
-        self.held_by(round, round.me)
-    }
-
-    fn due(&self, round: &Round, source: usize) -> usize {
-        self.held_by(round, source).len()
+        (self.share)(round.block_of(source)).1
     }
 
     fn unload(&mut self, round: &Round, payloads: &[&[u8]]) {
         for (source, payload) in round.sources().zip(payloads) {
-            self.held_by(round, source).write(payload);
+            let (offset, len) = (self.share)(round.block_of(source));
+            self.output.window(offset, len).write(payload);
         }
     }
 }
@@ -77,7 +43,7 @@ impl Piggyback for AllGather<'_> {
 /// A part for each peer and one from each. Those that have ridden are left empty.
 pub(super) struct Direct<'a> {
     pub(super) sends: Spans<'a>,
-    pub(super) receives: Spans<'a>,
+    pub(super) receives: Spans<'a, true>,
     /// The longest part that rides.
     pub(super) limit: usize,
 }
@@ -94,7 +60,7 @@ impl Piggyback for Direct<'_> {
     }
 
     fn due(&self, _: &Round, source: usize) -> usize {
-        self.if_short(self.receives[source]).len()
+        self.if_short(self.receives[source].read_only()).len()
     }
 
     fn unload(&mut self, round: &Round, payloads: &[&[u8]]) {

@@ -8,30 +8,30 @@
 //! Safe: every host reduces the same partial results in the same order, so all get equal bits.
 //!   Narrow floats are rounded once, at the end. The output is written after the last send.
 
-use ringlet_call::{CollectiveArgs, Fingerprint, Fold, OpType, ReduceOp, Reducer, Span, Terms};
+use ringlet_call::{
+    CollectiveArgs, Concat, Exit, Fold, OpType, ReduceOp, Reducer, Span, SpanMut, Terms, total_len,
+};
 use ringlet_kernels::{narrow, widen};
-use ringlet_work::Result;
 
-use super::agreement::{Agreement, Piggyback, total};
+use super::agreement::{Agreement, Piggyback};
 use super::butterfly::Round;
 use super::{Reduction, longest};
 use crate::wire::Wire;
 
 /// Whether the reduction is small enough to ride.
 pub(super) fn fits(first: &Agreement<'_>, call: &CollectiveArgs<'_>, math: &Reduction) -> bool {
-    let in_a_frame = if first.is_direct() { longest(call.inputs) } else { total(call.inputs) };
+    let in_a_frame = if first.is_direct() { longest(call.inputs) } else { total_len(call.inputs) };
     math.widened(in_a_frame) <= first.payload_limit()
 }
 
-/// `input` is all of the call's inputs, end to end.
 pub(super) async fn run(
     wire: &Wire<'_>,
     first: Agreement<'_>,
     call: &CollectiveArgs<'_>,
-    input: Span<'_>,
     math: Reduction,
-) -> Result<Fingerprint> {
-    let (dtype, output) = (math.whole.dtype(), call.output());
+) -> Result<(), Exit> {
+    let inputs = Concat::new(call.inputs.iter().copied());
+    let (dtype, input, output) = (math.whole.dtype(), inputs.span(), call.output());
     let stays_in_place = math.can_chain() && first.is_direct();
     let mut sums = wire.scratch.lease(if stays_in_place { 0 } else { math.widened(input.len()) });
     if math.is_narrow() {
@@ -41,28 +41,28 @@ pub(super) async fn run(
     }
     let mut wide =
         wire.scratch.lease(if math.is_narrow() { math.widened(output.len()) } else { 0 });
-    let sums = Span::of(&mut sums);
+    let sums = Span::of_mut(&mut sums);
     let mut piggyback = Partial {
         op_type: call.op_type,
         parts: call.inputs,
         math,
         hosts: wire.hosts,
-        held: if math.is_narrow() { sums } else { input },
+        held: if math.is_narrow() { sums.read_only() } else { input },
         sums,
-        result: if math.is_narrow() { Span::of(&mut wide) } else { output },
+        result: if math.is_narrow() { Span::of_mut(&mut wide) } else { output },
     };
     if math.whole.op() == ReduceOp::PremulSum {
         let terms =
             Terms { own: piggyback.held, own_position: 0, others: &[], factors: &[call.factor] };
         piggyback.accumulate(math.whole.widened(), terms);
     }
-    let fingerprint = first.reach(&mut piggyback).await?;
-    if math.is_narrow() && fingerprint.is_agreed() {
+    first.reach(&mut piggyback).await?;
+    if math.is_narrow() {
         let mut packed = wire.scratch.lease(output.len());
         narrow(dtype, &wide, &mut packed);
         output.write(&packed);
     }
-    Ok(fingerprint)
+    Ok(())
 }
 
 /// All spans but the call's input `parts` hold the accumulator type.
@@ -73,8 +73,8 @@ struct Partial<'a> {
     hosts: usize,
     /// The result for this host's block: the input at first, and later `sums`.
     held: Span<'a>,
-    sums: Span<'a>,
-    result: Span<'a>,
+    sums: SpanMut<'a>,
+    result: SpanMut<'a>,
 }
 
 impl<'a> Partial<'a> {
@@ -87,7 +87,7 @@ impl<'a> Partial<'a> {
         match self.op_type {
             OpType::Reduce if host != round.towards_root => Span::default(),
             OpType::ReduceScatter if self.is_last(round) => {
-                let (offset, len) = (total(&self.parts[..host]), self.parts[host].len());
+                let (offset, len) = (total_len(&self.parts[..host]), self.parts[host].len());
                 self.held.window(self.math.widened(offset), self.math.widened(len))
             }
             _ => self.held,
@@ -96,7 +96,7 @@ impl<'a> Partial<'a> {
 
     fn accumulate(&mut self, reducer: Reducer, terms: Terms<'_>) {
         Fold::default().run(&reducer, terms, Some(self.sums), None);
-        self.held = self.sums;
+        self.held = self.sums.read_only();
     }
 }
 

@@ -9,8 +9,7 @@
 //! Safe: data flows one way along a tree, so there is no cycle to deadlock. Only the root of a
 //!   reduce writes its output, and the order of additions depends on nothing but S, P and the root.
 
-use ringlet_call::{Fold, Span, Terms};
-use ringlet_work::Result;
+use ringlet_call::{Fold, Span, SpanMut, Terms};
 use smallvec::SmallVec;
 
 use super::Reduction;
@@ -35,29 +34,28 @@ impl Tree {
     }
 }
 
-/// `data` is the root's input, or another host's output.
-pub(super) async fn broadcast(wire: &Wire<'_>, data: Span<'_>, root: usize) -> Result<()> {
+/// `data` is the root's input, or else `output`.
+pub(super) async fn broadcast(wire: &Wire<'_>, data: Span<'_>, output: SpanMut<'_>, root: usize) {
     let tree = Tree::new(wire, root, data.len());
     for offset in (0..data.len()).step_by(wire.tuning.segment) {
         let segment = data.window(offset, wire.tuning.segment);
         if let Some(parent) = tree.parent {
-            wire.receive(parent, segment).await?;
+            wire.receive(parent, output.window(offset, segment.len())).await;
         }
         for &child in &tree.children {
-            wire.send(child, segment).await?;
+            wire.send(child, segment).await;
         }
         pause().await;
     }
-    Ok(())
 }
 
 pub(super) async fn reduce(
     wire: &Wire<'_>,
     input: Span<'_>,
-    output: Span<'_>,
+    output: SpanMut<'_>,
     root: usize,
     math: &Reduction,
-) -> Result<()> {
+) {
     let (tree, segment) = (Tree::new(wire, root, input.len()), wire.tuning.segment);
     if let (Some(parent), []) = (tree.parent, &tree.children[..]) {
         return wire.send(parent, input).await;
@@ -68,18 +66,17 @@ pub(super) async fn reduce(
     for offset in (0..input.len()).step_by(segment) {
         let own = input.window(offset, segment);
         for (&child, slot) in tree.children.iter().zip(inbox.chunks_mut(segment)) {
-            wire.receive(child, Span::of(&mut slot[..own.len()])).await?;
+            wire.receive(child, Span::of_mut(&mut slot[..own.len()])).await;
         }
         let others: SmallVec<[_; 2]> = inbox.chunks(segment).map(|s| &s[..own.len()]).collect();
         let terms = Terms { own, own_position: 0, others: &others, factors: &[] };
         if let Some(parent) = tree.parent {
-            let sum = Span::of(&mut sum[..own.len()]);
+            let sum = Span::of_mut(&mut sum[..own.len()]);
             fold.run(&math.partial, terms, Some(sum), None);
-            wire.send(parent, sum).await?;
+            wire.send(parent, sum.read_only()).await;
         } else {
             fold.run(&math.last, terms, Some(output.window(offset, segment)), None);
         }
         pause().await;
     }
-    Ok(())
 }

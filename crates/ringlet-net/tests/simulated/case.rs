@@ -3,7 +3,6 @@
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
-use std::sync::Arc;
 
 use fastrand::Rng;
 use ringlet_call::{
@@ -83,7 +82,7 @@ impl Array {
 
 /// One host's call and its arrays.
 pub struct Party {
-    pub call: Arc<Call>,
+    pub call: Call,
     /// Each with the host that it is meant for. One that is also an output is left out.
     inputs: Vec<(usize, Array)>,
     /// Each with the host that it comes from.
@@ -225,7 +224,7 @@ impl Case {
             read.insert(me - takers.start, own.buffer());
         }
         let written = outputs.iter().map(|(_, array)| array.buffer()).collect();
-        Party { call: Arc::new(self.call(me, read, written)), inputs, outputs }
+        Party { call: self.call(me, read, written), inputs, outputs }
     }
 
     fn call(&self, rank: usize, read: Vec<Buffer>, written: Vec<Buffer>) -> Call {

@@ -3,12 +3,10 @@
 use std::cell::RefCell;
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, BinaryHeap, HashMap, VecDeque};
-use std::io::IoSlice;
 
 use fastrand::Rng;
-use ringlet_call::{CollectiveArgs, Fingerprint, RankInfo};
+use ringlet_call::{CollectiveArgs, Exit, Fingerprint, RankInfo, Span, SpanMut};
 use ringlet_net::{Endpoint, Step, Transport};
-use ringlet_work::Result;
 
 /// How the pipes behave. Time is in ticks, and computing takes none.
 #[derive(Clone, Copy, Debug)]
@@ -121,31 +119,32 @@ struct Port<'a> {
 }
 
 impl Transport for Port<'_> {
-    fn send(&self, peer: usize, bytes: &[IoSlice<'_>]) -> Result<usize> {
+    fn send(&self, peer: usize, head: &[u8], body: Span<'_>) -> usize {
         let net = &mut *self.network.borrow_mut();
-        let allowed = net.allowance(self.host, peer, bytes.iter().map(|part| part.len()).sum());
+        let allowed = net.allowance(self.host, peer, head.len() + body.len());
         let pipe = net.pipes.entry((self.host, peer)).or_default();
         let len = allowed.min(net.conditions.capacity - pipe.len);
         if len > 0 {
             let delayed = net.now + 1 + net.rng.u64(0..=net.conditions.jitter);
             let arrival = delayed.max(pipe.writes.back().map_or(0, |write| write.0));
-            let data = bytes.iter().flat_map(|part| part.iter().copied()).take(len);
+            let data = head.iter().copied().chain(body.window(0, len).to_vec()).take(len);
             pipe.writes.push_back((arrival, data.collect()));
             pipe.len += len;
             net.agenda.push(Reverse((arrival, peer)));
         }
         net.note(self.host, peer, len).sent += len;
-        Ok(len)
+        len
     }
 
-    fn receive(&self, peer: usize, into: &mut [u8]) -> Result<usize> {
+    fn receive(&self, peer: usize, into: SpanMut<'_>) -> usize {
         let net = &mut *self.network.borrow_mut();
         let allowed = net.allowance(self.host, peer, into.len());
         let mut len = 0;
         if let Some(pipe) = net.pipes.get_mut(&(peer, self.host)) {
             let was_full = pipe.len == net.conditions.capacity;
             if let Some((_, data)) = pipe.writes.front_mut().filter(|write| write.0 <= net.now) {
-                len = std::io::Read::read(data, &mut into[..allowed]).unwrap();
+                len = allowed.min(data.len());
+                into.window(0, len).write(&data.drain(..len).collect::<Vec<_>>());
                 if data.is_empty() {
                     pipe.writes.pop_front();
                 }
@@ -159,7 +158,7 @@ impl Transport for Port<'_> {
             }
         }
         net.note(self.host, peer, len).received += len;
-        Ok(len)
+        len
     }
 }
 
@@ -190,11 +189,17 @@ pub fn run(
         (0..hosts.len()).map(|h| hosts[h].start(&ports[h], rank_info(h), &exchanges[h])).collect();
 
     while let Some(host) = next_turn(&network) {
-        let step = tasks[host].step().unwrap();
+        let step = tasks[host].step();
         let net = &mut *network.borrow_mut();
         net.records[host].ended = net.now;
         match step {
-            Step::Done(fingerprint) => net.records[host].outcome = Outcome::Finished(fingerprint),
+            Step::Done(outcome) => {
+                net.records[host].outcome = Outcome::Finished(match outcome {
+                    Ok(()) => Fingerprint { balance: 0, ..exchanges[host].fingerprint },
+                    Err(Exit::Mismatch(merged)) => merged,
+                    Err(Exit::Failed(error)) => panic!("{error}"),
+                });
+            }
             _ if net.is_dead(host) => net.records[host].outcome = Outcome::Killed,
             Step::Again => net.agenda.push(Reverse((net.now, host))),
             Step::Stuck => {}

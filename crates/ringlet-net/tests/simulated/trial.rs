@@ -17,8 +17,8 @@ impl Case {
 
     /// Runs the case, and checks the arrays of each host that finished.
     pub fn run_on(&self, hosts: &[Endpoint], conditions: Conditions) -> Vec<Record> {
-        let parties = self.parties();
-        let records = run(hosts, &parties, conditions);
+        let mut parties = self.parties();
+        let records = run(hosts, &mut parties, conditions);
         let check = self.checker();
         for (me, (party, record)) in parties.iter().zip(&records).enumerate() {
             if let Outcome::Finished(fingerprint) = record.outcome {
@@ -41,12 +41,12 @@ impl Case {
     }
 }
 
-pub fn run(hosts: &[Endpoint], parties: &[Party], conditions: Conditions) -> Vec<Record> {
+pub fn run(hosts: &[Endpoint], parties: &mut [Party], conditions: Conditions) -> Vec<Record> {
     let mut rooms = vec![Default::default(); parties.len()];
     let exchanges: Vec<_> = parties
-        .iter()
+        .iter_mut()
         .zip(&mut rooms)
-        .map(|(party, room)| CollectiveArgs::of(&party.call, room))
+        .map(|(party, room)| CollectiveArgs::of(&mut party.call, room))
         .collect();
     network::run(hosts, &exchanges, conditions)
 }

@@ -26,8 +26,8 @@ fn every_op_and_type_goes_through_every_reduction() {
 }
 
 fn outputs(case: &Case, conditions: Conditions) -> Vec<Vec<u8>> {
-    let parties = case.parties();
-    assert_settled(&trial::run(&case.hosts(), &parties, conditions), case);
+    let mut parties = case.parties();
+    assert_settled(&trial::run(&case.hosts(), &mut parties, conditions), case);
     parties.iter().flat_map(|party| &party.outputs).map(|(_, array)| array.packed()).collect()
 }
 
@@ -91,7 +91,7 @@ fn a_mismatch_stops_every_host_and_spoils_no_later_call() {
         let Some(other) = altered(case, &mut rng, odd) else { continue };
         let (hosts, mut parties) = (case.hosts(), case.parties());
         parties[odd] = other.party(odd);
-        let records = trial::run(&hosts, &parties, Conditions::rough(seed));
+        let records = trial::run(&hosts, &mut parties, Conditions::rough(seed));
         assert_settled(&records, &case);
         let agreed =
             matches!(records[0].outcome, Outcome::Finished(fingerprint) if fingerprint.is_agreed());
@@ -105,9 +105,9 @@ fn hosts_that_each_think_they_are_the_root_all_find_out() {
     for op_type in KINDS.into_iter().filter(|op_type| op_type.is_rooted()) {
         for (hosts, count) in [(2, 1), (2, 100), (11, 1), (11, 100)] {
             let case = Case::new(op_type, hosts, count);
-            let parties: Vec<_> =
+            let mut parties: Vec<_> =
                 (0..hosts).map(|root| Case { root, ..case }.party(root)).collect();
-            let records = trial::run(&case.hosts(), &parties, Conditions::rough(1));
+            let records = trial::run(&case.hosts(), &mut parties, Conditions::rough(1));
             assert_settled(&records, &case);
             assert!(matches!(records[0].outcome, Outcome::Finished(s) if s.hash == 0));
         }

@@ -1,1 +1,0 @@
-pub(crate) use ringlet_work::Spin;
