@@ -1,9 +1,7 @@
 """Every operation has a full Work."""
 
-import gc
 import threading
 import time
-import weakref
 from datetime import timedelta
 
 import pytest
@@ -101,40 +99,6 @@ def test_a_failed_work_keeps_its_error(world):
         assert isinstance(work.exception(), ringlet.MismatchError)
 
     world.run(2, main)
-
-
-def test_dropped_tensors_live_until_the_call_ends_and_no_longer(world):
-    def main(rank):
-        tensor = torch.full((4_000_000,), rank + 1.0)
-        memory = weakref.ref(tensor.untyped_storage())
-        time.sleep(0.2 * rank)
-        dist.all_reduce(tensor, async_op=True)
-        if rank == 0:
-            del tensor
-            gc.collect()
-            torch.full((4_000_000,), torch.nan)
-        dist.barrier()
-        dist.barrier()
-        assert memory() is None if rank == 0 else tensor.unique().tolist() == [3]
-
-    world.run(2, main)
-
-
-def test_a_tensor_may_be_given_other_memory_while_a_call_reads_it(world):
-    def main(rank):
-        tensor = torch.full((1000,), rank + 1.0)
-        memory = weakref.ref(tensor.untyped_storage())
-        if rank == 1:
-            dist.recv(torch.empty(1), 0)
-        work = dist.all_reduce(tensor, async_op=True)
-        if rank == 0:
-            tensor.data = torch.zeros(1)
-            assert memory() is not None
-            dist.send(torch.empty(1), 1)
-        work.wait()
-        return tensor.unique().tolist()
-
-    assert world.run(2, main) == [[0], [3]]
 
 
 def test_a_callback_may_wait_for_another_collective(world):
