@@ -85,6 +85,18 @@ def rust(session: nox.Session) -> None:
 
 
 @nox.session
+def sanitize(session: nox.Session) -> None:
+    """The Rust tests under AddressSanitizer. Arguments go to cargo."""
+    # Miri needs a nightly toolchain; a stable one has the sanitizer, behind RUSTC_BOOTSTRAP.
+    flags = "-Zsanitizer=address"
+    env = {"RUSTC_BOOTSTRAP": "1", "RUSTFLAGS": flags, "RUSTDOCFLAGS": flags}
+    # Naming the target keeps the flags from build scripts and macros.
+    target = f"--target={os.uname().machine}-unknown-linux-gnu"
+    test = ("cargo", "test", "--locked", "--target-dir=target/sanitize", target)
+    session.run(*test, *(session.posargs or ["--workspace", "--exclude", "ringlet-py"]), env=env)
+
+
+@nox.session
 def lint(session: nox.Session) -> None:
     """rustfmt, clippy and ruff on all code, and mypy on the package."""
     python = environment(session, *nox.project.dependency_groups(PROJECT, "lint"))
