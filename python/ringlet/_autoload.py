@@ -7,21 +7,26 @@ from typing import Any
 
 
 def on_torch_import() -> None:
-    import torch
     import torch.distributed as dist
 
     if not dist.is_available():
         return
     with contextlib.suppress(RuntimeError):  # it is registered already
         dist.register_rendezvous_handler("ringlet", _meet_through_store)  # type: ignore[no-untyped-call]
-    # Since 2.14 torch finds a backend by its entry point.
-    if torch.__version__ < "2.14":
-        register()
-    if os.environ.get("RINGLET_REPLACE_GLOO"):
-        from ringlet import _core
+    # Since 2.14 torch looks a backend up whenever it makes a group, and finds our entry point.
+    backend: Any = dist.Backend
+    if look_up := getattr(backend, "_ensure_backend_registered", None):
 
-        if _core.parse_bool("RINGLET_REPLACE_GLOO", os.environ["RINGLET_REPLACE_GLOO"]):
-            _replace_gloo()
+        def ensure_registered(name: str) -> None:
+            if name.lower() == "gloo":
+                _apply_variables()
+            look_up(name)
+
+        backend._ensure_backend_registered = staticmethod(ensure_registered)
+    else:
+        register()
+        with contextlib.suppress(ValueError):  # `import torch` must not fail
+            _apply_variables()
 
 
 def register() -> None:
@@ -31,15 +36,19 @@ def register() -> None:
     Backend.register_backend("ringlet", create_group, extended_api=True, devices=["cpu", "cuda"])
 
 
-def _replace_gloo() -> None:
-    from ringlet._torch import compat
+def _apply_variables() -> None:
+    if not any(name.upper().startswith("RINGLET_") for name in os.environ):
+        return
+    from ringlet import _options
 
-    if compat.HAS_PYTHON_BACKEND:
-        compat.replace_creator("gloo", create_group)
-    else:
-        from ringlet._options import logger
+    _options.warn_of_unknown_variables()
+    if _options.replaces_gloo():
+        from ringlet._torch import compat
 
-        logger.warning("RINGLET_REPLACE_GLOO needs torch 2.14 or newer; Gloo stays in use")
+        if compat.HAS_PYTHON_BACKEND:
+            compat.replace_creator("gloo", create_group)
+        else:
+            _options.warn_once("RINGLET_REPLACE_GLOO needs torch 2.14 or newer; Gloo stays in use")
 
 
 def create_group(request: Any, options: object) -> Any:
@@ -49,6 +58,6 @@ def create_group(request: Any, options: object) -> Any:
 
 
 def _meet_through_store(url: str, **kwargs: Any) -> Any:
-    import importlib
+    from ringlet._store import rendezvous
 
-    return importlib.import_module("ringlet._store.rendezvous").handler(url, **kwargs)
+    return rendezvous.handler(url, **kwargs)

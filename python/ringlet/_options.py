@@ -10,8 +10,12 @@ from datetime import timedelta
 from typing import Literal
 
 from ringlet import _core
+from ringlet._core import seconds as seconds
 
 logger = logging.getLogger("ringlet")
+
+Duration = str | float | timedelta
+"""Text such as `"30s"`, or a number of seconds."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,11 +29,11 @@ class Options:
     __module__ = "ringlet"
 
     transport: Literal["auto", "tcp"] | None = None
-    socket_ifname: str | None = None
+    socket_ifname: str | Sequence[str] | None = None
     port_range: str | tuple[int, int] | None = None
-    host_timeout: str | float | timedelta | None = None
+    host_timeout: Duration | None = None
     slot_size: str | int | None = None
-    warn_after: str | float | timedelta | None = None
+    warn_after: Duration | None = None
 
     def __post_init__(self) -> None:
         make_config("", [], 0, self)
@@ -44,38 +48,43 @@ def known_variables() -> list[str]:
 
 def unknown_variables() -> list[str]:
     """A complaint about each `RINGLET_*` variable that is set and means nothing."""
-    known = known_variables()
-    names = [name for name in os.environ if name.upper().startswith("RINGLET_")]
-    return [
-        f"{name} is not a setting, and is ignored; did you mean "
-        f"{difflib.get_close_matches(name.upper(), known, n=1, cutoff=0)[0]}?"
-        for name in names
-        if name not in known
-    ]
+    known = {name.removeprefix("RINGLET_"): name for name in known_variables()}
+    complaints = []
+    for name in os.environ:
+        if name.upper().startswith("RINGLET_") and name not in known.values():
+            # Without the prefix, which would make all names look close.
+            close = difflib.get_close_matches(name.upper().removeprefix("RINGLET_"), known, n=1)
+            hint = f"did you mean {known[close[0]]}?" if close else "`ringlet doctor` lists them"
+            complaints.append(f"{name} is not a setting, and is ignored; {hint}")
+    return complaints
 
 
 @functools.cache
-def _warn_of_unknown_variables() -> None:
+def warn_once(line: str) -> None:
+    logger.warning(line)
+
+
+def warn_of_unknown_variables() -> None:
     for complaint in unknown_variables():
-        logger.warning(complaint)
+        warn_once(complaint)
 
 
-def seconds(duration: float | timedelta) -> float:
-    return duration.total_seconds() if isinstance(duration, timedelta) else duration
+def replaces_gloo() -> bool:
+    return _core.parse_bool("RINGLET_REPLACE_GLOO", os.environ.get("RINGLET_REPLACE_GLOO", ""))
 
 
-def _as_text(value: object) -> str:
+def _as_text(option: str, value: object) -> str:
     if isinstance(value, tuple | list):
-        return "-".join(map(str, value))
-    return str(seconds(value) if isinstance(value, timedelta) else value)
+        return ("-" if option == "port_range" else ",").join(map(str, value))
+    return str(value.total_seconds() if isinstance(value, timedelta) else value)
 
 
 def make_config(
-    name: str, global_ranks: Sequence[int], timeout: float | timedelta, options: Options | None
+    name: str, global_ranks: Sequence[int], timeout: Duration, options: Options | None
 ) -> _core.GroupConfig:
-    _warn_of_unknown_variables()
+    warn_of_unknown_variables()
     given = vars(options).items() if options else ()
-    texts = [(key, _as_text(value)) for key, value in given if value is not None]
+    texts = [(key, _as_text(key, value)) for key, value in given if value is not None]
     return _core.GroupConfig(name, global_ranks, seconds(timeout), texts)
 
 

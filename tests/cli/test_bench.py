@@ -45,7 +45,9 @@ def test_plot(command, tmp_path):
     ("words", "variables", "complaint"),
     [
         ("--sizes 8,big", {}, "such as 4096, 64K or 4 MiB"),
-        ("--collectives scan", {}, "'scan' is none of all_reduce"),
+        ("--collectives scan", {}, '"scan", but must be all_reduce'),
+        ("--dtype half", {}, "must be float32, float64"),
+        ("--sizes ,", {}, "such as 4096"),
         ("-n 0", {}, "1 or more"),
         ("--plot figure.doc", {}, "--plot"),
         ("--compare gloo", {"RINGLET_REPLACE_GLOO": "1"}, "compared with itself"),

@@ -4,19 +4,17 @@ import os
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 import torch.distributed as dist
 
 from harness import run_processes
-from ringlet import _autoload
 from versions import HAS_DISPATCHER, needs_replacement
 
 
 def run_script(script, **variables):
     env = {name: value for name, value in os.environ.items() if not name.startswith("RINGLET_")}
-    env |= {"PYTHONPATH": str(Path(__file__).parents[1]), "GLOO_SOCKET_IFNAME": "lo", **variables}
+    env |= {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo", **variables}
     command = [sys.executable, "-c", textwrap.dedent(script)]
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr
@@ -62,17 +60,29 @@ def test_without_it_torch_loads_two_small_modules_and_gloo_is_gloo():
 
 
 @pytest.mark.parametrize(("text", "replaces"), [("1", True), ("true", True), ("0", False)])
-def test_the_value_is_read_as_a_boolean(text, replaces):
+def test_the_value_is_a_boolean_and_may_be_set_after_the_import(text, replaces):
     def main(rank):
         os.environ.update(RINGLET_REPLACE_GLOO=text, GLOO_SOCKET_IFNAME="lo")
-        _autoload.on_torch_import()
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         return dist.group.WORLD.name()
 
     assert run_processes(1, main) == ["ringlet" if replaces and HAS_DISPATCHER else "gloo"]
 
 
-def test_a_value_that_is_no_boolean_is_refused(monkeypatch):
-    monkeypatch.setenv("RINGLET_REPLACE_GLOO", "maybe")
-    with pytest.raises(ValueError, match="RINGLET_REPLACE_GLOO"):
-        _autoload.on_torch_import()
+@needs_replacement
+def test_a_bad_value_and_a_misspelt_name_are_reported_when_a_group_is_made():
+    script = """
+        import os, pytest, torch.distributed as dist
+
+        def init():
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+
+        with pytest.raises(ValueError, match='RINGLET_REPLACE_GLOO is "enabled", but must be'):
+            init()
+        os.environ["RINGLET_REPLACE_GLO"] = os.environ.pop("RINGLET_REPLACE_GLOO")
+        init()
+        dist.new_group()
+        dist.destroy_process_group()
+    """
+    errors = run_script(script, RINGLET_REPLACE_GLOO="enabled").stderr
+    assert errors.count("ignored; did you mean RINGLET_REPLACE_GLOO?") == 1

@@ -120,6 +120,24 @@ def test_a_stopped_server_raises_at_the_timeout(call):
         assert store.get("before") == b"1"
 
 
+@pytest.mark.parametrize("block", [True, False])
+@pytest.mark.parametrize("size", [1, 8 * MIB])
+def test_a_pop_that_a_stopped_server_does_not_answer_loses_nothing(block, size):
+    with server_process() as server:
+        store, values = client(server.port), [os.urandom(size), b"second"]
+        for value in values:
+            store.queue_push("q", value)
+        assert store.queue_len("q") == 2
+        freeze(server)
+        store.set_timeout(SHORT)
+        with pytest.raises(dist.DistStoreError, match="does not answer"):
+            store.queue_pop("q", block)
+        server.send_signal(signal.SIGCONT)
+        store = client(server.port)
+        eventually(lambda: store.queue_len("q") == 2)
+        assert [store.queue_pop("q"), store.queue_pop("q")] == values
+
+
 def test_a_dead_server_ends_a_wait_and_its_successor_is_not_mistaken_for_it(port, threads):
     with server_process(port=port):
         store = client(port)

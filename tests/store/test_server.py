@@ -119,6 +119,14 @@ def test_a_full_store_refuses_at_the_next_reply(monkeypatch):
     assert store.get("other") == bytes(600_000)
 
 
+def test_pending_waits_have_a_limit(monkeypatch):
+    monkeypatch.setenv("RINGLET_STORE_MAX_BYTES", "1 MiB")
+    store = master()
+    with pytest.raises(dist.DistStoreError, match=r"wait for 9000 keys.*limit is 1048576"):
+        store.wait(map(str, range(9000)))
+    assert store.add("n", 1) == 1
+
+
 def test_a_bad_limit_is_explained(monkeypatch):
     monkeypatch.setenv("RINGLET_STORE_MAX_BYTES", "plenty")
     with pytest.raises(ValueError, match=r'RINGLET_STORE_MAX_BYTES is "plenty".* a size such as'):

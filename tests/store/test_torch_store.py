@@ -1,6 +1,7 @@
 """`ringlet.Store` as a `torch.distributed.Store`."""
 
 import gc
+import os
 import socket
 import subprocess
 import sys
@@ -9,8 +10,16 @@ import pytest
 import torch.distributed as dist
 
 from ringlet import Store
-from ringlet._store import lifetime
-from store.support import HOST, LONG, SHORT, client, ends_after, listening_on, master
+from store.support import (
+    HOST,
+    LONG,
+    SHORT,
+    client,
+    ends_after,
+    listening_on,
+    master,
+    server_process,
+)
 
 
 def test_it_has_every_method_of_its_own():
@@ -39,8 +48,38 @@ def test_a_prefix_store_can_set_its_timeout(store):
         outer.get("k")
 
 
-def test_this_torch_lets_us_count_a_stores_owners():
-    assert lifetime.can_count_owners()
+def test_a_store_that_only_cpp_holds_works_and_keeps_no_connection():
+    def descriptors():
+        gc.collect()
+        return len(os.listdir("/proc/self/fd"))
+
+    with server_process() as server:
+        before = descriptors()
+        outer = dist.PrefixStore("p", client(server.port))
+        for number in range(3):
+            outer.clone().set("k", str(number))
+            assert descriptors() == before
+            assert outer.get("k") == str(number).encode()
+
+
+def test_a_backend_that_is_made_by_hand_keeps_the_server():
+    server = master()
+    port, group = server.port, dist.ProcessGroupGloo(dist.PrefixStore("p", server), 0, 1)
+    del server
+    gc.collect()
+    assert client(port, timeout=SHORT).num_keys() > 0
+    del group
+    assert not listening_on(port)
+
+
+def test_timeouts_are_read_as_settings_are():
+    store = master(timeout="2 min")
+    assert store.timeout == LONG * 2
+    with ends_after(0.1), pytest.raises(dist.DistStoreError, match="after 100ms"):
+        store.wait(["never"], "100ms")
+    assert client(store.port, timeout="off").add("n", 1) == 1
+    with pytest.raises(ValueError, match='`timeout` is "soon", but must be a duration'):
+        client(store.port, timeout="soon")
 
 
 def test_it_lives_as_long_as_cpp_uses_it_and_no_longer():

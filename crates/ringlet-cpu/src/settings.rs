@@ -3,8 +3,8 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use ringlet_work::units::{parse_duration, parse_size};
-use ringlet_work::{Error, Result};
+use ringlet_work::Result;
+use ringlet_work::setting::{self, Parsed};
 
 /// Read once for each group. `docs/settings.md` describes them.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,7 +22,7 @@ pub struct Settings {
 pub struct NodeSettings {
     /// Whether every rank counts as a host of its own.
     pub tcp_only: bool,
-    /// The interface whose address is advertised.
+    /// The interfaces whose address may be advertised, best first.
     pub socket_ifname: Option<String>,
     /// The ports that may be listened on.
     pub port_range: Option<RangeInclusive<u16>>,
@@ -52,7 +52,7 @@ impl Settings {
 
     /// The defaults, overridden by the environment, overridden by `options`.
     pub fn resolve(options: &[(String, String)]) -> Result<Self> {
-        Self::resolve_in(options, |name| std::env::var(name).ok())
+        Self::resolve_in(options, |name| Some(std::env::var_os(name)?.to_string_lossy().into()))
     }
 
     fn resolve_in(
@@ -66,53 +66,42 @@ impl Settings {
         for name in Self::NAMES {
             let source = format!("RINGLET_{}", name.to_uppercase());
             if let Some(text) = variable(&source) {
-                settings.set(name, &source, &text)?;
+                setting::parse(&source, &text, |text| settings.set(name, text))?;
             }
         }
         for (name, text) in options {
-            settings.set(name, &format!("the option `{name}`"), text)?;
+            setting::parse(&format!("the option `{name}`"), text, |text| settings.set(name, text))?;
         }
         Ok(settings)
     }
 
-    fn set(&mut self, name: &str, source: &str, text: &str) -> Result<()> {
-        self.parse(name, text.trim())
-            .map_err(|allowed| Error::Value(format!("{source} is {text:?}, but must be {allowed}")))
-    }
-
-    fn parse(&mut self, name: &str, text: &str) -> Result<(), &'static str> {
-        let is_auto = text.eq_ignore_ascii_case("auto");
+    fn set(&mut self, name: &str, text: &str) -> Parsed<()> {
+        let is_auto = text.is_empty() || text.eq_ignore_ascii_case("auto");
         match name {
             "socket_ifname" if is_auto => self.node.socket_ifname = None,
             "port_range" if is_auto => self.node.port_range = None,
             "slot_size" if is_auto => self.slot_size = None,
-            "transport" => {
-                self.node.tcp_only = match text.to_ascii_lowercase().as_str() {
-                    "auto" => false,
-                    "tcp" => true,
-                    _ => return Err("auto or tcp"),
-                }
-            }
-            "socket_ifname" => self.node.socket_ifname = Some(text.to_owned()),
+            "transport" => self.node.tcp_only = setting::choice(text, &["auto", "tcp"])? == 1,
+            "socket_ifname" => self.node.socket_ifname = Some(setting::list(text).join(",")),
             "port_range" => {
                 let ports = parse_ports(text).ok_or("a range of ports such as 30000-30100")?;
                 self.node.port_range = Some(ports);
             }
             "host_timeout" => {
-                self.node.host_timeout = parse_duration(text)?;
+                self.node.host_timeout = setting::duration(text)?;
                 if !(3..=86_400).contains(&self.node.host_timeout.as_secs()) {
-                    return Err("from 3s to 24h");
+                    return Err("from 3s to 24h".into());
                 }
             }
             "slot_size" => {
-                let size = parse_size(text)?;
+                let size = setting::size(text)?;
                 if !(256..=2 << 20).contains(&size) {
-                    return Err("from 256 bytes to 2 MiB");
+                    return Err("from 256 bytes to 2 MiB".into());
                 }
                 self.slot_size = Some(size);
             }
-            "warn_after" => self.warn_after = parse_duration(text)?,
-            _ => return Err("left out, since there is no such setting"),
+            "warn_after" => self.warn_after = setting::duration(text)?,
+            _ => return Err("left out, since there is no such setting".into()),
         }
         Ok(())
     }
@@ -127,7 +116,10 @@ impl Settings {
             or_auto(ports.map(|ports| format!("{}-{}", ports.start(), ports.end()))),
             format!("{:?}", self.node.host_timeout),
             or_auto(self.slot_size.map(|size| size.to_string())),
-            format!("{:?}", self.warn_after),
+            match self.warn_after {
+                Duration::MAX => "off".into(),
+                delay => format!("{delay:?}"),
+            },
         ]
     }
 }
@@ -171,6 +163,7 @@ mod tests {
             ("RINGLET_SOCKET_IFNAME", "a"),
             ("RINGLET_PORT_RANGE", "7-9"),
             ("RINGLET_SLOT_SIZE", "1K"),
+            ("RINGLET_WARN_AFTER", "off"),
         ];
         for settings in [Settings::default(), resolve(&[], &set).unwrap()] {
             let values = settings.values();

@@ -4,12 +4,12 @@
 //! which is often 127.0.1.1. Nothing here sends a packet to a peer.
 
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
 use std::ops::RangeInclusive;
 
 use ringlet_sys::host;
 use ringlet_sys::socket::{Address, Socket};
-use ringlet_work::{Error, Result};
+use ringlet_work::{Error, Result, setting};
 
 /// An address of this host.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,7 +22,7 @@ pub struct Choice {
 
 /// Picks this rank's address from the first of these that gives one:
 ///
-/// 1. `interface`: a name, or the first of a list with commas. Each must have an address.
+/// 1. `interface`: a name, or the first in a list that has an address here. One must.
 /// 2. The route to `store_host`, unless that is loopback.
 /// 3. If it is: the route to one of `remote_peers` that is not loopback, else loopback.
 /// 4. The default route.
@@ -80,8 +80,7 @@ fn choose_on(
     remote_peers: &[IpAddr],
 ) -> Result<Choice> {
     let routed = by_route(network, store_host, remote_peers);
-    let names: Vec<_> =
-        interface.unwrap_or("").split(',').map(str::trim).filter(|name| !name.is_empty()).collect();
+    let names = setting::list(interface.unwrap_or(""));
     let addresses =
         || network.addresses().map_err(|cause| Error::system("list the network interfaces", cause));
     if !names.is_empty() {
@@ -126,20 +125,20 @@ fn by_route(network: &impl Network, store_host: Option<&str>, peers: &[IpAddr]) 
 }
 
 fn by_name(all: &[(String, IpAddr)], names: &[&str], routed: Option<IpAddr>) -> Result<Choice> {
-    let refuse = |name: &str| {
+    let found = names.iter().find_map(|name| {
+        let ip = best_of(all, name, routed)?;
+        Some(Choice { ip, why: format!("the interface that was asked for, {name}") })
+    });
+    found.ok_or_else(|| {
         let usable = all.iter().filter(|(_, ip)| is_portable(*ip));
         let list: Vec<_> = usable.map(|(name, ip)| format!("{name} ({ip})")).collect();
         Error::Value(format!(
-            "this host has no network interface {name:?} with an IPv4 address or an IPv6 address \
+            "this host has no network interface {:?} with an IPv4 address or an IPv6 address \
              that is not link-local. Set RINGLET_SOCKET_IFNAME to one of: {}",
+            names.join(","),
             list.join(", ")
         ))
-    };
-    let choices = names.iter().map(|name| {
-        let ip = best_of(all, name, routed).ok_or_else(|| refuse(name))?;
-        Ok(Choice { ip, why: format!("the interface that was asked for, {name}") })
-    });
-    Ok(choices.collect::<Result<Vec<_>>>()?.swap_remove(0))
+    })
 }
 
 /// Of an interface's addresses: the one that routing picks, else one of its family, else IPv4.
@@ -161,8 +160,7 @@ struct Kernel;
 
 impl Network for Kernel {
     fn resolve(&self, host: &str) -> Vec<SocketAddr> {
-        let host = host.trim().trim_start_matches('[').trim_end_matches(']');
-        (host, ANY_PORT).to_socket_addrs().map(Iterator::collect).unwrap_or_default()
+        host::resolve(host, ANY_PORT).unwrap_or_default()
     }
 
     fn route(&self, mut destination: SocketAddr) -> Option<IpAddr> {
@@ -263,8 +261,15 @@ mod tests {
     }
 
     #[test]
+    fn the_first_interface_that_this_host_has_wins() {
+        for names in ["ib9,eth0", "ll0; eth0, ib0", "eth0,eth9,"] {
+            assert_eq!(chosen(Some(names), None, &[]), "192.0.2.1");
+        }
+    }
+
+    #[test]
     fn an_unusable_interface_lists_the_others() {
-        for names in ["eth9", "eth0,eth9", "ll0"] {
+        for names in ["eth9", "ll0,eth9", "ll0"] {
             let error = choose_on(&Host, Some(names), None, &[]).unwrap_err().to_string();
             assert!(error.contains("one of: lo (127.0.0.1), eth0 (192.0.2.1), ib0"), "{error}");
         }

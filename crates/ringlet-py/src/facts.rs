@@ -9,7 +9,7 @@ use pyo3::types::PyTuple;
 use ringlet_cpu::Settings;
 use ringlet_kernels::ReduceOp;
 use ringlet_net::address;
-use ringlet_work::{Error, units};
+use ringlet_work::Error;
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("OPS", PyTuple::new(module.py(), ReduceOp::ALL.map(ReduceOp::name))?)?;
@@ -19,8 +19,7 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(count_interrupts, module)?)?;
     module.add_function(wrap_pyfunction!(choose_address, module)?)?;
     module.add_function(wrap_pyfunction!(listen, module)?)?;
-    module.add_function(wrap_pyfunction!(parse_bool, module)?)?;
-    module.add_function(wrap_pyfunction!(parse_size, module)?)
+    crate::setting::register(module)
 }
 
 /// The vector instructions that the kernels use here.
@@ -57,25 +56,9 @@ fn listen(ip: IpAddr) -> PyResult<RawFd> {
     Ok(listener.as_fd().try_clone_to_owned()?.into_raw_fd())
 }
 
-fn local_error(error: Error) -> PyErr {
+pub(crate) fn local_error(error: Error) -> PyErr {
     match error {
         Error::Value(message) => PyValueError::new_err(message),
         other => PyOSError::new_err(other.to_string()),
     }
-}
-
-fn refusal(name: &str, text: &str, allowed: &str) -> PyErr {
-    PyValueError::new_err(format!("{name} is {text:?}, but must be {allowed}"))
-}
-
-/// The setting `name`, typed as `text`.
-#[pyfunction]
-fn parse_bool(name: &str, text: &str) -> PyResult<bool> {
-    units::parse_bool(text).map_err(|allowed| refusal(name, text, allowed))
-}
-
-/// The setting `name`, typed as `text`, in bytes.
-#[pyfunction]
-fn parse_size(name: &str, text: &str) -> PyResult<usize> {
-    units::parse_size(text).map_err(|allowed| refusal(name, text, allowed))
 }

@@ -10,6 +10,7 @@ mod facts;
 mod front;
 mod logging;
 mod rendezvous;
+mod setting;
 mod store;
 mod torch_api;
 mod work;

@@ -13,14 +13,11 @@ pub enum Error {
     #[error("cannot serve a store on {address}: {source}; {}", listen_remedy(source))]
     Listen { address: String, source: io::Error },
 
-    #[error("{name} is {text:?}, but must be {allowed}")]
-    Setting { name: &'static str, text: String, allowed: &'static str },
-
     #[error(
         "timed out after {timeout:?} connecting to the store at {address} ({attempts} attempts, \
-         the last: {source}); check the address, and that the server is running"
+         the last: {last}); check the address, and that the server is running"
     )]
-    Unreachable { address: String, timeout: Duration, attempts: u32, source: io::Error },
+    Unreachable { address: String, timeout: Duration, attempts: u32, last: String },
 
     #[error(
         "lost the connection to the store at {address}: {source}; its process may have exited{}",

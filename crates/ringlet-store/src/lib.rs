@@ -8,11 +8,15 @@ mod error;
 pub mod machine;
 pub mod protocol;
 mod server;
-mod socket;
-mod spin;
-mod token;
 
-pub use client::{CallDeadline, Client};
+pub use client::{Call, CallDeadline, Client};
 pub use error::{Error, Result};
 pub use server::{Listeners, Server, ServerOptions};
-pub use token::Token;
+
+use ringlet_work::handshake::Secret;
+
+/// The secret that admits a client: `RINGLET_STORE_TOKEN`, unless that is unset or empty.
+pub fn token_from_env() -> Option<Secret> {
+    let token = std::env::var_os("RINGLET_STORE_TOKEN").filter(|token| !token.is_empty())?;
+    Some(Secret::new(token.as_encoded_bytes(), b"store"))
+}

@@ -1,9 +1,9 @@
 //! The server's logic, with no sockets: races are played out in a chosen order.
 
-use ringlet_store::Token;
 use ringlet_store::machine::{ClientId, Machine, Violation};
 use ringlet_store::protocol::Request::{self, *};
-use ringlet_store::protocol::{Frame, Greeting, HELLO_KEY, MAGIC, Status};
+use ringlet_store::protocol::{Frame, Greeting, HELLO_KEY, MAGIC, Status, VERSION};
+use ringlet_work::handshake::{Handshake, Refusal, Secret};
 
 const DONE: u8 = Status::Done as u8;
 const CANCELLED: u8 = Status::Cancelled as u8;
@@ -38,14 +38,24 @@ impl Bench {
         client
     }
 
-    fn greeted(&mut self) -> (ClientId, Option<[u8; 32]>) {
+    fn ringlet(&mut self) -> ClientId {
         let client = self.0.open();
         let reply = self.send(client, &[Validate(MAGIC), Get(HELLO_KEY.into())]);
-        (client, Greeting::parse(&reply[8..]).and_then(|greeting| greeting.challenge))
+        assert!(Greeting::parse(&reply[8..]).is_some());
+        client
     }
 
-    fn ringlet(&mut self) -> ClientId {
-        self.greeted().0
+    /// Returns the client, and the bytes that got it in.
+    fn prove(&mut self, token: &Secret) -> Result<(ClientId, Vec<u8>), Violation> {
+        let (client, mut said) = (self.ringlet(), Vec::new());
+        let mut handshake = Handshake::dial(token, VERSION, [7; 16], []);
+        while handshake.established().is_none() {
+            let bytes = handshake.take_outgoing();
+            bytes.chunks(5).try_for_each(|mut piece| self.0.receive(client, &mut piece))?;
+            handshake.feed(&self.read(client))?;
+            said.extend(bytes);
+        }
+        Ok((client, said))
     }
 }
 
@@ -136,6 +146,40 @@ fn a_value_goes_to_the_next_taker_if_the_woken_client_leaves() {
 }
 
 #[test]
+fn a_value_that_its_taker_gave_up_on_is_next_again() {
+    let mut bench = Bench::new(1 << 20);
+    let [quitter, other] = [(); 2].map(|()| bench.ringlet());
+    bench.send(other, &[Push(b("q"), b("1")), Push(b("q"), b("2"))]);
+    bench.send(quitter, &[Take(b("q")), Cancel, Requeue, Pop(b("q")), Requeue, Requeue]);
+    assert_eq!(bench.send(other, &[Take(b("q"))]), done_with(&["1"]));
+    bench.send(quitter, &[Take(b("q"))]);
+    assert_eq!(bench.send(other, &[Take(b("q"))]), []);
+    bench.send(quitter, &[Requeue]);
+    assert_eq!(bench.read(other), done_with(&["2"]));
+    // A value that was read stays taken, though the next pop is given up on.
+    bench.send(other, &[Take(b("q")), Cancel, Requeue]);
+    assert_eq!(bench.send(other, &[QueueLen(b("q"))]), [DONE, 0, 0, 0, 0, 0, 0, 0, 0]);
+}
+
+#[test]
+fn pending_waits_share_a_limit() {
+    let mut bench = Bench::new(1 << 20);
+    let [first, second, writer] = [(); 3].map(|()| bench.ringlet());
+    let keys = || (0..5000).map(|number| b(&number.to_string())).collect::<Vec<_>>();
+    assert_eq!(bench.send(first, &[Wait(keys())]), []);
+    for wait in [Wait(keys()), Fetch(keys())] {
+        let reason = refusal(&bench.send(second, &[wait]));
+        assert!(reason.contains("5000 keys") && reason.contains("limit is 1048576"), "{reason}");
+    }
+    bench.send(first, &[Cancel]);
+    assert_eq!(bench.send(second, &[Fetch(keys())]), []);
+    bench.send(writer, &[MultiSet(keys().into_iter().map(|key| (key, b(""))).collect())]);
+    assert_eq!(bench.read(second), done_with(&[""; 5000]));
+    assert_eq!(bench.send(first, &[Wait(vec![b("absent"); 5000])]), []);
+    assert_eq!(bench.send(second, &[Fetch(keys())])[0], DONE, "it need not wait");
+}
+
+#[test]
 fn a_wait_for_several_keys_takes_no_turn_at_a_queue() {
     let mut bench = Bench::new(1 << 20);
     let [watcher, first, second, writer] = [(); 4].map(|()| bench.torch());
@@ -199,22 +243,19 @@ fn a_client_that_does_not_read_is_not_heard() {
 
 #[test]
 fn only_a_fresh_proof_of_the_token_admits() {
-    let token = Token::new(b"secret");
+    let token = Secret::new(b"secret", b"store");
     let mut bench = Bench(Machine::new(1 << 20, Some(token.clone()), &[1; 32]));
-    let (holder, challenge) = bench.greeted();
-    let proof = token.prove(&challenge.unwrap());
-    assert_eq!(bench.send(holder, &[Prove(proof), Set(b("k"), b("1"))]), [DONE]);
+    let (holder, recording) = bench.prove(&token).unwrap();
+    assert_eq!(bench.send(holder, &[Set(b("k"), b("1"))]), []);
 
+    let is_denied = |error| matches!(error, Violation::Handshake(Refusal::Unauthenticated));
     let replayer = bench.ringlet();
-    assert!(matches!(bench.try_send(replayer, &[Prove(proof)]), Err(Violation::WrongToken)));
-    let (guesser, challenge) = bench.greeted();
-    let guess = Token::new(b"guess").prove(&challenge.unwrap());
-    assert!(matches!(bench.try_send(guesser, &[Prove(guess)]), Err(Violation::WrongToken)));
+    assert!(is_denied(bench.0.receive(replayer, &mut &recording[..]).unwrap_err()));
+    assert!(is_denied(bench.prove(&Secret::new(b"guess", b"store")).unwrap_err()));
     for request in [Set(b("k"), b("2")), Set(b("k"), vec![2; 999]), Get(b("k")), NumKeys] {
-        for stranger in [bench.torch(), bench.ringlet()] {
-            let outcome = bench.try_send(stranger, std::slice::from_ref(&request));
-            assert!(matches!(outcome, Err(Violation::NoToken)));
-        }
+        let (torch, ours, request) = (bench.torch(), bench.ringlet(), [request]);
+        assert!(matches!(bench.try_send(torch, &request), Err(Violation::NoToken)));
+        assert!(is_denied(bench.try_send(ours, &request).unwrap_err()));
     }
     assert_eq!(bench.send(holder, &[Get(b("k"))]), done_with(&["1"]));
 }

@@ -21,7 +21,7 @@ fn request() -> impl Strategy<Value = Request> {
             Get(key()), Add(key(), number), Check(keys()), Wait(keys()), NumKeys, Delete(key()),
             Append(key(), value()), MultiGet(keys()), MultiSet(pairs), Cancel, Ping(number as u32),
             Push(key(), value()), Pop(key()), QueueLen(key()), ListKeys, Barrier(key(), number),
-            Prove([number as u8; 32]), Fetch(keys()), Take(key()),
+            Requeue, Fetch(keys()), Take(key()),
         ];
         all[kind].clone()
     })

@@ -2,7 +2,7 @@
 
 use std::fs::read_to_string;
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::os::unix::fs::MetadataExt;
 
 use rustix::thread::{CpuSet, sched_getaffinity};
@@ -46,6 +46,22 @@ fn share(kibibytes: &str, hexadecimal_mask: &str) -> Option<usize> {
     let digits = hexadecimal_mask.chars().filter_map(|digit| digit.to_digit(16));
     let sharers: u32 = digits.map(u32::count_ones).sum();
     (kibibytes.trim().strip_suffix('K')?.parse::<usize>().ok()? << 10).checked_div(sharers as usize)
+}
+
+/// The distinct addresses of `host`, best first. It blocks for as long as the resolver does.
+pub fn resolve(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
+    let mut seen = std::collections::HashSet::new();
+    Ok((unbracketed(host), port).to_socket_addrs()?.filter(|&at| seen.insert(at)).collect())
+}
+
+/// `host:port`, as a message shows it.
+pub fn label(host: &str, port: u16) -> String {
+    let host = unbracketed(host);
+    if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+}
+
+fn unbracketed(host: &str) -> &str {
+    host.trim().trim_start_matches('[').trim_end_matches(']')
 }
 
 /// Each address of this host, with the name of its interface.

@@ -205,7 +205,10 @@ impl Write for &Socket {
     }
 
     fn write_vectored(&mut self, pieces: &[IoSlice<'_>]) -> io::Result<usize> {
-        Ok(net::sendmsg(self, pieces, &mut SendAncillaryBuffer::default(), SEND)?)
+        match pieces {
+            [piece] => self.write(piece),
+            _ => Ok(net::sendmsg(self, pieces, &mut SendAncillaryBuffer::default(), SEND)?),
+        }
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -3,8 +3,8 @@
 
 mod error;
 pub mod handshake;
+pub mod setting;
 mod spin;
-pub mod units;
 mod wait;
 mod work;
 

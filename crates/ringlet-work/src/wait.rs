@@ -80,6 +80,7 @@ impl Backoff {
 
 /// Waits on a caller's behalf, and asks its [`Interrupt`] once a [`TICK`], over however many
 /// waits. Each returns `None` if its deadline came first.
+#[derive(Clone, Copy)]
 pub struct Waiter<'a> {
     interrupt: Interrupt<'a>,
     tick: Deadline,

@@ -7,7 +7,7 @@ from ringlet._arrays import launchers
 from ringlet._arrays.communicator import Communicator
 from ringlet._arrays.cuda import FRONT
 from ringlet._errors import PeerTimeoutError
-from ringlet._options import Options, make_config
+from ringlet._options import Duration, Options, make_config
 from ringlet._store import hosting
 from ringlet._threads import identity
 
@@ -17,7 +17,7 @@ def connect(
     rank: int | None = None,
     size: int | None = None,
     address: str | None = None,
-    timeout: float | timedelta = timedelta(minutes=30),
+    timeout: Duration = timedelta(minutes=30),
     options: Options | None = None,
 ) -> Communicator:
     """Meet the other ranks. All of them call this, and it returns when all have come.
@@ -27,7 +27,8 @@ def connect(
         size: The number of ranks. Its default comes from the same place.
         address: `"host:port"` of the store, by default `MASTER_ADDR` and `MASTER_PORT`. Unless a
             store is there already, rank 0 serves one until the ranks have met.
-        timeout: How long this, and each later call, waits for a peer. A number is seconds.
+        timeout: How long this, and each later call, waits for a peer. A number is seconds,
+            and text is read as a setting is.
         options: Settings in place of the `RINGLET_*` variables.
     """
     if (thread := identity.current()) and rank is None and size is None:
@@ -53,7 +54,7 @@ def connect(
 
 
 def _join(
-    host: str, port: int, rank: int, config: _core.GroupConfig, timeout: float | timedelta
+    host: str, port: int, rank: int, config: _core.GroupConfig, timeout: Duration
 ) -> _core.Communicator:
     # Meetings may follow each other under one prefix: each has an epoch of its own.
     prefix = f"ringlet.connect/{launchers.job_name()}/"

@@ -7,7 +7,7 @@ import importlib.util
 import json
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from ringlet import _core
 from ringlet._bench import report, timing
 from ringlet._errors import Error
 from ringlet._format import format_size
-from ringlet._options import Options
+from ringlet._options import Options, replaces_gloo
 
 _DEFAULT_RANKS = 2
 
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-n", "--ranks", type=int, help=f"how many to start here (default: {_DEFAULT_RANKS})")
     add(
         "--collectives",
-        type=_list_of(_collective),
+        type=_list_of(functools.partial(_core.parse_choice, "a name", names=timing.COLLECTIVES)),
         default="all_reduce",
         metavar="NAME,...",
         help=f"any of {', '.join(timing.COLLECTIVES)} (default: %(default)s)",
@@ -38,29 +38,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SIZE,...",
         help="the bytes in a call's largest buffer (default: %(default)s)",
     )
-    add("--dtype", choices=timing.DTYPES, default="float32", help="(default: %(default)s)")
-    add("--compare", choices=["gloo"], help="time this backend too, in turns with ringlet")
+    add("--dtype", **_one_of(timing.DTYPES), default="float32", help="(default: %(default)s)")
+    add("--compare", **_one_of(["gloo"]), help="time this backend too, in turns with ringlet")
     add("--json", action="store_true", help="print JSON in place of the tables")
     add("--plot", metavar="FILE", help="draw time against size in a .png, .svg or .pdf file")
     parser.epilog = "On a cluster, start it with `torchrun ... -m ringlet bench`, without -n."
 
 
+def _checked(parse: Callable[[str], Any], text: str) -> Any:
+    """argparse shows the message of no other exception."""
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(error) from None
+
+
 def _list_of(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
-    def parse_all(text: str) -> list[Any]:
-        try:
-            return list(dict.fromkeys(parse(word.strip()) for word in text.split(",")))
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(error) from None
-
-    return parse_all
+    return lambda text: [_checked(parse, word) for word in _core.parse_list(text) or [text]]
 
 
-def _collective(text: str) -> str:
-    spellings = {name.replace("_", ""): name for name in timing.COLLECTIVES}
-    name = spellings.get(text.lower().replace("_", "").replace("-", ""))
-    if name is None:
-        raise ValueError(f"{text!r} is none of {', '.join(timing.COLLECTIVES)}")
-    return name
+def _one_of(names: Sequence[str]) -> dict[str, Any]:
+    parse = functools.partial(_core.parse_choice, "the name", names=names)
+    return {"choices": names, "type": functools.partial(_checked, parse)}
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -80,9 +79,8 @@ def _check(arguments: argparse.Namespace) -> None:
     """Refuse now what would otherwise fail after all the measuring."""
     if arguments.ranks is not None and arguments.ranks < 1:
         raise ValueError(f"-n is {arguments.ranks}, but must be 1 or more")
-    replace_gloo = "RINGLET_REPLACE_GLOO"
-    if _core.parse_bool(replace_gloo, os.environ.get(replace_gloo, "")) and arguments.compare:
-        raise ValueError(f"ringlet would be compared with itself; unset {replace_gloo}")
+    if replaces_gloo() and arguments.compare:
+        raise ValueError("ringlet would be compared with itself; unset RINGLET_REPLACE_GLOO")
     if arguments.plot is not None and os.environ.get("RANK", "0") == "0":
         path = Path(arguments.plot)
         if importlib.util.find_spec("matplotlib") is None:
@@ -91,7 +89,7 @@ def _check(arguments: argparse.Namespace) -> None:
             raise ValueError(f"--plot is {arguments.plot!r}, but must end in .png, .svg or .pdf")
         if not os.access(path.parent, os.W_OK):
             raise ValueError(f"--plot cannot write in {path.parent}; name a folder that exists")
-        if arguments.collectives == ["barrier"]:
+        if set(arguments.collectives) == {"barrier"}:
             raise ValueError("--plot draws time against size, and barrier has no size")
     from ringlet._launch import is_launched
 

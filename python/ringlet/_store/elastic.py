@@ -1,7 +1,5 @@
 """`torchrun --rdzv-backend ringlet`: torch's elastic rendezvous, over our store."""
 
-import logging
-from datetime import timedelta
 from typing import Any
 
 from torch.distributed.elastic.rendezvous.api import (
@@ -17,7 +15,8 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
 )
 from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
-from ringlet._core import StoreServer
+from ringlet._core import StoreServer, seconds
+from ringlet._options import logger
 from ringlet._store import hosting
 from ringlet._store.torch_store import Store
 
@@ -44,7 +43,7 @@ class _Handler(DynamicRendezvousHandler):
         try:
             return StoreServer(master_addr, master_port, require_token=False)
         except OSError as error:
-            logging.getLogger("ringlet").warning(
+            logger.warning(
                 "the workers' store listens on all interfaces, in case %s is forwarded here: %s",
                 master_addr,
                 error.strerror,
@@ -63,15 +62,15 @@ def create(params: RendezvousParameters) -> RendezvousHandler:
 
 def _connect(params: RendezvousParameters) -> Store:
     host, port = parse_rendezvous_endpoint(params.endpoint, default_port=_DEFAULT_PORT)
-    seconds = params.get_as_int("read_timeout", _DEFAULT_READ_SECONDS)
-    if seconds is None or seconds <= 0:
-        raise ValueError(f"read_timeout must be a positive number of seconds, not {seconds}")
+    timeout = params.get("read_timeout", _DEFAULT_READ_SECONDS)
+    if not seconds(timeout):
+        raise ValueError(f"read_timeout must be a positive number of seconds, not {timeout}")
     is_host = params.get_as_bool("is_host")
     try:
         if is_host is None:
             server = hosting.serve_if_vacant(host, port)
         else:
             server = hosting.serve(host, port, shared=True) if is_host else None
-        return Store._of(host, port, timedelta(seconds=seconds), server)
+        return Store._of(host, port, timeout, server)
     except (OSError, RuntimeError) as error:
         raise RendezvousConnectionError(str(error)) from error

@@ -1,65 +1,63 @@
-"""Keeps a Python store alive for as long as torch's C++ uses it.
+"""Keeps a Python store usable for as long as torch's C++ may use it.
 
-A `PrefixStore` or a process group owns only the C++ half of a Python store, and its calls fail
-once the Python half is collected. Keeping every store for ever would keep its port bound too. So
-a store that is about to be collected asks how many owners its C++ half has, and stays if there
-are others. torch has no call for that, so the count is read from the object's memory.
+A `PrefixStore` or a process group owns only the C++ half of a Python store, its calls fail once the
+Python half is collected, and torch does not say when it lets go. So the Python half, which is
+small, stays for good, and gives up what is scarce once Python no longer refers to it:
+
+- its connections, which the next call opens again;
+- its server. Each of torch's objects that is made from the store refers to it, so the server runs
+  until those are gone too.
 """
 
-import ctypes
 import functools
 import gc
-import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
 
-from torch._C._distributed_c10d import HashStore, PrefixStore
+import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
-_POINTER = ctypes.sizeof(ctypes.c_void_p)
 _OLDEST_GENERATION = 2
 
-_kept: dict[int, object] = {}
+_retired: list[Any] = []
 
 
-def _owners(store: object) -> int:
-    # pybind11 puts the C++ object's address right after Python's header, and c10 puts the count
-    # right after that object's vtable pointer.
-    address = ctypes.c_void_p.from_address(id(store) + object.__basicsize__).value
-    return ctypes.c_uint32.from_address(address + _POINTER).value if address else 0
-
-
-@functools.cache
-def can_count_owners() -> bool:
-    """Whether this torch is laid out as `_owners` expects. If not, stores are kept for ever."""
-    probe = HashStore()
-    alone = _owners(probe)
-    wrapper = PrefixStore("", probe)
-    wrapped = _owners(probe)
-    del wrapper
-    return (alone, wrapped, _owners(probe)) == (1, 2, 1)
-
-
-def _in_use(store: object) -> bool:
-    return not can_count_owners() or _owners(store) > 1
-
-
-def keep_if_in_use(store: object) -> None:
+def retire(store: Any) -> None:
     """For `__del__`, which Python calls only once for an object."""
-    if _in_use(store):
-        _kept[id(store)] = store
-        if _after_collection not in gc.callbacks:
-            gc.callbacks.append(_after_collection)
-
-
-def release_unused() -> None:
-    """Let go of the kept stores that neither C++ nor Python refers to any more."""
-    for key in list(_kept):
-        # Out of the table, a store has as many references as any other local variable.
-        store, local = _kept.pop(key, None), object()
-        if store is not None and (
-            _in_use(store) or sys.getrefcount(store) > sys.getrefcount(local)
-        ):
-            _kept[key] = store
+    if _after_collection not in gc.callbacks:
+        gc.callbacks.append(_after_collection)
+    _retired.append(store)
+    store._client.disconnect()
+    store._server = store._newest_clone = None
 
 
 def _after_collection(phase: str, info: dict[str, int]) -> None:
     if phase == "stop" and info["generation"] == _OLDEST_GENERATION:
-        release_unused()
+        for store in _retired:
+            store._client.disconnect()
+
+
+@functools.cache
+def track_holders() -> None:
+    """Give the constructors that take a store, as their signatures say, pybind11's `keep_alive`."""
+    for kind in vars(c10d).values():
+        constructor = vars(kind).get("__init__") if isinstance(kind, type) else None
+        if constructor and f": {c10d.__name__}.Store" in (constructor.__doc__ or ""):
+            kind.__init__ = _holding(constructor)
+    dist.PrefixStore.clone = _holding(dist.PrefixStore.clone)  # type: ignore[method-assign]
+
+
+def _holding(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def call(self: object, *args: object, **kwargs: object) -> Any:
+        clone = method(self, *args, **kwargs)
+        holder = self if clone is None else clone
+        for store in (clone, *args, *kwargs.values()):
+            while isinstance(store, dist.PrefixStore):
+                store = store.underlying_store
+            if isinstance(store, dist.Store) and getattr(store, "_server", None):
+                weakref.finalize(holder, id, store).atexit = False
+        return clone
+
+    return call

@@ -10,7 +10,8 @@ from typing import Any, Self
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store as TorchStore
 
-from ringlet._core import StoreClient, StoreServer
+from ringlet._core import StoreClient, StoreServer, seconds
+from ringlet._options import Duration
 from ringlet._store import hosting, lifetime
 
 # torch's stubs type keys and values more narrowly than its stores do, and omit some methods.
@@ -19,6 +20,8 @@ _Base: Any = TorchStore
 Text = str | bytes | bytearray
 
 DEFAULT_TIMEOUT = timedelta(seconds=300)
+# torch cannot hold a timeout that has no end.
+_LONGEST_SECONDS = 100 * 365 * 86400
 
 _EXCEPTIONS = SimpleNamespace(
     timeout=dist.DistStoreError,
@@ -59,7 +62,7 @@ class Store(_Base):  # type: ignore[misc]
         port: int,
         world_size: int | None = None,
         is_master: bool = False,
-        timeout: timedelta = DEFAULT_TIMEOUT,
+        timeout: Duration = DEFAULT_TIMEOUT,
         wait_for_workers: bool = True,
         multi_tenant: bool = False,
         master_listen_fd: int | None = None,
@@ -74,7 +77,6 @@ class Store(_Base):  # type: ignore[misc]
         _refuse_tls(tls_cert, tls_key, tls_ca, tls_psk, tls_psk_file)
         if world_size == 0:
             raise ValueError("world_size cannot be 0; pass None if it is not known")
-        lifetime.release_unused()
         server = None
         if is_master and not hosting.agent_serves(host_name, port):
             try:
@@ -84,7 +86,7 @@ class Store(_Base):  # type: ignore[misc]
             except OSError as error:
                 raise dist.DistNetworkError(error.strerror) from None
         try:
-            self._connect(host_name, server.port if server else port, timeout, server)
+            self._connect(host_name, port, timeout, server)
             # As for torch, a negative size means that it is not known.
             if wait_for_workers and world_size is not None and world_size > 0:
                 if server:
@@ -97,22 +99,24 @@ class Store(_Base):  # type: ignore[misc]
             raise
 
     @classmethod
-    def _of(cls, host: str, port: int, timeout: timedelta, server: StoreServer | None) -> Self:
+    def _of(cls, host: str, port: int, timeout: Duration, server: StoreServer | None) -> Self:
         """A client that keeps `server`, if there is one, running."""
         store = cls.__new__(cls)
-        store._connect(host, server.port if server else port, timeout, server)
+        store._connect(host, port, timeout, server)
         return store
 
-    def _connect(
-        self, host: str, port: int, timeout: timedelta, server: StoreServer | None
-    ) -> None:
-        self._adopt(StoreClient(host, port, timeout, exceptions=_EXCEPTIONS), timeout, server)
+    def _connect(self, host: str, port: int, timeout: Duration, server: StoreServer | None) -> None:
+        port = server.port if server else port
+        limit = timedelta(seconds=min(seconds(timeout), _LONGEST_SECONDS))
+        self._adopt(StoreClient(host, port, limit, exceptions=_EXCEPTIONS), limit, server)
 
     def _adopt(self, client: StoreClient, timeout: timedelta, server: StoreServer | None) -> None:
         _Base.__init__(self)
         self.set_timeout(timeout)
         self._client = client
         self._server = server
+        if server:
+            lifetime.track_holders()
 
     def _under(self, prefix: str) -> Self:
         """A clone with `prefix` in front of its keys."""
@@ -122,7 +126,7 @@ class Store(_Base):  # type: ignore[misc]
 
     def __del__(self, _is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not _is_finalizing() and hasattr(self, "_client"):
-            lifetime.keep_if_in_use(self)
+            lifetime.retire(self)
 
     def __repr__(self) -> str:
         role = ", is_master=True" if self._server else ""
@@ -140,7 +144,10 @@ class Store(_Base):  # type: ignore[misc]
 
     def clone(self) -> Self:
         """Return a store with its own connection and timeout. It keeps a master's server alive."""
-        return self._under("")
+        clone = self._under("")
+        # C++ may be the caller, and drops the Python half before its holder can refer to it.
+        self._newest_clone = clone if self._server else None
+        return clone
 
     def set(self, key: Text, value: Text) -> None:
         """Store a value. If the server refuses it, the next call that has a result raises."""
@@ -162,7 +169,7 @@ class Store(_Base):  # type: ignore[misc]
         """Wait for all the keys, and return their values."""
         return self._client.multi_get(keys, self.timeout)
 
-    def wait(self, keys: Iterable[Text], timeout: timedelta | None = None) -> None:
+    def wait(self, keys: Iterable[Text], timeout: Duration | None = None) -> None:
         """Wait until each key has been set."""
         self._client.wait(keys, self.timeout if timeout is None else timeout)
 
@@ -205,7 +212,7 @@ class Store(_Base):  # type: ignore[misc]
         """Return the number of values in a queue."""
         return self._client.queue_len(key, self.timeout)
 
-    def barrier(self, key: Text, world_size: int, timeout: timedelta | None = None) -> None:
+    def barrier(self, key: Text, world_size: int, timeout: Duration | None = None) -> None:
         """Wait until `world_size` callers have come. Use a new key each time."""
         self._client.barrier(key, world_size, self.timeout if timeout is None else timeout)
 

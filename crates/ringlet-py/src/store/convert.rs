@@ -1,7 +1,6 @@
-//! Keys, values, timeouts and errors, between Python and the store.
+//! Keys, values and errors, between Python and the store.
 
-use std::sync::Mutex;
-use std::time::Duration;
+use std::ops::Deref;
 
 use pyo3::exceptions::{
     PyConnectionError, PyIndexError, PyOSError, PyRuntimeError, PyTimeoutError, PyTypeError,
@@ -9,7 +8,7 @@ use pyo3::exceptions::{
 };
 use pyo3::prelude::*;
 use pyo3::pybacked::{PyBackedBytes, PyBackedStr};
-use pyo3::types::{PyFloat, PyInt, PyList, PyString, PyType};
+use pyo3::types::{PyList, PyString, PyType};
 use ringlet_store::Error;
 
 /// A key or a value, which stays readable without the GIL.
@@ -18,8 +17,10 @@ pub enum Text {
     Bytes(PyBackedBytes),
 }
 
-impl Text {
-    pub fn bytes(&self) -> &[u8] {
+impl Deref for Text {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
         match self {
             Self::Str(text) => text.as_bytes(),
             Self::Bytes(bytes) => bytes,
@@ -43,7 +44,7 @@ pub struct Texts(Vec<Text>);
 
 impl Texts {
     pub fn slices(&self) -> Vec<&[u8]> {
-        self.0.iter().map(Text::bytes).collect()
+        self.0.iter().map(Text::deref).collect()
     }
 }
 
@@ -66,43 +67,6 @@ fn wrong_type(expected: &str, object: &Bound<'_, PyAny>) -> PyErr {
     match object.get_type().name() {
         Ok(name) => PyTypeError::new_err(format!("expected {expected}, not {name}")),
         Err(error) => error,
-    }
-}
-
-/// A `timedelta`, or a number of seconds.
-#[derive(Clone, Copy)]
-pub struct Timeout(pub Duration);
-
-impl Timeout {
-    /// The stable ABI reads a `timedelta` field by field, which would slow every call. Calls
-    /// nearly always pass an equal one, so the last is remembered.
-    fn of_timedelta(object: &Bound<'_, PyAny>) -> PyResult<Self> {
-        static LAST: Mutex<Option<(Py<PyAny>, Timeout)>> = Mutex::new(None);
-        let Ok(mut last) = LAST.try_lock() else { return object.extract().map(Self) };
-        if let Some((timedelta, timeout)) = &*last
-            && object.eq(timedelta)?
-        {
-            return Ok(*timeout);
-        }
-        let timeout = Self(object.extract()?);
-        *last = Some((object.clone().unbind(), timeout));
-        Ok(timeout)
-    }
-}
-
-impl FromPyObject<'_, '_> for Timeout {
-    type Error = PyErr;
-
-    fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        if !object.is_instance_of::<PyFloat>() && !object.is_instance_of::<PyInt>() {
-            return Self::of_timedelta(&object);
-        }
-        match object.extract::<f64>()? {
-            seconds if seconds >= 0.0 => {
-                Ok(Self(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)))
-            }
-            seconds => Err(PyValueError::new_err(format!("a timeout cannot be {seconds} seconds"))),
-        }
     }
 }
 
@@ -131,7 +95,6 @@ impl Exceptions {
             Error::Listen { source, .. } => {
                 return PyOSError::new_err((source.raw_os_error().unwrap_or(0), message));
             }
-            Error::Setting { .. } => return PyValueError::new_err(message),
             Error::Silent { .. } | Error::Missing { .. } | Error::TooFew { .. } => &self.timeout,
             Error::Unreachable { .. }
             | Error::Lost { .. }

@@ -8,6 +8,7 @@ use pyo3::prelude::*;
 use ringlet_store::{Listeners, Server, ServerOptions};
 
 use super::convert::{self, Exceptions};
+use crate::facts::local_error;
 
 /// Serves a store from a thread of its own, until it is closed or collected.
 ///
@@ -39,22 +40,15 @@ impl StoreServer {
     ) -> PyResult<Self> {
         let raise = |error| Exceptions::built_in(py).convert(py, &error);
         let port = convert::port(port)?;
-        let mut options = ServerOptions::from_env(max_bytes).map_err(raise)?;
+        let mut options = ServerOptions::from_env(max_bytes).map_err(local_error)?;
         options.token.take_if(|_| !require_token);
         let listeners = match listener {
             Some(socket) => Listeners::adopt(&host, detach(&socket)?),
             None => py.detach(|| Listeners::bind(&host, port)),
         };
-        let listeners = listeners.map_err(raise)?;
-        if listeners.widened() {
-            let line = "the name %r resolves only to a loopback address, which other hosts \
-                        cannot reach, so the store listens on all interfaces; give an address, \
-                        or \"localhost\", to listen on that alone";
-            let logger = py.import("logging")?.call_method1("getLogger", ("ringlet",))?;
-            logger.call_method1("warning", (line, &host))?;
-        }
         let requires_token = options.token.is_some();
-        let server = Server::start(listeners, options).map_err(raise)?;
+        let server = listeners.and_then(|it| Server::start(it, options)).map_err(raise)?;
+        crate::logging::flush(py);
         Ok(Self { host, port: server.port(), requires_token, server: Mutex::new(Some(server)) })
     }
 

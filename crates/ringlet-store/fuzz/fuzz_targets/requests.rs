@@ -2,9 +2,9 @@
 
 #![no_main]
 
-use ringlet_store::Token;
 use ringlet_store::machine::Machine;
 use ringlet_store::protocol::{Decoded, Decoder, Frame, HELLO_KEY, MAGIC, Malformed, Request};
+use ringlet_work::handshake::Secret;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some((&choice, stream)) = input.split_first() else { return };
@@ -36,7 +36,7 @@ fn encode(requests: &[Request]) -> Vec<u8> {
 
 /// Deals the requests to two clients of each dialect and a stranger, in a store that soon fills.
 fn serve(requests: &[Request], choice: u8) {
-    let token = (choice >= 0xF0).then(|| Token::new(b"secret"));
+    let token = (choice >= 0xF0).then(|| Secret::new(b"secret", b"store"));
     let mut machine = Machine::new(1024, token, &[0; 32]);
     let opening = [Request::Validate(MAGIC), Request::Get(HELLO_KEY.into())];
     let open = |machine: &mut Machine, steps: usize| {

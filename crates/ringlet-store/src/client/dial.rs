@@ -1,21 +1,23 @@
 //! Reaching a server: resolving its name, retrying, and the handshake.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::{Duration, Instant};
+use std::net::SocketAddr;
+use std::time::Duration;
 
-use super::deadline::{CallDeadline, WaitEnd};
-use super::link::{Link, LinkError, Outcome};
+use ringlet_sys::host;
+use ringlet_work::handshake::{Handshake, Refusal, Secret};
+use ringlet_work::{Backoff, Deadline};
+
+use super::deadline::{CallDeadline, Failure, Outcome, outcome};
+use super::link::Link;
 use crate::error::{Error, Result};
-use crate::protocol::{Dialect, Greeting, HELLO_KEY, Instance, MAGIC, Request, Status};
-use crate::socket;
-use crate::token::Token;
+use crate::protocol::{Dialect, Greeting, HELLO_KEY, Instance, MAGIC, Request, VERSION};
 
-const FIRST_BACKOFF: Duration = Duration::from_millis(5);
-const LONGEST_BACKOFF: Duration = Duration::from_millis(500);
+const BACKOFF: Backoff =
+    Backoff { first: Duration::from_millis(5), growth: 1.0, longest: Duration::from_millis(500) };
 /// After this long an address that drops packets gives way to the next, or to a new attempt.
 const CONNECT_TIME: Duration = Duration::from_secs(4);
+const NO_GREETING: Failure = Failure::Malformed("an unknown greeting");
 
 /// A server that has been reached once, and can be reached again.
 #[derive(Clone, Debug)]
@@ -25,150 +27,122 @@ pub(super) struct Remote {
     address: SocketAddr,
     /// torch's server has none.
     instance: Option<Instance>,
-    token: Option<Token>,
+    token: Option<Secret>,
 }
 
 impl Remote {
     /// Tries until the deadline, since the server may not have started yet.
-    pub fn find(
+    pub fn find<'a>(
         host: &str,
         port: u16,
-        token: Option<Token>,
-        call_deadline: &mut CallDeadline,
-    ) -> Result<(Self, Link)> {
+        token: Option<Secret>,
+        deadline: CallDeadline<'a>,
+    ) -> Result<(Self, Link<'a>)> {
         let address = SocketAddr::from(([0; 4], 0));
-        let mut remote = Self { label: socket::label(host, port), address, instance: None, token };
-        let (mut backoff, mut attempts) = (FIRST_BACKOFF, 0);
-        loop {
-            attempts += 1;
-            let source = match remote.try_each_address(host, port, call_deadline) {
-                Ok(link) => return Ok((remote, link)),
-                Err(LinkError::Io(error)) => error,
-                Err(LinkError::Stopped(WaitEnd::Expired)) => no_answer(),
-                Err(fault) => return Err(remote.explain_handshake(fault, call_deadline)),
-            };
-            // Jitter keeps thousands of ranks from coming back at the same moment.
-            match call_deadline.sleep(backoff.mul_f64(0.5 + fastrand::f64() / 2.0)) {
-                Ok(()) => backoff = (backoff * 2).min(LONGEST_BACKOFF),
-                Err(WaitEnd::Interrupted) => return Err(Error::Interrupted),
-                Err(WaitEnd::Expired) => {
-                    let (address, timeout) = (remote.label, call_deadline.timeout);
-                    return Err(Error::Unreachable { address, timeout, attempts, source });
+        let mut remote = Self { label: host::label(host, port), address, instance: None, token };
+        let (mut attempts, mut last) = (0, String::new());
+        let found = deadline.retry(BACKOFF, || {
+            // An attempt with no time left would only hide why the others failed.
+            if attempts == 0 || !deadline.server.expired() {
+                attempts += 1;
+                match remote.try_each_address(host, port, deadline) {
+                    Err(Failure::Io(error)) => last = error.to_string(),
+                    Err(Failure::Expired) => last = "no answer".into(),
+                    outcome => return outcome.map(Some),
                 }
             }
-        }
+            Ok(None)
+        });
+        let Some(link) = found.map_err(|failure| remote.explain(failure, deadline))? else {
+            let (address, timeout) = (remote.label, deadline.clients.allowed());
+            return Err(Error::Unreachable { address, timeout, attempts, last });
+        };
+        Ok((remote, link))
     }
 
     /// Another link to the same server. A refusal is final: a server that came back would have
     /// lost its contents.
-    pub fn link(&self, call_deadline: &mut CallDeadline) -> Result<Link> {
-        let (link, instance) = Link::connect(self.address, call_deadline.answer_by, call_deadline)
-            .and_then(|link| self.shake_hands(link, call_deadline))
-            .map_err(|fault| self.explain_handshake(fault, call_deadline))?;
-        if instance != self.instance {
-            return Err(Error::Restarted { address: self.label.clone() });
-        }
-        Ok(link)
+    pub fn link<'a>(&self, deadline: CallDeadline<'a>) -> Outcome<Link<'a>> {
+        let mut link = Link::connect(self.address, deadline.server, deadline)?;
+        let is_same = self.greet(&mut link)? == self.instance;
+        is_same.then_some(link).ok_or(Failure::Restarted)
     }
 
     pub fn dialect(&self) -> Dialect {
         if self.instance.is_some() { Dialect::Ringlet } else { Dialect::Torch }
     }
 
-    pub fn explain(&self, fault: LinkError, call_deadline: &CallDeadline) -> Error {
-        let address = self.label.clone();
-        match fault {
-            LinkError::Stopped(WaitEnd::Interrupted) => Error::Interrupted,
-            LinkError::Stopped(WaitEnd::Expired) => {
-                Error::Silent { address, timeout: call_deadline.timeout }
-            }
-            LinkError::Io(source) => {
-                Error::Lost { address, source, torch: self.dialect() == Dialect::Torch }
-            }
-            LinkError::Malformed(what) => Error::Malformed { address, what },
-            LinkError::Refused(reason) => Error::Refused { address, reason },
+    pub fn explain(&self, failure: Failure, deadline: CallDeadline) -> Error {
+        let (address, torch) = (self.label.clone(), self.dialect() == Dialect::Torch);
+        match failure {
+            Failure::Interrupted => Error::Interrupted,
+            Failure::Expired => Error::Silent { address, timeout: deadline.clients.allowed() },
+            Failure::Io(source) => Error::Lost { address, source, torch },
+            Failure::Malformed(what) => Error::Malformed { address, what },
+            Failure::Refused(reason) => Error::Refused { address, reason },
+            Failure::Denied => Error::Denied { address, offered: self.token.is_some() },
+            Failure::Restarted => Error::Restarted { address },
         }
     }
 
-    fn explain_handshake(&self, fault: LinkError, call_deadline: &CallDeadline) -> Error {
-        match self.explain(fault, call_deadline) {
-            Error::Refused { address, .. } => {
-                Error::Denied { address, offered: self.token.is_some() }
-            }
-            error => error,
-        }
-    }
-
-    fn try_each_address(
+    fn try_each_address<'a>(
         &mut self,
         host: &str,
         port: u16,
-        call_deadline: &mut CallDeadline,
-    ) -> Outcome<Link> {
-        let mut failure = io::Error::other("the name has no address");
-        let addresses = resolve(host, port, call_deadline)?;
+        mut deadline: CallDeadline<'a>,
+    ) -> Outcome<Link<'a>> {
+        let addresses = resolve(host, port, &mut deadline)?;
+        let mut last = io::Error::other("the name has no address").into();
         for (tried, &address) in addresses.iter().enumerate() {
-            let now = Instant::now();
-            let left = call_deadline.answer_by.saturating_duration_since(now);
-            let share = left / (addresses.len() - tried) as u32;
-            match Link::connect(address, now + share.min(CONNECT_TIME), call_deadline) {
-                Ok(link) => {
-                    let (link, instance) = self.shake_hands(link, call_deadline)?;
-                    (self.address, self.instance) = (address, instance);
+            let share = deadline.server.remaining() / (addresses.len() - tried) as u32;
+            match Link::connect(address, Deadline::after(share.min(CONNECT_TIME)), deadline) {
+                Ok(mut link) => {
+                    (self.address, self.instance) = (address, self.greet(&mut link)?);
                     return Ok(link);
                 }
-                Err(LinkError::Io(error)) => failure = error,
-                Err(LinkError::Stopped(WaitEnd::Expired)) => failure = no_answer(),
-                Err(fault) => return Err(fault),
+                Err(Failure::Interrupted) => return Err(Failure::Interrupted),
+                Err(failure) => last = failure,
             }
         }
-        Err(failure.into())
+        Err(last)
     }
 
-    fn shake_hands(
-        &self,
-        mut link: Link,
-        call_deadline: &mut CallDeadline,
-    ) -> Outcome<(Link, Option<Instance>)> {
-        const NO_GREETING: LinkError = LinkError::Malformed("an unknown greeting");
-        link.send(&[Request::Validate(MAGIC), Request::Get(HELLO_KEY.into())], call_deadline)?;
+    fn greet(&self, link: &mut Link) -> Outcome<Option<Instance>> {
+        link.send(&[Request::Validate(MAGIC), Request::Get(HELLO_KEY.into())])?;
         let mut bytes = [0; Greeting::MAX_BYTES];
-        let bytes = bytes.get_mut(..link.count(call_deadline)?).ok_or(NO_GREETING)?;
+        let bytes = bytes.get_mut(..link.count()?).ok_or(NO_GREETING)?;
         if bytes.is_empty() {
-            return Ok((link, None));
+            return Ok(None);
         }
-        link.fill(bytes, call_deadline)?;
-        link.dialect = Dialect::Ringlet;
+        link.fill(bytes)?;
+        link.connection.dialect = Dialect::Ringlet;
         let greeting = Greeting::parse(bytes).ok_or(NO_GREETING)?;
-        if let Some(challenge) = greeting.challenge {
-            let token = self.token.as_ref().ok_or(LinkError::Refused(String::new()))?;
-            link.send(&[Request::Prove(token.prove(&challenge))], call_deadline)?;
-            link.expect(Status::Done, call_deadline)?;
+        if greeting.requires_token {
+            shake_hands(link, self.token.as_ref().ok_or(Failure::Denied)?)?;
         }
-        Ok((link, Some(greeting.instance)))
+        Ok(Some(greeting.instance))
     }
 }
 
-fn no_answer() -> io::Error {
-    io::Error::new(io::ErrorKind::TimedOut, "no answer")
+fn shake_hands(link: &mut Link, token: &Secret) -> Outcome<()> {
+    let mut handshake = Handshake::dial(token, VERSION, ringlet_sys::random()?, []);
+    while handshake.established().is_none() {
+        link.write(&[&handshake.take_outgoing()])?;
+        // Byte by byte, since a server of another version says less and closes.
+        handshake.feed(&link.array::<1>()?).map_err(|refusal| match refusal {
+            Refusal::Unauthenticated => Failure::Denied,
+            refusal => Failure::Refused(format!("this client: {refusal}")),
+        })?;
+    }
+    Ok(())
 }
 
 /// The system's resolver has no deadline and cannot be interrupted, so it gets its own thread.
-fn resolve(host: &str, port: u16, call_deadline: &mut CallDeadline) -> Outcome<Vec<SocketAddr>> {
-    if let Ok(ip) = socket::unbracketed(host).parse::<IpAddr>() {
-        return Ok(vec![(ip, port).into()]);
+fn resolve(host: &str, port: u16, deadline: &mut CallDeadline) -> Outcome<Vec<SocketAddr>> {
+    if let Ok(address) = host::label(host, port).parse() {
+        return Ok(vec![address]);
     }
-    let (sender, receiver) = mpsc::channel();
     let host = host.to_owned();
-    let resolver = std::thread::Builder::new().name("ringlet-resolve".into());
-    let thread = resolver.spawn(move || drop(sender.send(socket::resolve(&host, port))))?;
-    loop {
-        match receiver.recv_timeout(call_deadline.slice(call_deadline.answer_by)?) {
-            Err(RecvTimeoutError::Timeout) => {}
-            answer => {
-                let _ = thread.join();
-                return Ok(answer.map_err(io::Error::other)??);
-            }
-        }
-    }
+    let resolve = move || host::resolve(&host, port);
+    Ok(outcome(deadline.waiter.offload(deadline.server, "ringlet-resolve", resolve, || Ok(())))??)
 }

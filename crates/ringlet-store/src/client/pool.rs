@@ -10,15 +10,15 @@
 use std::collections::VecDeque;
 use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use ringlet_work::fork;
+use ringlet_sys::fork;
 
-use super::deadline::{CallDeadline, WaitEnd};
-use super::link::Link;
+use super::deadline::{CallDeadline, Outcome, outcome};
+use super::link::Connection;
 
 #[derive(Debug, Default)]
 struct State {
     /// The newest is at the back.
-    idle: VecDeque<Link>,
+    idle: VecDeque<Connection>,
     taken: bool,
     queued: usize,
 }
@@ -33,7 +33,7 @@ pub(super) struct Pool {
 }
 
 impl Pool {
-    pub fn new(link: Option<Link>) -> Self {
+    pub fn new(link: Option<Connection>) -> Self {
         Self {
             generation: fork::generation(),
             state: Mutex::new(State { idle: link.into_iter().collect(), ..State::default() }),
@@ -45,24 +45,32 @@ impl Pool {
     /// Waits for the turn. It comes with a link, unless the caller has to open one.
     pub fn take_turn(
         &self,
-        call_deadline: &mut CallDeadline,
-    ) -> Result<(Turn<'_>, Option<Link>), WaitEnd> {
-        if self.generation != fork::generation() {
-            return self.heir.get_or_init(|| Box::new(Self::new(None))).take_turn(call_deadline);
-        }
-        let mut state = self.lock();
-        while state.taken {
-            // The check for interrupts runs the caller's code, so not under the lock.
-            drop(state);
-            let slice = call_deadline.slice(call_deadline.answer_by)?;
-            state = self.lock();
+        deadline: &mut CallDeadline,
+    ) -> Outcome<(Turn<'_>, Option<Connection>)> {
+        let pool = self.own();
+        outcome(deadline.waiter.block(deadline.server, |max_sleep| {
+            let mut state = pool.lock();
             state.queued += 1;
-            let waited = self.freed.wait_timeout_while(state, slice, |state| state.taken);
-            state = waited.unwrap_or_else(PoisonError::into_inner).0;
+            let waited = pool.freed.wait_timeout_while(state, max_sleep, |state| state.taken);
+            let mut state = waited.unwrap_or_else(PoisonError::into_inner).0;
             state.queued -= 1;
+            let was_free = !std::mem::replace(&mut state.taken, true);
+            was_free.then(|| Ok((Turn { pool, held: true }, state.idle.pop_back())))
+        }))
+    }
+
+    /// Closes the idle links whose writes are confirmed. Returns whether none is left.
+    pub fn close_confirmed(&self) -> bool {
+        let mut state = self.own().lock();
+        state.idle.retain(|link| link.unconfirmed);
+        state.idle.is_empty()
+    }
+
+    fn own(&self) -> &Self {
+        if self.generation == fork::generation() {
+            return self;
         }
-        state.taken = true;
-        Ok((Turn { pool: self, held: true }, state.idle.pop_back()))
+        self.heir.get_or_init(|| Box::new(Self::new(None))).own()
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
@@ -89,7 +97,7 @@ impl Turn<'_> {
     }
 
     /// Hands back a link that is in step.
-    pub fn finish(self, link: Link) {
+    pub fn finish(self, link: Connection) {
         let mut state = self.pool.lock();
         if self.held { state.idle.push_back(link) } else { state.idle.push_front(link) }
     }

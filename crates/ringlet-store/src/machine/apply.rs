@@ -1,8 +1,8 @@
 //! What each request does to the table, and whom it wakes.
 
 use super::table::Refusal;
-use super::waits::{Interest, Owed, Released};
-use super::{ClientId, Machine};
+use super::waits::{Interest, Owed, Released, cost_of_wait};
+use super::{ClientId, LEAST_ROOM, Machine};
 use crate::protocol::{Dialect, Key, Request, Status};
 
 impl Machine {
@@ -40,9 +40,26 @@ impl Machine {
                 let may_pop = self.sessions[client].dialect == Dialect::Torch && keys.len() == 1;
                 let interest = if may_pop { Interest::ExistsOrTurn } else { Interest::Exists };
                 keys.retain(|key| !self.table.exists(key));
+                self.check_room_to_wait(&keys)?;
                 self.wait(client, interest, keys, Owed::Nothing);
             }
-            Request::Fetch(keys) => self.settle(client, Owed::Values(keys)),
+            Request::Fetch(keys) => {
+                self.check_room_to_wait(&keys)?;
+                self.settle(client, Owed::Values(keys));
+            }
+            Request::Pop(key) => {
+                let (len, value) = (self.table.queue_len(&key), self.table.pop(&key));
+                let session = &mut self.sessions[client];
+                value.iter().fold(session.reply().count(len), |out, value| out.value(Some(value)));
+                session.note_pop(&key, value);
+            }
+            Request::Requeue => {
+                self.waits.cancel(client);
+                if let Some((key, value)) = self.sessions[client].popped.take() {
+                    self.table.put_back(&key, value);
+                    self.offer(&key);
+                }
+            }
             Request::Take(key) => self.settle(client, Owed::Oldest(key)),
             Request::Cancel => {
                 self.waits.cancel(client);
@@ -71,10 +88,6 @@ impl Machine {
             }
             Request::Delete(key) => reply.count(table.delete(&key).into()),
             Request::QueueLen(key) => reply.count(table.queue_len(&key)),
-            Request::Pop(key) => match table.queue_len(&key) {
-                0 => reply.count(0),
-                len => reply.count(len).value(table.pop(&key).as_ref()),
-            },
             Request::Ping(nonce) => reply.raw(&nonce.to_le_bytes()),
             _ => unreachable!("`check_turn` and `apply` deal with every other request"),
         };
@@ -157,10 +170,21 @@ impl Machine {
             Owed::Oldest(key) => match self.table.pop(key) {
                 Some(value) => {
                     session.reply().value(Some(&value));
+                    session.note_pop(key, Some(value));
                 }
                 None => self.wait(client, Interest::Turn, vec![key.clone()], owed),
             },
         }
+    }
+
+    /// A wait for one key is always taken: it costs little more than its connection does.
+    fn check_room_to_wait(&self, keys: &[Key]) -> Result<(), Refusal> {
+        let (used, limit) = (self.waits.bytes(), self.table.limit().max(LEAST_ROOM));
+        let fits = keys.len() <= 1 || used + cost_of_wait(keys) <= limit;
+        if fits || keys.iter().all(|key| self.table.exists(key)) {
+            return Ok(());
+        }
+        Err(Refusal::TooManyWaits { keys: keys.len(), used, limit })
     }
 
     fn wait(&mut self, client: ClientId, interest: Interest, missing: Vec<Key>, owed: Owed) {

@@ -3,8 +3,8 @@
 //! The driver calls [`Machine::receive`] with what a client sent, and then sends the outboxes of
 //! that client and of those that [`Machine::next_woken`] names.
 
+mod admit;
 mod apply;
-mod auth;
 mod send_queue;
 mod session;
 mod table;
@@ -12,11 +12,12 @@ mod waits;
 
 use std::collections::VecDeque;
 
+use ringlet_work::handshake::{Refusal, Secret};
+
 pub use send_queue::SendQueue;
 
 use crate::protocol::{Decoded, Dialect, Malformed, Request};
-use crate::token::Token;
-use auth::{Authenticator, Stage};
+use admit::Stage;
 use session::Session;
 use table::Table;
 use waits::Waits;
@@ -41,8 +42,8 @@ pub enum Violation {
     NotValidated,
     #[error("it did not prove that it holds RINGLET_STORE_TOKEN, which torch's client cannot do")]
     NoToken,
-    #[error("its RINGLET_STORE_TOKEN differs from the server's")]
-    WrongToken,
+    #[error("it did not prove that it holds the server's RINGLET_STORE_TOKEN: {0}")]
+    Handshake(#[from] Refusal),
     #[error("it sent {0}")]
     OutOfTurn(&'static str),
     #[error("torch's client cannot be sent an error, and the store refused {0}")]
@@ -52,7 +53,9 @@ pub enum Violation {
 /// A store and its connections.
 #[derive(Debug)]
 pub struct Machine {
-    authenticator: Authenticator,
+    token: Option<Secret>,
+    seed: Secret,
+    greetings: u64,
     table: Table,
     waits: Waits,
     sessions: Vec<Session>,
@@ -64,9 +67,11 @@ pub struct Machine {
 
 impl Machine {
     /// An empty store of at most `max_bytes`. `seed` must be random and secret.
-    pub fn new(max_bytes: usize, token: Option<Token>, seed: &[u8; 32]) -> Self {
+    pub fn new(max_bytes: usize, token: Option<Secret>, seed: &[u8; 32]) -> Self {
         Self {
-            authenticator: Authenticator::new(token, seed),
+            token,
+            seed: Secret::new(seed, b"store nonces"),
+            greetings: 0,
             table: Table::new(max_bytes),
             waits: Waits::default(),
             sessions: Vec::new(),
@@ -79,7 +84,7 @@ impl Machine {
     /// Takes note of a new connection.
     pub fn open(&mut self) -> ClientId {
         self.vacant.pop().unwrap_or_else(|| {
-            self.sessions.push(Session::new());
+            self.sessions.push(Session::default());
             self.sessions.len() - 1
         })
     }
@@ -89,13 +94,13 @@ impl Machine {
         self.waits.cancel(client);
         self.pass_turn_on(client, None);
         self.arriving -= self.sessions[client].decoder.held();
-        self.sessions[client] = Session::new();
+        self.sessions[client] = Session::default();
         self.vacant.push(client);
     }
 
     /// Whether the client has finished its handshake.
     pub fn is_admitted(&self, client: ClientId) -> bool {
-        self.sessions[client].stage == Stage::Admitted
+        matches!(self.sessions[client].stage, Stage::Admitted)
     }
 
     /// Whether the client has read enough of its replies to be heard again.
@@ -107,20 +112,14 @@ impl Machine {
     /// driver sends what it can of the outbox, and closes.
     pub fn receive(&mut self, client: ClientId, input: &mut &[u8]) -> Result<(), Violation> {
         while !input.is_empty() && self.is_listening_to(client) {
-            match self.decode(client, input)? {
-                Some(Decoded::Whole(request)) => {
-                    if let Some(request) =
-                        self.authenticator.authenticate(&mut self.sessions[client], request)?
-                    {
-                        self.answer(client, request, true)?;
-                    }
-                }
-                Some(Decoded::Dropped(request)) => match self.sessions[client].stage {
-                    Stage::Admitted => self.answer(client, request, false)?,
-                    Stage::Connected => return Err(Violation::NotValidated),
-                    _ => return Err(Violation::NoToken),
-                },
-                None => {}
+            if self.shake_hands(client, input)? {
+                continue;
+            }
+            let Some(decoded) = self.decode(client, input)? else { continue };
+            let whole = matches!(decoded, Decoded::Whole(_));
+            let (Decoded::Whole(request) | Decoded::Dropped(request)) = decoded;
+            if let Some(request) = self.admit(client, request)? {
+                self.answer(client, request, whole)?;
             }
         }
         Ok(())
@@ -159,6 +158,9 @@ impl Machine {
         let has_reply = request.has_reply();
         let session = &mut self.sessions[client];
         session.unconfirmed |= !has_reply;
+        if !matches!(request, Request::Cancel | Request::Requeue) {
+            session.popped = None;
+        }
         if has_reply && request != Request::Cancel && session.report_deferred() {
             return Ok(());
         }
@@ -178,10 +180,10 @@ impl Machine {
     }
 
     fn check_turn(&self, client: ClientId, request: &Request) -> Result<(), Violation> {
-        use Request::{Barrier, Fetch, Prove, Take, Validate, Wait};
+        use Request::{Barrier, Fetch, Requeue, Take, Validate, Wait};
         let what = match request {
-            Validate(_) | Prove(_) => "a second handshake",
-            Fetch(_) | Take(_) if self.sessions[client].dialect == Dialect::Torch => {
+            Validate(_) => "a second VALIDATE",
+            Fetch(_) | Take(_) | Requeue if self.sessions[client].dialect == Dialect::Torch => {
                 "an extended request without asking for the extension"
             }
             Wait(_) | Barrier(..) | Fetch(_) | Take(_) if self.waits.is_waiting(client) => {

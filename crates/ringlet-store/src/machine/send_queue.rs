@@ -64,6 +64,9 @@ impl SendQueue {
     }
 
     pub(super) fn raw(&mut self, bytes: &[u8]) -> &mut Self {
+        if bytes.is_empty() {
+            return self;
+        }
         self.len += bytes.len();
         // A chunk that is partly sent must not grow, or a slow reader would never let it go.
         let in_flight = self.chunks.len() == 1 && self.sent > 0;

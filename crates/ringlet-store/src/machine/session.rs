@@ -1,11 +1,11 @@
 //! What the server remembers of one connection.
 
 use super::SendQueue;
-use super::auth::Stage;
-use super::table::Refusal;
+use super::admit::Stage;
+use super::table::{Refusal, Value};
 use crate::protocol::{Decoder, Dialect, Key, Status};
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Session {
     pub stage: Stage,
     pub dialect: Dialect,
@@ -15,23 +15,13 @@ pub(super) struct Session {
     pub unconfirmed: bool,
     /// The queue whose push woke this client, which is expected to pop it next.
     pub turn_at: Option<Key>,
+    /// What the last request popped, in case the client has given up on it.
+    pub popped: Option<(Key, Value)>,
     /// The first write refused since the last reply, and how many were refused after it.
     refused: Option<(Refusal, usize)>,
 }
 
 impl Session {
-    pub fn new() -> Self {
-        Self {
-            stage: Stage::default(),
-            dialect: Dialect::Torch,
-            decoder: Decoder::default(),
-            send_queue: SendQueue::default(),
-            unconfirmed: false,
-            turn_at: None,
-            refused: None,
-        }
-    }
-
     pub fn status(&mut self, status: Status) -> &mut SendQueue {
         self.unconfirmed = false;
         self.send_queue.raw(&[status as u8])
@@ -43,6 +33,12 @@ impl Session {
             Dialect::Torch => &mut self.send_queue,
             Dialect::Ringlet => self.status(Status::Done),
         }
+    }
+
+    /// Only our client can ask for a value to be put back.
+    pub fn note_pop(&mut self, key: &[u8], value: Option<Value>) {
+        let value = value.filter(|_| self.dialect == Dialect::Ringlet);
+        self.popped = value.map(|value| (key.into(), value));
     }
 
     pub fn refuse(&mut self, reason: &str) {

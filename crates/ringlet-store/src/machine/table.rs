@@ -29,6 +29,11 @@ pub(super) enum Refusal {
         shown(key)
     )]
     Full { key: Key, used: usize, limit: usize },
+    #[error(
+        "a wait for {keys} keys: the pending waits take {used} bytes, and their limit is {limit}; \
+         wait for fewer keys at a time, or raise RINGLET_STORE_MAX_BYTES on the server"
+    )]
+    TooManyWaits { keys: usize, used: usize, limit: usize },
 }
 
 #[derive(Debug, Default)]
@@ -40,7 +45,7 @@ pub(super) struct Table {
     limit: usize,
 }
 
-fn cost(key: &[u8], value: &[u8]) -> usize {
+pub(super) fn cost(key: &[u8], value: &[u8]) -> usize {
     key.len() + value.len() + ENTRY_OVERHEAD
 }
 
@@ -128,6 +133,12 @@ impl Table {
         }
         self.used -= cost(key, &value);
         Some(value)
+    }
+
+    /// Undoes a pop, even if others have taken the room since.
+    pub fn put_back(&mut self, key: &[u8], value: Value) {
+        self.used += cost(key, &value);
+        self.queues.entry(key.into()).or_default().push_front(value);
     }
 
     pub fn queue_len(&self, key: &[u8]) -> usize {

@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::RangeInclusive;
 
 use super::ClientId;
+use super::table::cost;
 use crate::protocol::Key;
 
 /// What ends a waiter's wait for one key.
@@ -39,6 +40,7 @@ struct Waiter {
     place: Place,
     keys: Vec<Key>,
     unseen: usize,
+    bytes: usize,
     owed: Owed,
 }
 
@@ -48,6 +50,7 @@ pub(super) struct Waits {
     lines: HashMap<Key, BTreeMap<Place, ClientId>>,
     waiters: HashMap<ClientId, Waiter>,
     tickets: u64,
+    bytes: usize,
 }
 
 /// The waiters whose last key has come.
@@ -57,22 +60,34 @@ fn places(first: Interest, last: Interest) -> RangeInclusive<Place> {
     (first, 0)..=(last, u64::MAX)
 }
 
+pub(super) fn cost_of_wait(keys: &[Key]) -> usize {
+    keys.iter().map(|key| cost(key, &[])).sum()
+}
+
 impl Waits {
+    /// What all pending waits cost.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     pub fn is_waiting(&self, client: ClientId) -> bool {
         self.waiters.contains_key(&client)
     }
 
     pub fn park(&mut self, client: ClientId, interest: Interest, mut keys: Vec<Key>, owed: Owed) {
+        let bytes = cost_of_wait(if let Owed::Values(all) = &owed { all } else { &keys });
+        self.bytes += bytes;
         self.tickets += 1;
         let place = (interest, self.tickets);
         keys.retain(|key| {
             self.lines.entry(key.clone()).or_default().insert(place, client).is_none()
         });
-        self.waiters.insert(client, Waiter { place, unseen: keys.len(), keys, owed });
+        self.waiters.insert(client, Waiter { place, unseen: keys.len(), bytes, keys, owed });
     }
 
     pub fn cancel(&mut self, client: ClientId) {
         let Some(waiter) = self.waiters.remove(&client) else { return };
+        self.bytes -= waiter.bytes;
         for key in &waiter.keys {
             self.leave(key, waiter.place);
         }
@@ -111,6 +126,7 @@ impl Waits {
             if waiter.unseen > 0 {
                 return None;
             }
+            self.bytes -= waiter.bytes;
             Some((client, self.waiters.remove(&client)?.owed))
         });
         finished.collect()

@@ -45,9 +45,8 @@ enum Field {
 fn fields(opcode: u8) -> Result<&'static [Field], Malformed> {
     use Field::{Count, Fixed, Key, Value};
     Ok(match opcode {
-        op::NUM_KEYS | op::CANCEL | op::LIST_KEYS => &[],
+        op::NUM_KEYS | op::CANCEL | op::LIST_KEYS | op::REQUEUE => &[],
         op::VALIDATE | op::PING => &[Fixed(4)],
-        op::PROVE => &[Fixed(32)],
         op::GET | op::DELETE | op::POP | op::QUEUE_LEN | op::TAKE => &[Key],
         op::ADD | op::BARRIER => &[Key, Fixed(8)],
         op::SET | op::APPEND | op::PUSH => &[Key, Value],
@@ -96,7 +95,7 @@ struct Partial {
     done: usize,
     total: usize,
     /// A length, a count or a fixed field, and how much of it has come.
-    number: [u8; 32],
+    number: [u8; 8],
     number_len: usize,
     /// The bytes still to come of a key or value whose length is known.
     missing: Option<usize>,
@@ -242,7 +241,7 @@ impl Partial {
             op::QUEUE_LEN => Request::QueueLen(part()),
             op::LIST_KEYS => Request::ListKeys,
             op::BARRIER => Request::Barrier(part(), i64::from_le_bytes(self.number())),
-            op::PROVE => Request::Prove(self.number()),
+            op::REQUEUE => Request::Requeue,
             op::FETCH => Request::Fetch(parts.collect()),
             op::TAKE => Request::Take(part()),
             opcode => unreachable!("`fields` refuses the opcode {opcode}"),

@@ -63,7 +63,7 @@ impl<'a> Frame<'a> {
             Request::QueueLen(key) => self.op(op::QUEUE_LEN).field(key),
             Request::ListKeys => self.op(op::LIST_KEYS),
             Request::Barrier(key, size) => self.op(op::BARRIER).field(key).raw(&size.to_le_bytes()),
-            Request::Prove(proof) => self.op(op::PROVE).raw(proof),
+            Request::Requeue => self.op(op::REQUEUE),
             Request::Fetch(keys) => self.op(op::FETCH).keys(keys),
             Request::Take(key) => self.op(op::TAKE).field(key),
         }

@@ -5,7 +5,8 @@
 //!
 //! A ringlet client opens with a GET of [`HELLO_KEY`], which no user can name. torch's server
 //! answers with an empty value, and the connection stays in [`Dialect::Torch`]. Ours answers with
-//! a [`Greeting`], and from there on both speak [`Dialect::Ringlet`]:
+//! a [`Greeting`]. If that requires a token, the bytes of a [`ringlet_work::handshake`] follow.
+//! From there on both speak [`Dialect::Ringlet`]:
 //! - Every reply starts with a [`Status`] byte. For WAIT, BARRIER and CANCEL_WAIT that byte is
 //!   the whole reply, just as it is for torch.
 //! - A refused write, which has no reply, is reported in place of the next request that has one.
@@ -13,7 +14,7 @@
 //! - A request that has to wait, and follows writes that no reply has confirmed, first gets
 //!   [`Status::Parked`]. The client may then go on over another connection without overtaking
 //!   those writes.
-//! - Three more requests exist: [`Request::Prove`], [`Request::Fetch`] and [`Request::Take`].
+//! - Three more requests exist: [`Request::Fetch`], [`Request::Take`] and [`Request::Requeue`].
 
 mod decode;
 mod encode;
@@ -21,7 +22,7 @@ mod encode;
 pub use decode::{Decoded, Decoder, Malformed};
 pub use encode::Frame;
 
-use crate::token::Digest;
+use std::time::Duration;
 
 /// The longest key on the wire, where a user's key has one `/` in front.
 pub const MAX_KEY_BYTES: usize = 1 + (8 << 10);
@@ -33,14 +34,19 @@ pub const MAX_KEYS: usize = 128 << 10;
 pub const MAGIC: u32 = 0x3C85_F7CE;
 /// The key whose GET asks for the extension. A later version would ask for another key first.
 pub const HELLO_KEY: &[u8] = b"\0ringlet/hello/1";
+/// What the handshake compares.
+pub const VERSION: u16 = 1;
+/// How soon either end notices that the other's host has vanished.
+pub(crate) const KEEPALIVE: Option<Duration> = Some(Duration::from_secs(120));
 
 /// A key as it travels.
 pub type Key = Vec<u8>;
 
 /// What the two ends of a connection have agreed to speak.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Dialect {
     /// No error replies: a server that objects closes the connection.
+    #[default]
     Torch,
     /// With the extension.
     Ringlet,
@@ -106,19 +112,20 @@ pub enum Request<V = Vec<u8>> {
     ListKeys,
     /// Adds 1 to the key, and replies once it reaches the number.
     Barrier(Key, i64),
-    /// Extension: answers the greeting's challenge.
-    Prove(Digest),
     /// Extension: waits until all the keys exist at once, and replies with their values.
     Fetch(Vec<Key>),
     /// Extension: waits for the queue to hold a value, and replies with it.
     Take(Key),
+    /// Extension: gives up on the last POP or TAKE, whose value returns to the front of its queue.
+    /// Only CANCEL_WAIT may have come between. No reply.
+    Requeue,
 }
 
 impl<V> Request<V> {
     /// Whether the server answers it.
     pub fn has_reply(&self) -> bool {
-        use Request::{Append, MultiSet, Push, Set, Validate};
-        !matches!(self, Validate(_) | Set(..) | Append(..) | MultiSet(_) | Push(..))
+        use Request::{Append, MultiSet, Push, Requeue, Set, Validate};
+        !matches!(self, Validate(_) | Set(..) | Append(..) | MultiSet(_) | Push(..) | Requeue)
     }
 
     /// The keys that it names.
@@ -138,7 +145,7 @@ impl<V> Request<V> {
             | Take(key) => (std::slice::from_ref(key), &[]),
             Check(keys) | Wait(keys) | MultiGet(keys) | Fetch(keys) => (keys, &[]),
             MultiSet(pairs) => (&[], pairs),
-            Validate(_) | NumKeys | Cancel | Ping(_) | ListKeys | Prove(_) => (&[], &[]),
+            Validate(_) | NumKeys | Cancel | Ping(_) | ListKeys | Requeue => (&[], &[]),
         };
         keys.iter().chain(pairs.iter().map(|(key, _)| key))
     }
@@ -165,35 +172,34 @@ mod op {
     pub const LIST_KEYS: u8 = 17;
     pub const BARRIER: u8 = 18;
     // Far from torch's, which may grow.
-    pub const PROVE: u8 = 0xC0;
     pub const FETCH: u8 = 0xC1;
     pub const TAKE: u8 = 0xC2;
+    pub const REQUEUE: u8 = 0xC3;
 }
 
 /// Tells one run of a server from the next on the same port.
 pub type Instance = [u8; 16];
 
-/// Our server's answer to the GET of [`HELLO_KEY`]: its instance, then any challenge.
+/// Our server's answer to the GET of [`HELLO_KEY`]: its instance, then a 1 for a token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Greeting {
     /// Which run of the server this is.
     pub instance: Instance,
-    /// Present if the server requires a token.
-    pub challenge: Option<Digest>,
+    /// Whether a handshake must follow.
+    pub requires_token: bool,
 }
 
 impl Greeting {
-    pub(crate) const MAX_BYTES: usize = size_of::<Instance>() + size_of::<Digest>();
+    pub(crate) const MAX_BYTES: usize = size_of::<Instance>() + 1;
 
     pub(crate) fn to_bytes(self) -> Vec<u8> {
-        self.instance.into_iter().chain(self.challenge.into_iter().flatten()).collect()
+        self.instance.into_iter().chain(self.requires_token.then_some(1)).collect()
     }
 
     /// `None` if the bytes are no greeting.
     pub fn parse(bytes: &[u8]) -> Option<Self> {
         let (&instance, rest) = bytes.split_first_chunk()?;
-        let challenge = if rest.is_empty() { None } else { Some(rest.try_into().ok()?) };
-        Some(Self { instance, challenge })
+        matches!(rest, [] | [1]).then_some(Self { instance, requires_token: rest == [1] })
     }
 }
 

@@ -1,22 +1,22 @@
 //! One client's socket, and what is known of its readiness.
 
-use std::io::{ErrorKind, Read};
+use std::io::{ErrorKind, IoSlice, Read, Write};
 use std::mem;
 use std::net::SocketAddr;
 use std::time::Instant;
 
 use mio::event::Event;
-use ringlet_work::fork::Guarded;
-use socket2::Socket;
+use ringlet_sys::socket::Socket;
 
 use crate::machine::{ClientId, Machine, Violation};
-use crate::socket;
 
 /// A turn stops writing once it has sent this much.
 const WRITE_BYTES: usize = 1 << 20;
+/// The most pieces that one system call sends.
+const PIECES: usize = 64;
 
 pub(super) struct Connection {
-    pub socket: Guarded<Socket>,
+    pub socket: Socket,
     pub peer: Option<SocketAddr>,
     pub since: Instant,
     /// Read, but not yet taken by the machine.
@@ -34,7 +34,7 @@ pub(super) enum End {
 }
 
 impl Connection {
-    pub fn new(socket: Guarded<Socket>, peer: Option<SocketAddr>) -> Self {
+    pub fn new(socket: Socket, peer: Option<SocketAddr>) -> Self {
         Self {
             socket,
             peer,
@@ -94,7 +94,8 @@ impl Connection {
         let send_queue = machine.send_queue(client);
         let mut sent = 0;
         while self.writable && !send_queue.is_empty() && sent < WRITE_BYTES {
-            match socket::send(&self.socket, send_queue.pieces()) {
+            let pieces: Vec<_> = send_queue.pieces().take(PIECES).map(IoSlice::new).collect();
+            match (&self.socket).write_vectored(&pieces) {
                 Ok(len) => {
                     send_queue.advance(len);
                     sent += len;

@@ -10,20 +10,17 @@
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
 use std::mem;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::time::{Duration, Instant};
 
 use mio::event::Event;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token, Waker};
-use ringlet_work::fork::Guarded;
-use rustix::net::SocketFlags;
-use socket2::Socket;
+use ringlet_work::{Spin, Spinner};
 
 use super::Listeners;
 use super::connection::{Connection, End};
 use crate::machine::{ClientId, Machine};
-use crate::spin::Spinner;
 
 const STOP: Token = Token(usize::MAX);
 const LISTENER: Token = Token(usize::MAX - 1);
@@ -56,13 +53,13 @@ impl EventLoop {
     pub fn new(listeners: Listeners, machine: Machine) -> io::Result<(Self, Waker)> {
         let poll = Poll::new()?;
         for listener in &listeners.sockets {
-            let source = &mut SourceFd(&listener.as_raw_fd());
+            let source = &mut SourceFd(&listener.as_fd().as_raw_fd());
             poll.registry().register(source, LISTENER, Interest::READABLE)?;
         }
         let stop = Waker::new(poll.registry(), STOP)?;
         let event_loop = Self {
             poll,
-            spinner: Spinner::default(),
+            spinner: Spin::Adaptive.start(),
             listeners,
             machine,
             connections: Vec::new(),
@@ -105,7 +102,7 @@ impl EventLoop {
     fn wait(&mut self, events: &mut Events) -> io::Result<()> {
         let timeout = self.timeout();
         let arrived = || self.poll.poll(events, Some(Duration::ZERO)).is_ok() && !events.is_empty();
-        if timeout.is_none() && self.spinner.spin(arrived) {
+        if timeout.is_none() && self.spinner.restart().until(arrived) {
             return Ok(());
         }
         self.poll.poll(events, timeout)
@@ -161,7 +158,8 @@ impl EventLoop {
         self.machine.close(client);
         self.flush_woken();
         // A child between fork and exec may share the socket, and keep its events coming.
-        let _ = self.poll.registry().deregister(&mut SourceFd(&connection.socket.as_raw_fd()));
+        let _ =
+            self.poll.registry().deregister(&mut SourceFd(&connection.socket.as_fd().as_raw_fd()));
         if let End::Expelled(violation) = end {
             let peer = connection.peer.map_or("a client".into(), |peer| peer.to_string());
             self.warn(format_args!("closed the connection from {peer}: {violation}"));
@@ -181,21 +179,13 @@ impl EventLoop {
     }
 
     fn accept_one(&mut self, listener: usize) -> io::Result<()> {
-        let mut peer = None;
-        let accepted = Guarded::open(|| {
-            let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
-            let (socket, from) =
-                rustix::net::acceptfrom_with(&self.listeners.sockets[listener], flags)?;
-            peer = from.and_then(|from| from.try_into().ok());
-            Ok(Socket::from(socket))
-        });
-        let socket = match accepted {
+        let (socket, peer) = match self.listeners.sockets[listener].accept() {
             Err(error) if error.kind() == ErrorKind::ConnectionAborted => return Ok(()),
             accepted => accepted?,
         };
         let client = self.machine.open();
         self.connections.resize_with(self.connections.len().max(client + 1), || None);
-        let source = &mut SourceFd(&socket.as_raw_fd());
+        let source = &mut SourceFd(&socket.as_fd().as_raw_fd());
         let interest = Interest::READABLE | Interest::WRITABLE;
         let registered = self.poll.registry().register(source, Token(client), interest);
         registered.inspect_err(|_| self.machine.close(client))?;

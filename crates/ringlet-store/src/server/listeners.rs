@@ -1,70 +1,63 @@
 //! Which addresses a server listens on.
 
-use std::io;
+use std::io::{
+    self,
+    ErrorKind::{AddrInUse, AddrNotAvailable},
+};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 
-use ringlet_work::fork::Guarded;
-use rustix::io::Errno;
-use socket2::Socket;
+use ringlet_sys::host::{label, resolve};
+use ringlet_sys::socket::{Address, Socket};
 
 use crate::error::{Error, Result};
-use crate::socket;
+use crate::protocol::KEEPALIVE;
 
-/// The kernel cuts this down to its own limit.
-const BACKLOG: i32 = i32::MAX;
 /// A port picked for a name's first address may be taken on its second.
 const PORT_PICKS: usize = 16;
 
 /// Listening sockets that share a port.
 #[derive(Debug)]
 pub struct Listeners {
-    pub(super) sockets: Vec<Guarded<Socket>>,
+    pub(super) sockets: Vec<Socket>,
     pub(super) address: String,
     pub(super) port: u16,
-    widened: bool,
 }
 
 impl Listeners {
     /// Listens on the addresses of `host` that belong to this machine. Port 0 picks a free one.
     pub fn bind(host: &str, port: u16) -> Result<Self> {
-        let failed = |source| Error::Listen { address: socket::label(host, port), source };
-        let addresses = socket::resolve(host, port).map_err(failed)?;
+        let failed = |source| Error::Listen { address: label(host, port), source };
+        let addresses = resolve(host, port).map_err(failed)?;
         let widened = is_misconfigured(host, &addresses);
+        if widened {
+            log::warn!(
+                "the name '{host}' resolves only to a loopback address, which other hosts cannot \
+                 reach, so the store listens on all interfaces; give an address, or \"localhost\", \
+                 to listen on that alone"
+            );
+        }
         let attempt = || if widened { listen_everywhere(port) } else { listen_on_each(&addresses) };
         let mut sockets = attempt();
         for _ in 1..PORT_PICKS {
-            match &sockets {
-                Err(error) if port == 0 && error.kind() == io::ErrorKind::AddrInUse => {}
-                _ => break,
+            if port == 0 && sockets.as_ref().is_err_and(|error| error.kind() == AddrInUse) {
+                sockets = attempt();
             }
-            sockets = attempt();
         }
-        sockets.and_then(|sockets| Self::new(host, sockets, widened)).map_err(failed)
+        sockets.and_then(|sockets| Self::new(host, sockets)).map_err(failed)
     }
 
     /// Takes over a TCP socket that is bound already.
     pub fn adopt(host: &str, descriptor: OwnedFd) -> Result<Self> {
-        let socket = Guarded::new(Socket::from(descriptor));
-        let adopt = || {
-            socket.set_nonblocking(true)?;
-            socket.set_cloexec(true)?;
-            socket::tune(&socket)?;
-            socket.listen(BACKLOG)?;
-            Self::new(host, vec![socket], false)
-        };
-        adopt().map_err(|source| Error::Listen { address: "the given descriptor".into(), source })
+        let failed = |source| Error::Listen { address: "the given descriptor".into(), source };
+        let socket = Socket::listen_on(descriptor).map_err(failed)?;
+        Self::new(host, vec![socket]).map_err(failed)
     }
 
-    /// Whether they listen on all interfaces, because the host's name resolves only to loopback.
-    /// The caller should tell the user.
-    pub fn widened(&self) -> bool {
-        self.widened
-    }
-
-    fn new(host: &str, sockets: Vec<Guarded<Socket>>, widened: bool) -> io::Result<Self> {
-        let port = port_of(sockets.first().ok_or(Errno::ADDRNOTAVAIL)?)?;
-        Ok(Self { sockets, address: socket::label(host, port), port, widened })
+    fn new(host: &str, sockets: Vec<Socket>) -> io::Result<Self> {
+        sockets.iter().try_for_each(|socket| socket.set_keepalive(KEEPALIVE))?;
+        let port = sockets.first().ok_or(AddrNotAvailable)?.local_address()?.port();
+        Ok(Self { sockets, address: label(host, port), port })
     }
 }
 
@@ -76,46 +69,28 @@ fn is_misconfigured(host: &str, addresses: &[SocketAddr]) -> bool {
     !numeric && !localhost && addresses.iter().all(|address| address.ip().is_loopback())
 }
 
-fn listen_everywhere(port: u16) -> io::Result<Vec<Guarded<Socket>>> {
-    let socket = match listen((Ipv6Addr::UNSPECIFIED, port).into()) {
-        Err(error) if is_not_ours(&error) => listen((Ipv4Addr::UNSPECIFIED, port).into()),
+fn listen_everywhere(port: u16) -> io::Result<Vec<Socket>> {
+    match listen_on_each(&[(Ipv6Addr::UNSPECIFIED, port).into()]) {
+        Err(error) if error.kind() == AddrNotAvailable => {
+            listen_on_each(&[(Ipv4Addr::UNSPECIFIED, port).into()])
+        }
         both_families => both_families,
-    };
-    Ok(vec![socket?])
+    }
 }
 
-fn listen_on_each(addresses: &[SocketAddr]) -> io::Result<Vec<Guarded<Socket>>> {
-    let mut sockets: Vec<Guarded<Socket>> = Vec::new();
+/// Passes over the addresses of other hosts, unless all are.
+fn listen_on_each(addresses: &[SocketAddr]) -> io::Result<Vec<Socket>> {
+    let (mut sockets, mut not_ours) = (Vec::<Socket>::new(), None);
     for mut address in addresses.iter().copied() {
         if let Some(first) = sockets.first() {
-            address.set_port(port_of(first)?);
+            address.set_port(first.local_address()?.port());
         }
-        match listen(address) {
-            Ok(socket) => sockets.push(socket),
-            Err(error) if is_not_ours(&error) => {}
-            Err(error) => return Err(error),
+        match Socket::listen(&Address::Tcp(address)) {
+            Err(error) if error.kind() == AddrNotAvailable => not_ours = Some(error),
+            socket => sockets.push(socket?),
         }
     }
-    Ok(sockets)
-}
-
-fn listen(address: SocketAddr) -> io::Result<Guarded<Socket>> {
-    let socket = socket::open(address)?;
-    socket.set_reuse_address(true)?;
-    if address.is_ipv6() {
-        socket.set_only_v6(false)?;
-    }
-    socket.bind(&address.into())?;
-    socket.listen(BACKLOG)?;
-    Ok(socket)
-}
-
-fn is_not_ours(error: &io::Error) -> bool {
-    matches!(Errno::from_io_error(error), Some(Errno::ADDRNOTAVAIL | Errno::AFNOSUPPORT))
-}
-
-fn port_of(socket: &Socket) -> io::Result<u16> {
-    Ok(socket.local_addr()?.as_socket().ok_or(Errno::AFNOSUPPORT)?.port())
+    not_ours.filter(|_| sockets.is_empty()).map_or(Ok(sockets), Err)
 }
 
 #[cfg(test)]

@@ -8,13 +8,14 @@ use std::io;
 use std::thread::{self, JoinHandle};
 
 use mio::Waker;
-use ringlet_work::{fork, units};
+use ringlet_sys::fork;
+use ringlet_work::handshake::Secret;
+use ringlet_work::setting;
 
 pub use listeners::Listeners;
 
 use crate::error::{Error, Result};
 use crate::machine::Machine;
-use crate::token::Token;
 use event_loop::EventLoop;
 
 /// What a server holds, and for whom.
@@ -23,28 +24,17 @@ pub struct ServerOptions {
     /// The most that keys, values and queues may take up together.
     pub max_bytes: usize,
     /// If set, only clients that hold it are admitted.
-    pub token: Option<Token>,
-}
-
-impl Default for ServerOptions {
-    fn default() -> Self {
-        Self { max_bytes: 4 << 30, token: None }
-    }
+    pub token: Option<Secret>,
 }
 
 impl ServerOptions {
     /// Reads `RINGLET_STORE_TOKEN`, and `RINGLET_STORE_MAX_BYTES` unless `max_bytes` is given.
-    pub fn from_env(max_bytes: Option<&str>) -> Result<Self> {
-        const VARIABLE: &str = "RINGLET_STORE_MAX_BYTES";
-        let mut options = Self { token: Token::from_env(), ..Self::default() };
-        let (name, text) = match (max_bytes, std::env::var_os(VARIABLE)) {
-            (Some(text), _) => ("the store's size limit", text.to_owned()),
-            (None, Some(text)) if !text.is_empty() => (VARIABLE, text.to_string_lossy().into()),
-            (None, _) => return Ok(options),
+    pub fn from_env(max_bytes: Option<&str>) -> ringlet_work::Result<Self> {
+        let max_bytes = match max_bytes {
+            Some(text) => setting::parse("the store's size limit", text, setting::size)?,
+            None => setting::variable("RINGLET_STORE_MAX_BYTES", setting::size)?.unwrap_or(4 << 30),
         };
-        options.max_bytes =
-            units::parse_size(&text).map_err(|allowed| Error::Setting { name, text, allowed })?;
-        Ok(options)
+        Ok(Self { max_bytes, token: crate::token_from_env() })
     }
 }
 
@@ -76,9 +66,7 @@ impl Server {
     }
 
     fn spawn(listeners: Listeners, options: ServerOptions) -> io::Result<Self> {
-        let mut seed = [0; 32];
-        getrandom::fill(&mut seed).map_err(|error| io::Error::other(error.to_string()))?;
-        let machine = Machine::new(options.max_bytes, options.token, &seed);
+        let machine = Machine::new(options.max_bytes, options.token, &ringlet_sys::random()?);
         let port = listeners.port;
         let (event_loop, stop) = EventLoop::new(listeners, machine)?;
         let thread =

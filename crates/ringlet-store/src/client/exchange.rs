@@ -1,10 +1,12 @@
 //! One call's use of a link: asking, waiting, and finding out why a wait expired.
 
 use std::slice;
-use std::time::Duration;
 
-use super::deadline::{CallDeadline, WaitEnd};
-use super::link::{Link, LinkError, Outcome};
+use ringlet_work::Backoff;
+
+use super::Client;
+use super::deadline::{CallDeadline, Failure, Outcome};
+use super::link::{Link, OUT_OF_TURN};
 use super::pool::Turn;
 use crate::protocol::{Dialect, Key, Request, Status, counter, shown};
 
@@ -12,55 +14,78 @@ use crate::protocol::{Dialect, Key, Request, Status, counter, shown};
 const NAMED_KEYS: usize = 16;
 /// How many keys are checked in one round trip to find them.
 const CHECKED_AT_ONCE: usize = 1024;
-const RIVAL_PAUSE: Duration = Duration::from_millis(1);
 
 pub(super) type Ask<'v> = Request<&'v [u8]>;
 
-pub(super) struct Call<'a, 'p> {
-    pub turn: Turn<'a>,
-    pub link: Link,
-    pub call_deadline: &'a mut CallDeadline<'p>,
+pub(super) struct Exchange<'a> {
+    turn: Turn<'a>,
+    link: Link<'a>,
+    has_sent_pop: bool,
 }
 
-impl Call<'_, '_> {
+impl<'a> Exchange<'a> {
+    /// Runs `body` on a connection. One that is left out of step is closed, which also ends its
+    /// wait on the server, and the next call opens another.
+    pub fn run<T>(
+        client: &'a Client,
+        mut deadline: CallDeadline<'a>,
+        body: impl FnOnce(&mut Self) -> Outcome<T>,
+    ) -> Outcome<T> {
+        let (turn, link) = match client.pool.take_turn(&mut deadline)? {
+            (turn, Some(connection)) => (turn, Link { connection, deadline }),
+            (turn, None) => (turn, client.remote.link(deadline)?),
+        };
+        let mut this = Self { turn, link, has_sent_pop: false };
+        let outcome = body(&mut this);
+        if let Ok(_) | Err(Failure::Refused(_)) = outcome {
+            this.turn.finish(this.link.connection);
+        } else if this.has_sent_pop && this.link.connection.dialect == Dialect::Ringlet {
+            // The server may yet pop a value that nobody will read.
+            let _ = this.send(&Request::Requeue);
+        }
+        outcome
+    }
+
     pub fn send(&mut self, request: &Ask) -> Outcome<()> {
-        self.link.send(slice::from_ref(request), self.call_deadline)
+        self.link.send(slice::from_ref(request))?;
+        self.has_sent_pop |= matches!(request, Request::Pop(_) | Request::Take(_));
+        Ok(())
     }
 
     /// Sends a request that the server answers at once, and reads its result with `read`.
     pub fn ask<T>(
         &mut self,
         request: &Ask,
-        read: impl FnOnce(&mut Link, &mut CallDeadline) -> Outcome<T>,
+        read: impl FnOnce(&mut Link<'a>) -> Outcome<T>,
     ) -> Outcome<T> {
         self.send(request)?;
-        self.link.begin_reply(self.call_deadline)?;
-        read(&mut self.link, self.call_deadline)
+        self.link.begin_reply()?;
+        read(&mut self.link)
     }
 
     /// Sends a request that may wait for other clients. `None` means that time ran out.
     pub fn wait<T>(
         &mut self,
         request: &Ask,
-        read: impl FnOnce(&mut Link, &mut CallDeadline) -> Outcome<T>,
+        read: impl FnOnce(&mut Link<'a>) -> Outcome<T>,
     ) -> Outcome<Option<T>> {
-        if self.link.unconfirmed && self.link.dialect == Dialect::Torch {
+        if self.link.connection.unconfirmed && self.link.connection.dialect == Dialect::Torch {
             self.ask(&Request::Ping(0), Link::array::<4>)?;
         }
         self.send(request)?;
         // With unconfirmed writes, our server answers at once, if only to say that we wait.
         let mut status = Status::Parked;
-        if self.link.unconfirmed {
-            status = self.link.status(self.call_deadline)?;
+        if self.link.connection.unconfirmed {
+            status = self.link.status()?;
         }
         self.turn.give_up();
         let mut cancelled = false;
         if status == Status::Parked {
-            match self.link.await_reply(self.call_deadline.deadline(), self.call_deadline) {
-                Err(LinkError::Stopped(WaitEnd::Expired)) => cancelled = true,
+            match self.link.await_reply(self.link.deadline.clients) {
+                Err(Failure::Expired) => cancelled = true,
                 other => other?,
             }
-            self.call_deadline.extend();
+            self.link.deadline.extend();
             if cancelled {
                 self.send(&Request::Cancel)?;
             }
@@ -70,34 +95,32 @@ impl Call<'_, '_> {
             Status::Cancelled if cancelled => Ok(None),
             Status::Done => {
                 // A wake-up that beat the cancellation counts: it may hold a queue's value.
-                let result = read(&mut self.link, self.call_deadline)?;
+                let result = read(&mut self.link)?;
                 if cancelled {
-                    self.link.expect(Status::Cancelled, self.call_deadline)?;
+                    self.link.expect(Status::Cancelled)?;
                 }
                 Ok(Some(result))
             }
-            _ => Err(LinkError::Malformed("a reply out of turn")),
+            _ => Err(OUT_OF_TURN),
         }
     }
 
     /// A refusal leaves the link in use, so the answer to a cancellation must not stay unread.
     fn status_after(&mut self, cancelled: bool) -> Outcome<Status> {
-        let status = self.link.status(self.call_deadline);
-        if cancelled && matches!(status, Err(LinkError::Refused(_))) {
-            self.link.expect(Status::Cancelled, self.call_deadline)?;
+        let status = self.link.status();
+        if cancelled && matches!(status, Err(Failure::Refused(_))) {
+            self.link.expect(Status::Cancelled)?;
         }
         status
     }
 
     pub fn wait_for(&mut self, keys: &[Key]) -> Outcome<Option<()>> {
-        self.wait(&Request::Wait(keys.to_vec()), |_, _| Ok(()))
+        self.wait(&Request::Wait(keys.to_vec()), |_| Ok(()))
     }
 
     pub fn fetch(&mut self, keys: &[Key]) -> Outcome<Option<Vec<Vec<u8>>>> {
-        let read = |link: &mut Link, call_deadline: &mut CallDeadline| {
-            link.values(keys.len(), call_deadline)
-        };
-        if self.link.dialect == Dialect::Ringlet {
+        let read = |link: &mut Link| link.values(keys.len());
+        if self.link.connection.dialect == Dialect::Ringlet {
             return self.wait(&Request::Fetch(keys.to_vec()), read);
         }
         // torch's server would leave a request for no keys unanswered.
@@ -116,26 +139,21 @@ impl Call<'_, '_> {
     }
 
     pub fn pop(&mut self, key: &Key) -> Outcome<Option<Vec<u8>>> {
-        self.ask(&Request::Pop(key.clone()), |link, call_deadline| {
-            (link.count(call_deadline)? > 0).then(|| link.value(call_deadline)).transpose()
-        })
+        let read = |link: &mut Link| (link.count()? > 0).then(|| link.value()).transpose();
+        self.ask(&Request::Pop(key.clone()), read)
     }
 
     pub fn take(&mut self, key: &Key) -> Outcome<Option<Vec<u8>>> {
-        if self.link.dialect == Dialect::Ringlet {
+        if self.link.connection.dialect == Dialect::Ringlet {
             return self.wait(&Request::Take(key.clone()), Link::value);
         }
-        let mut value = self.pop(key)?;
-        while value.is_none() && self.wait_for(slice::from_ref(key))?.is_some() {
-            value = self.pop(key)?;
-            // A rival was quicker, or what ended the wait is a plain key of the same name.
-            match value.is_none().then(|| self.call_deadline.sleep(RIVAL_PAUSE)) {
-                Some(Err(WaitEnd::Expired)) => break,
-                Some(slept) => slept?,
-                None => {}
-            }
+        if let Some(value) = self.pop(key)? {
+            return Ok(Some(value));
         }
-        Ok(value)
+        // A rival may be quicker, or what ends the wait may be a plain key of the same name.
+        self.link.deadline.retry(Backoff::PROMPT, || {
+            self.wait_for(slice::from_ref(key))?.map_or(Ok(None), |()| self.pop(key))
+        })
     }
 
     /// The counter under `key`.
@@ -149,11 +167,11 @@ impl Call<'_, '_> {
         for batch in keys.chunks(CHECKED_AT_ONCE) {
             let checks: Vec<_> =
                 batch.iter().map(|key| Request::Check(vec![key.clone()])).collect();
-            self.call_deadline.extend();
-            self.link.send(&checks, self.call_deadline)?;
+            self.link.deadline.extend();
+            self.link.send(&checks)?;
             for key in batch {
-                self.link.begin_reply(self.call_deadline)?;
-                if self.link.array(self.call_deadline)? != [0] {
+                self.link.begin_reply()?;
+                if self.link.array()? != [0] {
                     missing.push(key);
                 }
             }

@@ -1,0 +1,71 @@
+"""Settings as people type them."""
+
+import math
+from datetime import timedelta
+
+import pytest
+
+import ringlet
+from ringlet._options import make_config, seconds, unknown_variables
+
+
+def in_force(**options):
+    return dict(make_config("", [], 0, ringlet.Options(**options)).settings())
+
+
+@pytest.mark.parametrize(
+    ("option", "typed", "meant"),
+    [
+        ("socket_ifname", ["eth0", "eth1"], "eth0,eth1"),
+        ("socket_ifname", ("eth0",), "eth0"),
+        ("socket_ifname", " eth0, eth1,", "eth0,eth1"),
+        ("socket_ifname", [], "auto"),
+        ("port_range", [30000, 30100], "30000-30100"),
+        ("transport", '"TCP"', "tcp"),
+        ("warn_after", "off", "off"),
+        ("warn_after", False, "off"),
+        ("warn_after", math.inf, "off"),
+        ("warn_after", timedelta(minutes=2), "120s"),
+        ("slot_size", "64 KiB", "65536"),
+    ],
+)
+def test_an_option_and_its_variable_mean_the_same(option, typed, meant, monkeypatch):
+    assert in_force(**{option: typed})[option] == meant
+    if isinstance(typed, str):
+        monkeypatch.setenv(f"RINGLET_{option.upper()}", typed)
+        assert in_force()[option] == meant
+
+
+def test_a_variable_that_is_not_utf8_is_not_taken_for_unset(monkeypatch):
+    monkeypatch.setenv("RINGLET_TRANSPORT", "tcp\udca0")
+    with pytest.raises(ValueError, match="RINGLET_TRANSPORT"):
+        in_force()
+
+
+def test_timeouts():
+    for typed in (30, 30.0, "30", "30s", " 0.5 MIN", timedelta(seconds=30)):
+        assert seconds(typed) == 30
+    assert seconds("off") == seconds(math.inf) == math.inf
+    for typed in (-1, math.nan, "-1s", "soon", timedelta(seconds=-1)):
+        with pytest.raises(ValueError, match="`timeout` is"):
+            seconds(typed)
+    assert ringlet.connect(rank=0, size=1, timeout="30s").size == 1
+    assert ringlet.run_threads(1, lambda rank: 7, timeout="off") == [7]
+
+
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [
+        ("RINGLET_REPLACE_GLO", "RINGLET_REPLACE_GLOO"),
+        ("ringlet_transport", "RINGLET_TRANSPORT"),
+        ("RINGLET_IFNAME", "RINGLET_SOCKET_IFNAME"),
+        ("RINGLET_TIMEOUT", "RINGLET_HOST_TIMEOUT"),
+        ("RINGLET_DEBUG", None),
+        ("RINGLET_LOG_LEVEL", None),
+    ],
+)
+def test_a_name_is_suggested_only_if_it_is_close(name, meant, monkeypatch):
+    monkeypatch.setenv(name, "1")
+    [complaint] = unknown_variables()
+    assert complaint.startswith(f"{name} is not a setting")
+    assert f"did you mean {meant}?" in complaint if meant else "did you mean" not in complaint
