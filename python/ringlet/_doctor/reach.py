@@ -36,16 +36,14 @@ class Listener(NamedTuple):
 @contextlib.contextmanager
 def answering(ip: str) -> Iterator[Listener]:
     """Greet whoever calls, until the block ends."""
-    with socket.socket(fileno=_core.listen(ip)) as listener:
-        listener.settimeout(_POLL_SECONDS)
-        listener, done = (
-            Listener(ip, listener.getsockname()[1], secrets.token_hex(8)),
-            threading.Event(),
-        )
+    with socket.socket(fileno=_core.listen(ip)) as server:
+        server.settimeout(_POLL_SECONDS)
+        listener = Listener(ip, server.getsockname()[1], secrets.token_hex(8))
+        done = threading.Event()
 
         def answer() -> None:
             while not done.is_set():
-                with contextlib.suppress(OSError), listener.accept()[0] as caller:
+                with contextlib.suppress(OSError), server.accept()[0] as caller:
                     caller.settimeout(_PATIENCE_SECONDS)
                     caller.sendall(listener.greeting)
 
@@ -67,9 +65,7 @@ def call_all(listeners: dict[str, Listener]) -> dict[str, str]:
 
 def _call(listener: Listener) -> str | None:
     try:
-        with socket.create_connection(
-            (listener.ip, listener.port), _PATIENCE_SECONDS
-        ) as connection:
+        with socket.create_connection(listener[:2], _PATIENCE_SECONDS) as connection:
             heard = connection.makefile("rb").read(len(listener.greeting))
     except OSError as error:
         return error.strerror or str(error)
