@@ -4,9 +4,12 @@ import math
 from datetime import timedelta
 
 import pytest
+import torch.distributed as dist
 
 import ringlet
-from ringlet._options import make_config, seconds, unknown_variables
+from harness import run_processes
+from ringlet._core import seconds
+from ringlet._options import make_config, unknown_variables
 
 
 def in_force(**options):
@@ -40,6 +43,17 @@ def test_a_variable_that_is_not_utf8_is_not_taken_for_unset(monkeypatch):
     monkeypatch.setenv("RINGLET_TRANSPORT", "tcp\udca0")
     with pytest.raises(ValueError, match="RINGLET_TRANSPORT"):
         in_force()
+
+
+@pytest.mark.parametrize("backend", ["cpu:gloo, cuda:ringlet", "cpu:ringlet, cuda:gloo"])
+def test_a_blank_in_a_backend_string_is_named(backend, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+
+    def main(rank):
+        with pytest.raises(ValueError, match="the blank in ' cuda'"):
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+
+    run_processes(1, main)
 
 
 def test_timeouts():

@@ -1,11 +1,11 @@
 from collections.abc import Callable, Iterable, Sequence
-from datetime import timedelta
 from socket import socket
 from typing import Any, Literal, Self, TypeAlias, final, overload
 
 from typing_extensions import disjoint_base
 
 from ringlet._errors import Error
+from ringlet._options import Duration
 
 __all__ = [
     "OPS",
@@ -49,7 +49,7 @@ def parse_bool(name: str, text: str) -> bool: ...
 def parse_choice(name: str, text: str, names: Sequence[str]) -> str: ...
 def parse_list(text: str) -> list[str]: ...
 def parse_size(name: str, text: str) -> int: ...
-def seconds(timeout: str | float | timedelta) -> float: ...
+def seconds(timeout: Duration) -> float: ...
 
 @final
 class View:
@@ -133,7 +133,7 @@ class GroupConfig:
         cls,
         name: str,
         global_ranks: Sequence[int],
-        timeout: float | timedelta,
+        timeout: Duration,
         options: Sequence[tuple[str, str]],
     ) -> Self: ...
     def settings(self) -> list[tuple[str, str]]: ...
@@ -166,7 +166,7 @@ class Communicator:
     def global_ranks(self) -> list[int]: ...
     @property
     def timeout(self) -> float: ...
-    def set_timeout(self, timeout: float | timedelta) -> None: ...
+    def set_timeout(self, timeout: Duration) -> None: ...
     @property
     def gpu(self) -> int | None: ...
     def connect_gpu(self, gpu: int) -> None: ...
@@ -330,7 +330,7 @@ class ArrayApi:
     def barrier(self, *, async_op: Literal[True]) -> Work: ...
 
 _Text: TypeAlias = str | bytes | bytearray
-_Timeout: TypeAlias = str | float | timedelta | None
+_Timeout: TypeAlias = Duration | None
 
 @final
 class StoreServer:
@@ -356,7 +356,7 @@ class StoreServer:
 @final
 class StoreClient:
     def __new__(
-        cls, host: str, port: int, timeout: str | float | timedelta, *, exceptions: object = None
+        cls, host: str, port: int, timeout: Duration, *, exceptions: object = None
     ) -> Self: ...
     @property
     def host(self) -> str: ...

@@ -10,7 +10,6 @@ from datetime import timedelta
 from typing import Literal
 
 from ringlet import _core
-from ringlet._core import seconds as seconds
 
 logger = logging.getLogger("ringlet")
 
@@ -85,7 +84,7 @@ def make_config(
     warn_of_unknown_variables()
     given = vars(options).items() if options else ()
     texts = [(key, _as_text(key, value)) for key, value in given if value is not None]
-    return _core.GroupConfig(name, global_ranks, seconds(timeout), texts)
+    return _core.GroupConfig(name, global_ranks, timeout, texts)
 
 
 def inherit(parent: Options | None, own: Options | None) -> Options | None:

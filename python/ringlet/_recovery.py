@@ -1,9 +1,9 @@
 """Going on after a rank is lost."""
 
-from datetime import timedelta
 from typing import TYPE_CHECKING, TypeVar, overload
 
 from ringlet._member import Member, comm_of
+from ringlet._options import Duration
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -12,21 +12,19 @@ _M = TypeVar("_M", bound=Member)
 
 
 @overload
-def shrink(
-    group: _M, *, require_majority: bool = True, timeout: float | timedelta | None = None
-) -> _M: ...
+def shrink(group: _M, *, require_majority: bool = True, timeout: Duration | None = None) -> _M: ...
 @overload
 def shrink(
     group: "ProcessGroup | None" = None,
     *,
     require_majority: bool = True,
-    timeout: float | timedelta | None = None,
+    timeout: Duration | None = None,
 ) -> "ProcessGroup": ...
 def shrink(
     group: object = None,
     *,
     require_majority: bool = True,
-    timeout: float | timedelta | None = None,
+    timeout: Duration | None = None,
 ) -> object:
     """Agree with the other survivors on who is left, and return a new group of them.
 

@@ -13,8 +13,9 @@ use ringlet_work::{Error, Interrupt};
 use crate::array::Hold;
 use crate::call::{Argument, Arguments, OpSpec, Reader};
 use crate::cuda::{self, CudaLibraries};
-use crate::front::{Front, duration};
+use crate::front::Front;
 use crate::rendezvous::PyStore;
+use crate::setting::duration;
 use crate::work::Work;
 
 /// What a group is made with. Making one reads and checks the settings.

@@ -1,10 +1,8 @@
 //! What differs between front ends, and the one way in which Python waits for an engine.
 
-use std::cell::Cell;
+use std::cell::OnceCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::time::Duration;
 
-use parking_lot::Mutex;
 use pyo3::exceptions::{PyKeyboardInterrupt, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use ringlet_work::{Error, Interrupt};
@@ -56,46 +54,35 @@ impl Front {
         made.map_or_else(|failure| failure, PyErr::from_value)
     }
 
-    /// Runs `wait` without the GIL. At each of its ticks, signal handlers run and log lines go
-    /// out; an exception from a handler ends the wait, and is the one that is raised.
+    /// [`wait`], with an error as this front end's exception.
     pub(crate) fn wait<T: Send>(
         &self,
         py: Python<'_>,
-        wait: impl FnOnce(Interrupt<'_>) -> Result<T, Error> + Send,
+        body: impl FnOnce(Interrupt<'_>) -> Result<T, Error> + Send,
     ) -> PyResult<T> {
-        let raised = Mutex::new(None);
-        let outcome = py.detach(|| {
-            let interrupted = Cell::new(false);
-            let interrupt = || {
-                if !interrupted.get() {
-                    let signal = Python::try_attach(|py| {
-                        logging::flush(py);
-                        py.check_signals().err()
-                    });
-                    interrupted
-                        .set(signal.flatten().map(|error| *raised.lock() = Some(error)).is_some());
-                }
-                interrupted.get()
-            };
-            catch_unwind(AssertUnwindSafe(|| wait(&interrupt)))
-                .unwrap_or_else(|_| Err(Error::bug()))
+        let outcome = wait(py, |interrupt| {
+            catch_unwind(AssertUnwindSafe(|| body(interrupt))).unwrap_or_else(|_| Err(Error::bug()))
         });
-        logging::flush(py);
-        match raised.into_inner() {
-            Some(signal) => Err(signal),
-            None => outcome.map_err(|error| self.exception(py, &error)),
-        }
+        outcome?.map_err(|error| self.exception(py, &error))
     }
 }
 
-/// A timeout, as a `timedelta` or in seconds. One too long to count is as good as none.
-pub(crate) fn duration(timeout: &Bound<'_, PyAny>) -> PyResult<Duration> {
-    let seconds: f64 = match timeout.getattr_opt("total_seconds")? {
-        Some(total_seconds) => total_seconds.call0()?.extract()?,
-        None => timeout.extract()?,
-    };
-    if seconds >= 0.0 {
-        return Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
-    }
-    Err(PyValueError::new_err(format!("`timeout` is {seconds} s, but must not be negative")))
+/// Runs `body` without the GIL. At each of its ticks, signal handlers run and log lines go out; an
+/// exception from a handler ends the wait, and is the one that is raised.
+#[inline]
+pub(crate) fn wait<T: Send>(
+    py: Python<'_>,
+    body: impl FnOnce(Interrupt<'_>) -> T + Send,
+) -> PyResult<T> {
+    let outcome = py.detach(|| {
+        let raised = OnceCell::new();
+        let check = |py: Python<'_>| {
+            logging::flush(py);
+            py.check_signals().map_err(|signal| raised.set(signal)).is_err()
+        };
+        let outcome = body(&|| raised.get().is_some() || Python::try_attach(check) == Some(true));
+        raised.into_inner().map_or(Ok(outcome), Err)
+    });
+    logging::flush(py);
+    outcome
 }

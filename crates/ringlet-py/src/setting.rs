@@ -17,7 +17,7 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 }
 
 /// The setting `name`, typed as `text`.
-pub(crate) fn parse<T>(name: &str, text: &str, by: impl FnOnce(&str) -> Parsed<T>) -> PyResult<T> {
+fn parse<T>(name: &str, text: &str, by: impl FnOnce(&str) -> Parsed<T>) -> PyResult<T> {
     setting::parse(name, text, by).map_err(|error| PyValueError::new_err(error.to_string()))
 }
 
@@ -43,40 +43,36 @@ fn parse_size(name: &str, text: &str) -> PyResult<usize> {
 
 /// A timeout in seconds. One too long to count is infinite.
 #[pyfunction]
-fn seconds(timeout: Timeout) -> f64 {
-    if timeout.0 == Duration::MAX { f64::INFINITY } else { timeout.0.as_secs_f64() }
+fn seconds(#[pyo3(from_py_with = duration)] timeout: Duration) -> f64 {
+    if timeout == Duration::MAX { f64::INFINITY } else { timeout.as_secs_f64() }
 }
 
 /// A `timedelta`, a number of seconds, or text such as `30s`.
-#[derive(Clone, Copy)]
-pub(crate) struct Timeout(pub(crate) Duration);
-
-impl Timeout {
-    /// The stable ABI reads a `timedelta` slowly. Calls nearly always pass an equal one, so the
-    /// last is remembered.
-    fn of_timedelta(object: &Bound<'_, PyAny>) -> PyResult<Self> {
-        static LAST: Mutex<Option<(Py<PyAny>, Timeout)>> = Mutex::new(None);
-        let read = || object.call_method0("total_seconds")?.extract();
-        let Ok(mut last) = LAST.try_lock() else { return read() };
-        if let Some((timedelta, timeout)) = &*last
-            && object.eq(timedelta)?
-        {
-            return Ok(*timeout);
+pub(crate) fn duration(timeout: &Bound<'_, PyAny>) -> PyResult<Duration> {
+    if timeout.is_instance_of::<PyString>() {
+        return parse("`timeout`", timeout.extract()?, setting::duration);
+    }
+    if timeout.is_instance_of::<PyDelta>() {
+        return of_timedelta(timeout);
+    }
+    match timeout.extract::<f64>()? {
+        seconds if seconds >= 0.0 => {
+            Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
         }
-        Ok(last.insert((object.clone().unbind(), read()?)).1)
+        seconds => Err(PyValueError::new_err(format!(
+            "`timeout` is {seconds} s, but must not be negative"
+        ))),
     }
 }
 
-impl FromPyObject<'_, '_> for Timeout {
-    type Error = PyErr;
-
-    fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        if object.is_instance_of::<PyString>() {
-            return parse("`timeout`", object.extract()?, setting::duration).map(Self);
-        }
-        if object.is_instance_of::<PyDelta>() {
-            return Self::of_timedelta(&object);
-        }
-        crate::front::duration(object.extract()?).map(Self)
+/// The stable ABI reads a `timedelta` slowly. Calls nearly always pass an equal one, so the last
+/// is remembered.
+fn of_timedelta(timeout: &Bound<'_, PyAny>) -> PyResult<Duration> {
+    static LAST: Mutex<Option<(Py<PyAny>, Duration)>> = Mutex::new(None);
+    let read = || duration(&timeout.call_method0("total_seconds")?);
+    let Ok(mut last) = LAST.try_lock() else { return read() };
+    match &*last {
+        Some((timedelta, duration)) if timeout.eq(timedelta)? => Ok(*duration),
+        _ => Ok(last.insert((timeout.clone().unbind(), read()?)).1),
     }
 }

@@ -11,7 +11,7 @@ use ringlet_call::ReduceOp;
 
 use crate::call::{Argument, Arguments, OpSpec};
 use crate::communicator::{Communicator, Mode};
-use crate::front::duration;
+use crate::setting::duration;
 use crate::work::Work;
 
 type Object<'py> = Bound<'py, PyAny>;

@@ -10,7 +10,8 @@ use pyo3::types::PyBytes;
 use ringlet_cpu::WaitOptions;
 use ringlet_work::TICK;
 
-use crate::front::{Front, duration};
+use crate::front::Front;
+use crate::setting::duration;
 use crate::{cuda, logging};
 
 /// A call that was started with `async_op=True`. Leave its arrays alone until it has ended.

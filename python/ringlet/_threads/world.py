@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Callable
-from datetime import timedelta
 from typing import Generic, TypeVar
 
 import torch
@@ -11,7 +10,7 @@ import torch
 from ringlet import _autoload, _core
 from ringlet._errors import AbortedError, Error, PeerLostError
 from ringlet._format import name_ranks
-from ringlet._options import Options, make_config, seconds
+from ringlet._options import Duration, Options, make_config
 from ringlet._threads import stuck_threads
 from ringlet._threads.rank import Rank
 from ringlet._threads.torch_state import ISOLATION, make_store
@@ -28,7 +27,7 @@ _SHOWN_STACKS = 8
 
 
 def run_threads(
-    world_size: int, fn: Callable[[int], _T], *, timeout: float | timedelta | None = 300
+    world_size: int, fn: Callable[[int], _T], *, timeout: Duration | None = 300
 ) -> list[_T]:
     """Call `fn(rank)` on a thread for each rank, and return the results in rank order.
 
@@ -64,9 +63,9 @@ class World(Generic[_T]):
         self._may_begin = threading.Event()
         self._is_decided = threading.Event()
 
-    def run(self, timeout: float | timedelta | None) -> list[_T]:
+    def run(self, timeout: Duration | None) -> list[_T]:
         __tracebackhide__ = True
-        limit = float("inf") if timeout is None else seconds(timeout)
+        limit = float("inf") if timeout is None else _core.seconds(timeout)
         if not limit > 0:
             raise ValueError(f"`timeout` is {timeout}, but must be positive, or None")
         try:

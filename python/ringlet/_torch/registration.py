@@ -1,13 +1,12 @@
 """Makes the group that torch asks for, and finds the adapter behind a group."""
 
 import contextlib
-import functools
 from typing import Any
 
 import torch.distributed as dist
 
 from ringlet import _autoload, _core
-from ringlet._options import Options, inherit, logger, make_config
+from ringlet._options import Options, inherit, make_config, warn_once
 from ringlet._torch import compat
 from ringlet._torch.adapter import Adapter, own_options
 from ringlet._torch.backend import Backend
@@ -27,7 +26,7 @@ def create_group(request: Any, options: object) -> Group | Backend:
     _check_devices(ours, others)
     global_rank = dist.get_rank() if request.global_ranks_in_group else request.group_rank
     if global_rank == 0 and any(backends[device] == "gloo" for device in ours):
-        _announce_replacement()
+        warn_once("RINGLET_REPLACE_GLOO is set: groups that ask for Gloo get ringlet")
 
     adapter = _make_adapter(request, options, ours)
     try:
@@ -43,6 +42,9 @@ def create_group(request: Any, options: object) -> Group | Backend:
 
 
 def _check_devices(ours: list[str], others: dict[str, str]) -> None:
+    for device in (*ours, *others):
+        if device != device.strip():
+            raise ValueError(f"torch takes the blank in {device!r} for part of the name; remove it")
     for device in ours:
         if device not in ("cpu", "cuda"):
             raise ValueError(f"ringlet serves cpu and cuda, not {device}; name another backend")
@@ -52,11 +54,6 @@ def _check_devices(ours: list[str], others: dict[str, str]) -> None:
                 f"torch cannot tell two third-party backends in one group apart; "
                 f"give {name!r} a group of its own"
             )
-
-
-@functools.cache
-def _announce_replacement() -> None:
-    logger.warning("RINGLET_REPLACE_GLOO is set: groups that ask for Gloo get ringlet")
 
 
 def _make_adapter(request: Any, options: object, devices: list[str]) -> Adapter:

@@ -1,6 +1,5 @@
 //! `StoreClient`.
 
-use std::cell::OnceCell;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,7 +8,10 @@ use ringlet_store::{Call, CallDeadline, Client, Error, Result, token_from_env};
 use ringlet_work::UNINTERRUPTED;
 
 use super::convert::{self, Exceptions, Text, Texts};
-use crate::setting::Timeout;
+use crate::front::wait;
+use crate::setting::duration;
+
+type Timeout<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
 
 /// A client of ringlet's store or of torch's. The methods mean what `TCPStore`'s do, and each
 /// takes a timeout that replaces the client's for that call.
@@ -21,43 +23,23 @@ use crate::setting::Timeout;
 pub struct StoreClient {
     client: Client,
     exceptions: Arc<Exceptions>,
-    timeout: Timeout,
+    timeout: Duration,
     #[pyo3(get)]
     host: String,
     #[pyo3(get)]
     port: u16,
 }
 
-/// Runs `call` without the GIL. What a signal handler raises meanwhile ends it.
-fn with_deadline<T: Send>(
-    py: Python<'_>,
-    Timeout(timeout): Timeout,
-    exceptions: &Exceptions,
-    call: impl FnOnce(CallDeadline) -> Result<T> + Send,
-) -> PyResult<T> {
-    let (outcome, raised) = py.detach(|| {
-        let raised = OnceCell::new();
-        let interrupt = || {
-            if let Some(Err(signal)) = Python::try_attach(|py| py.check_signals()) {
-                raised.get_or_init(|| signal);
-            }
-            raised.get().is_some()
-        };
-        (call(CallDeadline::new(timeout, &interrupt)), raised.into_inner())
-    });
-    crate::logging::flush(py);
-    raised.map_or_else(|| outcome.map_err(|error| exceptions.convert(py, &error)), Err)
-}
-
 impl StoreClient {
     fn call<T: Send>(
         &self,
         py: Python<'_>,
-        timeout: Option<Timeout>,
+        timeout: Timeout,
         call: impl FnOnce(Call) -> Result<T> + Send,
     ) -> PyResult<T> {
-        let timeout = timeout.unwrap_or(self.timeout);
-        with_deadline(py, timeout, &self.exceptions, |deadline| call(self.client.call(deadline)))
+        let timeout = timeout.map_or(Ok(self.timeout), duration)?;
+        wait(py, |interrupt| call(self.client.call(CallDeadline::new(timeout, interrupt))))?
+            .map_err(|error| self.exceptions.convert(py, &error))
     }
 }
 
@@ -69,7 +51,7 @@ macro_rules! methods {
         impl StoreClient {
             $($own)*
             $(#[pyo3(signature = ($($arg,)* timeout=None))]
-            fn $name(&self, py: Python<'_>, $($arg: $type,)* timeout: Option<Timeout>) -> PyResult<$result> {
+            fn $name(&self, py: Python<'_>, $($arg: $type,)* timeout: Timeout) -> PyResult<$result> {
                 self.call(py, timeout, |call| call.$name($($passed),*))
             })*
         }
@@ -84,19 +66,20 @@ methods! {
             py: Python<'_>,
             host: String,
             port: i64,
-            timeout: Timeout,
+            #[pyo3(from_py_with = duration)] timeout: Duration,
             exceptions: Option<Exceptions>,
         ) -> PyResult<Self> {
             let (port, token) = (convert::port(port)?, token_from_env());
             let exceptions = Arc::new(exceptions.unwrap_or_else(|| Exceptions::built_in(py)));
             let connect = |deadline: CallDeadline| Client::connect(&host, port, token, deadline);
-            let client = with_deadline(py, timeout, &exceptions, connect)?;
+            let client = wait(py, |interrupt| connect(CallDeadline::new(timeout, interrupt)))?
+                .map_err(|error| exceptions.convert(py, &error))?;
             Ok(Self { client, exceptions, timeout, host, port })
         }
 
         /// A client with its own connection, and `prefix` in front of its keys.
         #[pyo3(signature = (prefix, timeout=None))]
-        fn clone(&self, py: Python<'_>, prefix: &str, timeout: Option<Timeout>) -> PyResult<Self> {
+        fn clone(&self, py: Python<'_>, prefix: &str, timeout: Timeout) -> PyResult<Self> {
             let client = self.call(py, timeout, |call| call.duplicate(prefix.as_bytes()))?;
             let (exceptions, host) = (self.exceptions.clone(), self.host.clone());
             Ok(Self { client, exceptions, host, ..*self })
