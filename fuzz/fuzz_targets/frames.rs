@@ -3,13 +3,11 @@
 #![no_main]
 
 use std::cell::Cell;
-use std::io::{IoSlice, Read};
 
 use libfuzzer_sys::fuzz_target;
-use ringlet_call::{DType, CollectiveArgs, OpType, ReduceOp, Reducer, RankInfo, Span, Spans};
+use ringlet_call::{CollectiveArgs, DType, OpType, RankInfo, ReduceOp, Reducer, Span, SpanMut};
 use ringlet_net::frame::Header;
-use ringlet_net::{Shm, Transport, Step, Tuning};
-use ringlet_work::Result;
+use ringlet_net::{Endpoint, Step, Transport, Tuning};
 
 /// Whichever peer is read from says the next bytes, at most `longest` at a time.
 struct Babble<'a> {
@@ -18,16 +16,16 @@ struct Babble<'a> {
 }
 
 impl Transport for Babble<'_> {
-    fn send(&self, _: usize, bytes: &[IoSlice<'_>]) -> Result<usize> {
-        Ok(bytes.iter().map(|part| part.len()).sum())
+    fn send(&self, _: usize, head: &[u8], body: Span<'_>) -> usize {
+        head.len() + body.len()
     }
 
-    fn receive(&self, _: usize, into: &mut [u8]) -> Result<usize> {
-        let mut rest = self.rest.get();
-        let len = into.len().min(self.longest);
-        let read = rest.read(&mut into[..len]).unwrap();
+    fn receive(&self, _: usize, into: SpanMut<'_>) -> usize {
+        let rest = self.rest.get();
+        let (said, rest) = rest.split_at(into.len().min(self.longest).min(rest.len()));
+        into.window(0, said.len()).write(said);
         self.rest.set(rest);
-        Ok(read)
+        said.len()
     }
 }
 
@@ -43,21 +41,24 @@ fuzz_target!(|data: &[u8]| {
     let (op_type, size) = (OpType::ALL[op_type % OpType::ALL.len()], 2 + size % 8);
     let dtype = DType::NAMED[dtype % DType::NAMED.len()];
     let part = count % 40 * dtype.size();
-    let mut memory = vec![0; 2 * size * part];
-    let mut memory = Span::of(&mut memory);
-    let mut side = |for_each: bool| -> Spans<'_> {
-        (0..if for_each { size } else { 1 }).map(|_| memory.take(part)).collect()
-    };
-    let inputs = side(matches!(op_type, OpType::ReduceScatter | OpType::Scatter | OpType::AllToAll));
-    let outputs = side(matches!(op_type, OpType::AllGather | OpType::Gather | OpType::AllToAll));
+    let (input, mut output) = (vec![0; size * part], vec![0; size * part]);
+    let parts = |for_each: bool| std::iter::repeat_n(part, if for_each { size } else { 1 });
+    let scatters = matches!(op_type, OpType::ReduceScatter | OpType::Scatter | OpType::AllToAll);
+    let gathers = matches!(op_type, OpType::AllGather | OpType::Gather | OpType::AllToAll);
+    let inputs = Span::of(&input).cut(parts(scatters));
+    let outputs = SpanMut::of_mut(&mut output).cut(parts(gathers));
     let reducer = Reducer::new(dtype, ReduceOp::ALL[op % ReduceOp::ALL.len()]).ok();
-    let collective =
-        CollectiveArgs { reducer, root: root % size, ..CollectiveArgs::internal(op_type, &inputs, &outputs) };
+    let collective = CollectiveArgs {
+        reducer,
+        root: root % size,
+        ..CollectiveArgs::internal(op_type, &inputs, &outputs)
+    };
 
     let tuning = Tuning::with_segment(64);
-    let (host, transport) = (Shm::new(tuning), Babble { rest: Cell::new(said), longest: longest + 1 });
+    let (host, transport) =
+        (Endpoint::new(tuning), Babble { rest: Cell::new(said), longest: longest + 1 });
     let mut task = host.start(&transport, RankInfo { rank: rank % size, size }, &collective);
-    while let Ok(Step::Again) = task.step() {}
+    while let Step::Again = task.step() {}
     drop(task);
     assert!(host.buffered() <= 4 * tuning.window());
 });
