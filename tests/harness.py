@@ -17,6 +17,7 @@ import torch._dynamo  # DDP and the optimizers load it, which would take seconds
 import torch.distributed as dist
 
 from ringlet._threads.world import World as ThreadWorld
+from routes import ROUTES
 
 FORK = multiprocessing.get_context("fork")
 
@@ -91,11 +92,12 @@ def _receive(pipe, process):
 
 @dataclass
 class World:
-    """A way to place ranks, with `torch.distributed` initialised on each."""
+    """A way to place ranks and a route for their calls, with `torch.distributed` initialised on each."""
 
     placement: str = "shm"
     backend: str = "ringlet"
     env: dict = field(default_factory=dict)
+    route: str = "direct"
 
     has_premul_sum = True
 
@@ -112,7 +114,8 @@ class World:
 
         def on_rank(rank):
             dist.group.WORLD.set_timeout(timedelta(seconds=timeout))
-            return function(rank)
+            with ROUTES[self.route]():
+                return function(rank)
 
         # In a process of its own, so that what the ranks change ends with them, as elsewhere.
         def main(_):
@@ -137,7 +140,8 @@ class World:
                     timeout=timedelta(seconds=timeout),
                     pg_options=options,
                 )
-                result = function(rank)
+                with ROUTES[self.route]():
+                    result = function(rank)
                 if dist.is_initialized():
                     dist.destroy_process_group()
                 return result
