@@ -92,7 +92,7 @@ def _receive(pipe, process):
 
 @dataclass
 class World:
-    """A way to place ranks and a route for their calls, with `torch.distributed` initialised on each."""
+    """Ranks with `torch.distributed` initialised: where they are, and their calls' route."""
 
     placement: str = "shm"
     backend: str = "ringlet"

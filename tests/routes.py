@@ -5,6 +5,7 @@ import threading
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from ringlet._torch import dispatch, gate
 from ringlet._torch.group import Group
@@ -76,7 +77,9 @@ def mode():
                 return method(*args, **kwargs)
             with Watching() as watching:
                 work = method(*args, **kwargs)
-            assert any(name.startswith("c10d::") for name in watching.seen)
+            was_seen = any(name.startswith("c10d::") for name in watching.seen)
+            tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
+            assert was_seen or not (gate.can_dispatch("", tensors) or "opts" in kwargs)
             return work
 
         return watched

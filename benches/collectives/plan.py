@@ -8,7 +8,7 @@ from ringlet._bench import timing
 
 KIB, MIB = 1 << 10, 1 << 20
 _MODELS = ("ddp_step", "token")
-WORKLOADS = (*_MODELS, "long_wait", "new_group")
+WORKLOADS = (*_MODELS, "async_call", "long_wait", "new_group")
 WORK = (*timing.COLLECTIVES, *WORKLOADS)
 
 _FEW_SIZES = (8, KIB, 64 * KIB, MIB, 16 * MIB, 128 * MIB)
@@ -58,6 +58,8 @@ def _usual_teams(job):
         return ["ringlet"]
     if job.work in _MODELS:
         return ["ringlet", "gloo", "free"]
+    if job.work == "async_call":
+        return ["ringlet", "gloo"]
     if job.work in WORKLOADS:
         return ["ringlet", "ringlet-tcp" if job.work == "long_wait" else "gloo"]
     if is_crowded(job.ranks):

@@ -69,7 +69,7 @@ class Record:
         def heading(job):
             return "other work" if job.work in WORKLOADS else f"{job.work}, {job.ranks} ranks"
 
-        jobs = [job for job in self.samples if job.work != "long_wait"]
+        jobs = [job for job in self.samples if job.work not in ("async_call", "long_wait")]
         jobs.sort(
             key=lambda j: (WORK.index(j.work), j.ranks, j.dtype != "float32", j.dtype, j.size)
         )

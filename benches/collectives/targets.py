@@ -57,6 +57,7 @@ MOST_OVERHEAD_US = 2
 LEAST_NARROW_RATE = 0.8
 MOST_OVER_LARGER = 1.2
 MOST_WAITING_CPU_PERCENT = 1
+MOST_ASYNC_OVER_BLOCKING = 1.5
 
 
 class Verdict(NamedTuple):
@@ -96,7 +97,7 @@ def judge(samples, cores):
         for job, times in samples.items():
             if job.dtype == "float32" and ratio.crowded in (None, job.ranks > cores):
                 yield from _against_rivals(ratio, job, times)
-    for rule in (_overhead, _narrow_floats, _waiting):
+    for rule in (_overhead, _narrow_floats, _async_call, _waiting):
         for job, times in samples.items():
             yield from rule(job, times, samples)
     yield from _no_dips(samples)
@@ -134,6 +135,12 @@ def _narrow_floats(job, times, samples):
         series = wide["ringlet"], times["ringlet"]
         what = f"{job.dtype} / float32, bytes a second"
         yield _verdict(job, what, _quotient, series, LEAST_NARROW_RATE)
+
+
+def _async_call(job, times, samples):
+    if job.work == "async_call" and "ringlet" in times:
+        what = "asynchronous / blocking, 8 B"
+        yield _verdict(job, what, float, [times["ringlet"]], MOST_ASYNC_OVER_BLOCKING, True)
 
 
 def _waiting(job, times, samples):

@@ -1,4 +1,7 @@
-"""The work other than single collectives. Each function checks its answer and returns seconds."""
+"""The work other than single collectives. Each function checks its answer.
+
+It returns seconds, unless it says otherwise.
+"""
 
 import functools
 import statistics
@@ -31,6 +34,17 @@ def new_group(library):
         library.barrier()
         dist.destroy_process_group(group)
     return statistics.median(samples)
+
+
+def async_call(library):
+    """An asynchronous all_reduce of 8 bytes with its `wait()`, over the time of a blocking one."""
+    tensor = torch.zeros(2)
+    calls = (lambda: dist.all_reduce(tensor, async_op=True).wait(), lambda: dist.all_reduce(tensor))
+    asynchronous, blocking = (timing.time_calls(library, call) for call in calls)
+    tensor.fill_(1)
+    calls[0]()
+    _check_close(tensor, torch.full((2,), float(library.size)))
+    return asynchronous / blocking
 
 
 def long_wait(library):

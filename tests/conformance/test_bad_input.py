@@ -1,5 +1,7 @@
 """A bad argument is named before anything is sent, and the group stays usable."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -51,7 +53,6 @@ BAD_CALLS = [
     (ValueError, "`tensor` overlaps itself", lambda: dist.all_reduce(ones(1).expand(4))),
     (ValueError, "`tensor` overlaps itself", lambda: dist.irecv(sliding(), 1)),
     (ValueError, "`tensor_list` overlaps", lambda: dist.all_gather([ones(1)] * 2, ones(1))),
-    (ValueError, "`tensor`.*meta", lambda: dist.all_reduce(torch.ones(2, device="meta"))),
     (TypeError, "`tensor`.*not dense", lambda: dist.broadcast(ones(2).to_sparse(), 0)),
     (ValueError, "`tensor`.*no memory", lambda: dist.all_reduce(freed())),
 ]
@@ -64,6 +65,21 @@ def test_bad_calls_are_refused_by_name_and_send_nothing(world):
                 call()
         tensor = ones(2)
         dist.all_reduce(tensor)
+        assert tensor.tolist() == [2, 2]
+
+    world.run(2, main)
+
+
+def test_a_meta_tensor_sends_nothing(world):
+    def main(rank):
+        if rank == 0 and world.route in ("dispatcher", "mode", "profiler"):
+            # torch's own kernel may take it, for those who count a model's operations.
+            with contextlib.suppress(NotImplementedError):
+                dist.all_reduce(torch.ones(2, device="meta"))
+        elif rank == 0:
+            with pytest.raises(ValueError, match=r"`tensor`.*meta"):
+                dist.all_reduce(torch.ones(2, device="meta"))
+        dist.all_reduce(tensor := ones(2))
         assert tensor.tolist() == [2, 2]
 
     world.run(2, main)

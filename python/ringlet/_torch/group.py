@@ -201,7 +201,7 @@ def _offer(name: str, operation: Operation) -> None:
             args = full_arguments(operation, args, kwargs)
         if not self._has_hooks and gate.is_open(args, operands):
             return perform(self._adapter, operation, args) or ended
-        if compat.reaches_backend(name):
+        if compat.reaches_backend(name) and gate.can_dispatch(name, _tensors_in(args[:operands])):
             with dispatch.catching_works() as caught:
                 return dispatch.own_work(base(self, *args), caught)
         work = perform(self._adapter, operation, tuple(_unwrapped(args)))
