@@ -64,13 +64,13 @@ def burst(case: Case, group: dist.ProcessGroup) -> list[float]:
     return [(end - start) * 1e6 for start, end in itertools.pairwise(clock)]
 
 
-def run_rank(rank: int, size: int, rounds: int, meeting: str) -> None:
+def run_rank(rank: int, size: int, rounds: int, store_file: str) -> None:
     gpus = torch.cuda.device_count()
     if gpus < size:
         # NCCL lets ranks share a GPU only if it takes them to be on different hosts.
         os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     torch.cuda.set_device(rank % gpus)
-    dist.init_process_group("ringlet", f"file://{meeting}", rank=rank, world_size=size)
+    dist.init_process_group("ringlet", f"file://{store_file}", rank=rank, world_size=size)
     groups = [dist.new_group(backend="nccl"), dist.new_group(backend="ringlet")]
     if rank == 0:
         nccl = ".".join(map(str, torch.cuda.nccl.version()))
@@ -96,7 +96,7 @@ def main() -> None:
     if torch.cuda.device_count() == 0:
         sys.exit("this benchmark needs a GPU")
     with tempfile.TemporaryDirectory() as folder:
-        shared = options.ranks, options.rounds, f"{folder}/meeting"
+        shared = options.ranks, options.rounds, f"{folder}/store_file"
         fork = multiprocessing.get_context("fork")
         ranks = [fork.Process(target=run_rank, args=(r, *shared)) for r in range(options.ranks)]
         for process in ranks:

@@ -57,7 +57,7 @@ def delay_link(network, host, milliseconds):
 
 def run_bench(network, options):
     """Run `ringlet bench` with a rank on each host, and return rank 0's report."""
-    meeting = {
+    rendezvous = {
         "MASTER_ADDR": network.hosts[0].address(),
         "MASTER_PORT": "29500",
         "WORLD_SIZE": str(len(network.hosts)),
@@ -70,7 +70,7 @@ def run_bench(network, options):
         start(
             network,
             host.command(*bench),
-            env=os.environ | meeting | {"RANK": str(host.number)},
+            env=os.environ | rendezvous | {"RANK": str(host.number)},
             stdout=subprocess.PIPE,
         )
         for host in network.hosts

@@ -60,10 +60,10 @@ def _run(library, work, size, dtype):
     return getattr(workloads, work)(library)
 
 
-def be_rank(team, address, listener, meeting):
+def be_rank(team, address, listener, rendezvous):
     """The ranks meet through a TCPStore, as under torchrun: a FileStore polls, and would slow
     Gloo's `new_group`."""
-    rank, size = meeting["rank"], meeting["world_size"]
+    rank, size = rendezvous["rank"], rendezvous["world_size"]
     host, port = listener.getsockname()
     own = {"master_listen_fd": listener.detach()} if rank == 0 else {}
     store = dist.TCPStore(host, port, None, rank == 0, **own)

@@ -22,7 +22,7 @@ OURS = ("ringlet", "communicator", "ringlet-tcp", "communicator-tcp")
 MPIS = ("openmpi", "mpich", "intelmpi")
 ALL = (*OURS, "gloo", *MPIS, "openmpi-tcp", "null", "free", "bare")
 
-PATIENCE_SECONDS = 60
+TIMEOUT_SECONDS = 60
 
 # Each keeps its defaults for shared memory and pinning, yields when crowded, and talks on loopback.
 # Their listeners bind every interface all the same: Open MPI will not start otherwise.
@@ -84,7 +84,7 @@ def started(team, ranks, tools):
 
 
 def _accept(listener, is_alive):
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while not wait([listener], 0.1):
         if not is_alive() or time.monotonic() > deadline:
             raise TeamError("its ranks did not start")
@@ -114,7 +114,7 @@ def _mpi_ranks(team, ranks, mpiexec, address):
 
 
 def _ask(connections, work, size, dtype):
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     waiting, answers = list(connections), []
     try:
         for connection in connections:
@@ -122,7 +122,7 @@ def _ask(connections, work, size, dtype):
         while waiting:
             ready = wait(waiting, deadline - time.monotonic())
             if not ready:
-                raise TeamError(f"no answer in {PATIENCE_SECONDS} s")
+                raise TeamError(f"no answer in {TIMEOUT_SECONDS} s")
             waiting.remove(ready[0])
             answers.append(json.loads(ready[0].recv_bytes()))
             if isinstance(answers[-1], str):
@@ -134,7 +134,7 @@ def _ask(connections, work, size, dtype):
 
 def _run_bare(program, work, size, dtype):
     try:
-        output = subprocess.check_output([program, str(size)], timeout=PATIENCE_SECONDS)
+        output = subprocess.check_output([program, str(size)], timeout=TIMEOUT_SECONDS)
     except subprocess.SubprocessError as error:
         raise TeamError(error) from None
     return float(output)

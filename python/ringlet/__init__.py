@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from ringlet._store.torch_store import Store as Store
     from ringlet._threads.world import run_threads as run_threads
 
-_HOMES = {
+_MODULES = {
     "AbortedError": "ringlet._errors",
     "Communicator": "ringlet._arrays.communicator",
     "Error": "ringlet._errors",
@@ -44,10 +44,10 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module 'ringlet' has no attribute {name!r}")
-        value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+        value = globals()[name] = getattr(importlib.import_module(_MODULES[name]), name)
         return value
 
     def __dir__() -> list[str]:
-        return sorted(_HOMES)
+        return sorted(_MODULES)

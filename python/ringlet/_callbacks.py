@@ -1,6 +1,6 @@
 """Runs a function when a Work ends, never on an engine's thread.
 
-One thread takes the news in order. A callback may itself wait for a later Work, as PowerSGD's
+One thread takes completions in order. A callback may itself wait for a later Work, as PowerSGD's
 does, so before running one the thread makes sure that another is there to take over.
 """
 
@@ -45,7 +45,7 @@ class _Pool:
             self._listening += 1
 
     def _next_token(self) -> int | None:
-        """None after a while with no news. Until then, Ctrl-C fails the futures that hide it."""
+        """None if none comes for a while. Until then, Ctrl-C fails the futures that hide it."""
         for _ in range(_QUIET_POLLS):
             if (token := self._completions.take()) is not None:
                 return token

@@ -14,7 +14,7 @@ __all__ = [
     "Communicator",
     "Completions",
     "CudaLibraries",
-    "Front",
+    "Frontend",
     "Gate",
     "GroupConfig",
     "OpSpec",
@@ -67,7 +67,7 @@ class View:
     ) -> Self: ...
 
 @final
-class Front:
+class Frontend:
     def __new__(
         cls,
         make_error: Callable[[str, str, list[int]], Exception],
@@ -120,7 +120,7 @@ class Work:
     def is_completed(self) -> bool: ...
     def source_rank(self) -> int: ...
     @staticmethod
-    def _ended(front: Front) -> Work: ...
+    def _ended(frontend: Frontend) -> Work: ...
     def _error(self) -> Exception | None: ...
     def _stream(self) -> tuple[int, int] | None: ...
     def _take_collected(self) -> list[bytes]: ...
@@ -142,7 +142,7 @@ class GroupConfig:
 class Communicator:
     @staticmethod
     def join(
-        front: Front,
+        frontend: Frontend,
         store: object,
         store_host: str | None,
         rank: int,
@@ -150,10 +150,14 @@ class Communicator:
         devices: _Devices = None,
     ) -> Communicator: ...
     @staticmethod
-    def for_threads(front: Front, config: GroupConfig) -> list[Communicator]: ...
+    def for_threads(frontend: Frontend, config: GroupConfig) -> list[Communicator]: ...
     def can_split(self, config: GroupConfig) -> bool: ...
     def split(
-        self, front: Front, ranks: Sequence[int], config: GroupConfig, devices: _Devices = None
+        self,
+        frontend: Frontend,
+        ranks: Sequence[int],
+        config: GroupConfig,
+        devices: _Devices = None,
     ) -> Communicator: ...
     def shrink(self, require_majority: bool, timeout: _Timeout) -> Communicator: ...
     @property
@@ -389,6 +393,6 @@ class StoreClient:
 
 @final
 class CudaLibraries:
-    def __new__(cls, front: Front) -> Self: ...
+    def __new__(cls, frontend: Frontend) -> Self: ...
     def current_gpu(self) -> int: ...
     def gpu_of(self, address: int) -> int | None: ...

@@ -51,7 +51,7 @@ def forked_ranks(size: int, main: Callable[[InitArguments], int]) -> Iterator[li
     with tempfile.TemporaryDirectory(prefix="ringlet-") as folder:
         try:
             for rank in range(size):
-                process = fork.Process(target=_be_rank, args=(main, folder, rank, size))
+                process = fork.Process(target=_rank_main, args=(main, folder, rank, size))
                 process.start()
                 processes.append(process)
             yield processes
@@ -61,7 +61,7 @@ def forked_ranks(size: int, main: Callable[[InitArguments], int]) -> Iterator[li
                     stop(started)
 
 
-def _be_rank(main: Callable[[InitArguments], int], folder: str, rank: int, size: int) -> None:
+def _rank_main(main: Callable[[InitArguments], int], folder: str, rank: int, size: int) -> None:
     # Ctrl-C reaches the parent too, which ends the ranks.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.environ.update(RINGLET_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from arrays.front import ArrayWorld
+from arrays.array_group import ArrayWorld
 from conformance import test_messages, test_mismatches, test_properties, test_values
 
 # A Communicator has no PREMUL_SUM, and DLPack cannot describe those dtypes.

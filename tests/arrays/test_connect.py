@@ -35,8 +35,8 @@ def run(size, function, timeout=60, options=None, **how):
     address = vacant_address()
 
     def main(rank):
-        seat = {"rank": rank, "size": size, "address": address}
-        with ringlet.connect(**seat, timeout=timeout, options=options) as comm:
+        where = {"rank": rank, "size": size, "address": address}
+        with ringlet.connect(**where, timeout=timeout, options=options) as comm:
             return function(comm)
 
     return run_processes(size, main, **how)

@@ -26,7 +26,7 @@ from ports import vacant_address
 
 FORK = multiprocessing.get_context("fork")
 HOSTS = 3
-PATIENCE = 90
+WAIT_LIMIT = 90
 
 
 @dataclass
@@ -56,7 +56,7 @@ class Trial:
 
     @property
     def timeout(self):
-        return 4 if self.fault == "stop" else 10 * PATIENCE
+        return 4 if self.fault == "stop" else 10 * WAIT_LIMIT
 
     def is_odd(self, rank, step):
         return self.fault == "mismatch" and (rank, step) == (self.victim, self.odd_step)
@@ -85,7 +85,7 @@ class Job:
             theirs.close()
             self.pipes.append(stack.enter_context(ours))
             self.processes.append(process)
-        assert all(started.acquire(timeout=PATIENCE) for _ in self.processes), "no start"
+        assert all(started.acquire(timeout=WAIT_LIMIT) for _ in self.processes), "no start"
 
     def store_address(self):
         if self.network:
@@ -118,9 +118,9 @@ class Job:
         outcomes = {}
         for rank, (pipe, process) in enumerate(zip(self.pipes, self.processes, strict=True)):
             if rank != excused:
-                assert pipe.poll(PATIENCE), f"rank {rank} hangs"
+                assert pipe.poll(WAIT_LIMIT), f"rank {rank} hangs"
                 outcomes[rank] = pipe.recv()
-                process.join(PATIENCE)
+                process.join(WAIT_LIMIT)
                 assert process.exitcode == 0, f"rank {rank} ended with {process.exitcode}"
         return outcomes
 

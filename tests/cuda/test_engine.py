@@ -16,7 +16,7 @@ from cuda_cases.faults import next_call_raises, stay_until_rank_0_is_done
 from cuda_cases.streams import warm_up
 from harness import eventually, run_processes
 from ringlet import _core, _cuda
-from ringlet._torch.front import FRONT
+from ringlet._torch.frontend import FRONTEND
 
 STALL, CUDA_OUT_OF_MEMORY, NCCL_SYSTEM_ERROR = -1, 2, 2
 
@@ -293,5 +293,5 @@ def test_the_real_nccl_is_found_and_bound(on_gpus):
     @on_gpus(1)
     def _(rig):
         _cuda.candidates = lambda: ([rig.fake.path], [rig.fake.path + ".missing", *real])
-        _core.CudaLibraries(FRONT)
+        _core.CudaLibraries(FRONTEND)
         assert (rig.fake.count("cuInit"), rig.fake.count("ncclGetVersion")) == (1, 0)

@@ -22,7 +22,7 @@ from ports import vacant_address
 class Rig:
     """One rank's GPU. `put`, `get` and `copy` run on the current stream."""
 
-    patience = int(os.environ.get("_RINGLET_TEST_PATIENCE", 30))
+    timeout_seconds = int(os.environ.get("_RINGLET_TEST_TIMEOUT", 30))
     has_backends = torch.__version__ >= "2.14"
 
     def __init__(self, rank, size):
@@ -42,7 +42,7 @@ class Rig:
             self.store.set("address", vacant_address())
         address = self.store.get("address").decode()
         return ringlet.connect(
-            rank=self.rank, size=self.size, address=address, timeout=self.patience
+            rank=self.rank, size=self.size, address=address, timeout=self.timeout_seconds
         )
 
     def set_timeout(self, seconds):
@@ -62,7 +62,7 @@ def launcher(make_rig):
                 store=dist.FileStore(f"{folder}/store", -1),
                 rank=rank,
                 world_size=size,
-                timeout=timedelta(seconds=rig.patience),
+                timeout=timedelta(seconds=rig.timeout_seconds),
                 device_id=rig.device if bound else None,
             )
             case(rig)
@@ -73,7 +73,7 @@ def launcher(make_rig):
         def run(case):
             with tempfile.TemporaryDirectory() as folder:
                 ranks = functools.partial(main, case, folder)
-                run_processes(size, ranks, may_die=killed, limit=2 * Rig.patience)
+                run_processes(size, ranks, may_die=killed, limit=2 * Rig.timeout_seconds)
 
         return run
 

@@ -158,7 +158,7 @@ def test_a_rank_may_leave_while_anothers_gpu_is_behind(on_gpus):
         with rig.held():
             work = dist.broadcast(tensor, 0, async_op=True)
             time.sleep(0.3)
-        work.wait(timedelta(seconds=rig.patience))
+        work.wait(timedelta(seconds=rig.timeout_seconds))
         assert rig.get(tensor).equal(data(2, 4))
 
 

@@ -7,10 +7,10 @@ import pytest
 
 SCRIPT = """
 import datetime, os, sys, time, torch, torch.distributed as dist, ringlet
-rank, meeting, ending = int(sys.argv[1]), *sys.argv[2:]
+rank, store_file, ending = int(sys.argv[1]), *sys.argv[2:]
 os.environ.update(NCCL_HOSTID=str(rank), NCCL_SOCKET_IFNAME="lo", RINGLET_SOCKET_IFNAME="lo")
 limit = datetime.timedelta(seconds=600)
-dist.init_process_group("ringlet", f"file://{meeting}", limit, world_size=2, rank=rank)
+dist.init_process_group("ringlet", f"file://{store_file}", limit, world_size=2, rank=rank)
 tensor = torch.ones(4, device="cuda")
 dist.all_reduce(tensor)
 if ending == "a live graph":

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from harness import FORK
 
-PATIENCE = 90
+WAIT_LIMIT = 90
 STORE_PORT = 29500
 
 
@@ -45,7 +45,7 @@ class Task:
             results.send(Failure(type(error).__name__, str(error), ranks, traceback.format_exc()))
 
     def outcome(self):
-        assert self.results.poll(PATIENCE), "the process hangs"
+        assert self.results.poll(WAIT_LIMIT), "the process hangs"
         return self.results.recv()
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from hosts.job import FORK, PATIENCE, Job, check_sums
+from hosts.job import FORK, WAIT_LIMIT, Job, check_sums
 
 QUICK = {"RINGLET_HOST_TIMEOUT": "5s"}
 
@@ -23,7 +23,7 @@ def test_an_unreachable_peer_is_reported_with_its_address_and_the_setting_to_try
 
 @pytest.mark.parametrize(("hosts", "victim"), [([0, 1, 2, 3, 4], 3), ([0, 0, 1, 1, 2], 0)])
 def test_a_host_that_falls_off_the_network_is_named_by_all_others(network, hosts, victim):
-    running = FORK.Barrier(len(hosts) + 1, timeout=PATIENCE)
+    running = FORK.Barrier(len(hosts) + 1, timeout=WAIT_LIMIT)
 
     def work(rank):
         check_sums()
@@ -43,7 +43,7 @@ def test_a_host_that_falls_off_the_network_is_named_by_all_others(network, hosts
 
 
 def test_a_cut_between_two_live_hosts_names_one_of_its_ends(network):
-    cut = FORK.Barrier(5, timeout=PATIENCE)
+    cut = FORK.Barrier(5, timeout=WAIT_LIMIT)
 
     def work(rank):
         check_sums()

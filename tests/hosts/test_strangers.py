@@ -6,7 +6,7 @@ import struct
 
 import torch.distributed as dist
 
-from hosts.job import FORK, PATIENCE, STORE_PORT, Job, Task, check_sums
+from hosts.job import FORK, STORE_PORT, WAIT_LIMIT, Job, Task, check_sums
 
 PORT = 31000
 PREAMBLE = b"ringlet\0"
@@ -15,7 +15,7 @@ FUTURE_VERSION = PREAMBLE + struct.pack("<H", 999)
 
 def paused_job(net, placement, **variables):
     """A job on `PORT` that waits at the barrier twice, and then makes new connections."""
-    pause = FORK.Barrier(len(placement) + 1, timeout=PATIENCE)
+    pause = FORK.Barrier(len(placement) + 1, timeout=WAIT_LIMIT)
 
     def work(rank):
         pause.wait()
@@ -33,7 +33,7 @@ def test_stray_connections_change_nothing(network):
 
     def pester():
         def call(host, words):
-            line = socket.create_connection((host.address(), PORT), PATIENCE)
+            line = socket.create_connection((host.address(), PORT), WAIT_LIMIT)
             line.sendall(words)
             return line
 
@@ -90,7 +90,7 @@ def test_a_peer_of_another_version_is_named_as_such(network):
     net.unplug(net.hosts[1], "eth1")
     net.hosts[2].ip(f"address add {net.hosts[1].address('eth1')}/24 dev eth1")
     Task(net, net.hosts[2], future_release)
-    assert listening.wait(PATIENCE)
+    assert listening.wait(WAIT_LIMIT)
     job, _ = paused_job(net, net.hosts[:2], RINGLET_SOCKET_IFNAME="eth1")
     failure = job.ranks[0].outcome()
     assert "speaks version 999 of ringlet's protocol" in failure.text, failure.trace

@@ -3,7 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from hosts.job import PATIENCE
+from hosts.job import WAIT_LIMIT
 
 
 def test_ddp_trains_under_two_torchrun_agents_with_no_setting(network):
@@ -19,6 +19,6 @@ def test_ddp_trains_under_two_torchrun_agents_with_no_setting(network):
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         agents.append(net.enter_context(subprocess.Popen(command, env=environment, **output)))
         net.callback(agents[-1].terminate)
-    output = "".join(agent.communicate(timeout=2 * PATIENCE)[0] for agent in agents)
+    output = "".join(agent.communicate(timeout=2 * WAIT_LIMIT)[0] for agent in agents)
     assert [agent.returncode for agent in agents] == [0, 0], output
     assert all(f"rank {rank} of 3 matches" in output for rank in range(3)), output

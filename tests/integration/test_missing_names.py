@@ -29,8 +29,8 @@ AT_INIT = [
 
 def take_away(path):
     """Returns a function that puts it back, and the list that gets ringlet's warnings."""
-    home, _, name = path.rpartition(".")
-    owner = operator.attrgetter(home)(torch)
+    module, _, name = path.rpartition(".")
+    owner = operator.attrgetter(module)(torch)
     value = vars(owner)[name]
     delattr(owner, name)
     for module in [name for name in sys.modules if name.startswith("ringlet._torch")]:

@@ -16,7 +16,7 @@ use std::ops::Range;
 use std::ptr;
 
 use crate::instruction_set::with_vector;
-use crate::kernel::{Compiled, MAX_BLOCK, Pass, Recipe, select};
+use crate::kernel::{Compiled, KernelSpec, MAX_BLOCK, Pass, select};
 use crate::vector::Scalar;
 use crate::{InstructionSet, Source};
 
@@ -31,8 +31,8 @@ const FEW: usize = 8;
 struct Aligned<const N: usize>([u8; N]);
 
 /// A reduction whose slices all have `len` bytes.
-pub(crate) struct Fold<'a> {
-    recipe: &'a Recipe,
+pub(crate) struct Passes<'a> {
+    spec: &'a KernelSpec,
     sources: &'a [Source<'a>],
     /// One a source, or none.
     factors: &'a [f64],
@@ -43,10 +43,10 @@ pub(crate) struct Fold<'a> {
     outputs: PhantomData<&'a mut [u8]>,
 }
 
-impl<'a> Fold<'a> {
+impl<'a> Passes<'a> {
     #[inline]
     pub fn new(
-        recipe: &'a Recipe,
+        spec: &'a KernelSpec,
         dst: &'a mut [u8],
         copy: Option<&'a mut [u8]>,
         sources: &'a [Source<'a>],
@@ -60,15 +60,15 @@ impl<'a> Fold<'a> {
             assert!(copy.len() == len, "the copy's length is not the destination's");
             copy.as_mut_ptr()
         });
-        Self { recipe, sources, factors, dst: dst.as_mut_ptr(), copy, len, outputs: PhantomData }
+        Self { spec, sources, factors, dst: dst.as_mut_ptr(), copy, len, outputs: PhantomData }
     }
 
     #[inline]
     pub fn run(&self, instructions: InstructionSet) {
-        let few = FEW * self.recipe.dtype.size();
+        let few = FEW * self.spec.dtype.size();
         let mut done = 0;
         if self.len > few {
-            let kernel = with_vector!(instructions, V => select::<V>(self.recipe));
+            let kernel = with_vector!(instructions, V => select::<V>(self.spec));
             done = self.len & !(kernel.block - 1);
             // SAFETY: an `InstructionSet` shows that the CPU has it, and `done` is the end of the
             // last whole block.
@@ -83,7 +83,7 @@ impl<'a> Fold<'a> {
         }
         if done < self.len {
             // SAFETY: one lane runs on any CPU, and a kernel skips a block that is not whole.
-            unsafe { self.blocks(select::<Scalar>(self.recipe), done..self.len) };
+            unsafe { self.blocks(select::<Scalar>(self.spec), done..self.len) };
         }
     }
 
@@ -106,7 +106,7 @@ impl<'a> Fold<'a> {
     #[inline(never)]
     unsafe fn tiles(&self, kernel: Compiled, bytes: Range<usize>) {
         let mut accumulators = MaybeUninit::<Aligned<TILE>>::uninit();
-        let dtype = self.recipe.dtype;
+        let dtype = self.spec.dtype;
         let tile = TILE >> (dtype.accumulator().size().ilog2() - dtype.size().ilog2());
         let mut start = bytes.start;
         while start < bytes.end {
@@ -132,7 +132,7 @@ impl<'a> Fold<'a> {
             len: bytes.len(),
             dst: self.dst.wrapping_add(bytes.start),
             copy: if self.copy.is_null() { self.copy } else { self.copy.wrapping_add(bytes.start) },
-            ..self.plan(first, &pointers[..group.len()], kept)
+            ..self.group_pass(first, &pointers[..group.len()], kept)
         };
         // SAFETY: every slice covers `bytes`, and the borrows in `new` keep the outputs apart from
         // each other and from the sources.
@@ -155,9 +155,10 @@ impl<'a> Fold<'a> {
                 unsafe { input.copy_from(self.address(source).add(bytes.start), bytes.len()) };
                 *pointer = input.cast_const();
             }
-            let plan = self.plan(first, &pointers[..group.len()], accumulators.as_mut_ptr().cast());
+            let pass =
+                self.group_pass(first, &pointers[..group.len()], accumulators.as_mut_ptr().cast());
             // SAFETY: each buffer holds a block, and no accumulator is over 4 times its element.
-            unsafe { (kernel.run)(&Pass { len: kernel.block, dst: result, ..plan }) };
+            unsafe { (kernel.run)(&Pass { len: kernel.block, dst: result, ..pass }) };
         }
         for output in [self.dst, self.copy] {
             if !output.is_null() {
@@ -169,10 +170,10 @@ impl<'a> Fold<'a> {
 
     /// A pass over a group, yet without bytes or outputs. Accumulators wait at `kept` in between.
     #[inline(always)]
-    fn plan(&self, first: usize, sources: &'a [*const u8], kept: *mut u8) -> Pass<'a> {
+    fn group_pass(&self, first: usize, sources: &'a [*const u8], kept: *mut u8) -> Pass<'a> {
         let none = ptr::null_mut();
         Pass {
-            recipe: self.recipe,
+            spec: self.spec,
             sources,
             factors: self.factors.get(first..).unwrap_or_default(),
             len: 0,

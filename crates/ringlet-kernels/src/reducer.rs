@@ -1,8 +1,8 @@
 //! The safe face of the reductions.
 
 use crate::float_mode::DefaultFloatMode;
-use crate::fold::Fold;
-use crate::kernel::Recipe;
+use crate::fold::Passes;
+use crate::kernel::KernelSpec;
 use crate::{DType, InstructionSet, ReduceOp};
 
 /// An op that makes no sense for a type.
@@ -145,8 +145,8 @@ impl Reducer {
             &[]
         };
         let divisor = self.divisor.unwrap_or(sources.len() as f64);
-        let recipe = Recipe { dtype, op, divisor };
+        let spec = KernelSpec { dtype, op, divisor };
         let _mode = DefaultFloatMode::enter();
-        Fold::new(&recipe, dst, copy, sources, factors).run(instructions);
+        Passes::new(&spec, dst, copy, sources, factors).run(instructions);
     }
 }

@@ -6,7 +6,7 @@ use ringlet_work::{Error, Result};
 use crate::ffi::{Operator, raw};
 
 /// NCCL reduces float8 on Hopper and later.
-const FLOAT8_GENERATION: i32 = 9;
+const FLOAT8_CAPABILITY: i32 = 9;
 
 /// The units that a call's bytes are counted in, and how they combine.
 #[derive(Clone, Copy)]
@@ -22,7 +22,7 @@ impl Arithmetic {
         Self { dtype: raw::ncclUint8, unit: 1, operator: Operator::Builtin(raw::ncclMax) };
 
     /// For `call`, on a GPU of this major compute capability.
-    pub(crate) fn of(call: &Call, generation: i32) -> Result<Self> {
+    pub(crate) fn of(call: &Call, capability: i32) -> Result<Self> {
         let Some(op) = call.op() else { return Ok(Self::BYTES) };
         let (op_type, dtype) = (call.op_type(), call.dtype());
         let refuse = |what: String, remedy| {
@@ -30,8 +30,8 @@ impl Arithmetic {
         };
         let real = dtype.component().unwrap_or(dtype);
         let nccl_type = match nccl_type(real) {
-            Some(raw::ncclFloat8e4m3 | raw::ncclFloat8e5m2) if generation < FLOAT8_GENERATION => {
-                let what = format!("reduce {dtype} below compute capability {FLOAT8_GENERATION}");
+            Some(raw::ncclFloat8e4m3 | raw::ncclFloat8e5m2) if capability < FLOAT8_CAPABILITY => {
+                let what = format!("reduce {dtype} below compute capability {FLOAT8_CAPABILITY}");
                 return Err(refuse(what, "widen the tensor"));
             }
             Some(nccl_type) => nccl_type,

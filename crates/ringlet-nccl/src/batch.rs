@@ -14,25 +14,25 @@ pub(crate) struct Batch {
     /// One for each call.
     pub(crate) arithmetic: SmallVec<[Arithmetic; 1]>,
     /// What the ranks compare.
-    pub(crate) metadata_list: SmallVec<[CallMetadata; 1]>,
+    pub(crate) metadata: SmallVec<[CallMetadata; 1]>,
     /// The worst overlap among the calls, which decides what all of them copy.
     pub(crate) overlap: Overlap,
 }
 
 impl Batch {
-    /// Refuses all that can be refused before anything is sent, for a GPU of this `generation`.
-    pub(crate) fn new(calls: Calls, generation: i32) -> Result<Self> {
-        let arithmetic = calls.iter().map(|call| admit(call, generation)).collect::<Result<_>>()?;
+    /// Refuses all that can be refused before anything is sent, for a GPU of this `capability`.
+    pub(crate) fn new(calls: Calls, capability: i32) -> Result<Self> {
+        let arithmetic = calls.iter().map(|call| admit(call, capability)).collect::<Result<_>>()?;
         check_messages_to_self(&calls)?;
-        let mut metadata_list = SmallVec::<[CallMetadata; 1]>::new();
+        let mut metadata = SmallVec::<[CallMetadata; 1]>::new();
         let identity = |call: &Call| (call.op_type(), call.op(), call.peer());
         for alike in calls.chunk_by(|a, b| !a.op_type().is_message() && identity(a) == identity(b))
         {
             // As one, because NCCL runs calls that are grouped otherwise than those that are not.
-            metadata_list.extend(coalesced_metadata(alike)?);
+            metadata.extend(coalesced_metadata(alike)?);
         }
-        let overlap = metadata_list.iter().map(|call| call.overlap).fold(Overlap::None, Ord::max);
-        Ok(Self { calls, arithmetic, metadata_list, overlap })
+        let overlap = metadata.iter().map(|call| call.overlap).fold(Overlap::None, Ord::max);
+        Ok(Self { calls, arithmetic, metadata, overlap })
     }
 }
 

@@ -9,7 +9,7 @@ use ringlet_call::{Call, Device, OpType};
 use ringlet_work::{Deadline, Error, Interrupt, Rank, Result, Work};
 
 use crate::batch::Batch;
-use crate::comm_stream::CommStream;
+use crate::communicator::Communicator;
 use crate::ffi::{Gpu, Stream};
 use crate::peers::Peers;
 use crate::wait::poll;
@@ -33,7 +33,7 @@ pub struct Launch {
     pub timeout: Option<Duration>,
 }
 
-type Slot = Mutex<Option<Arc<CommStream>>>;
+type Slot = Mutex<Option<Arc<Communicator>>>;
 
 /// Runs one rank's calls on CUDA memory, for one group. If it is dropped without
 /// [`Engine::close`], its calls go on, and the watchdog closes it after the last.
@@ -71,8 +71,8 @@ impl Engine {
 
     /// Makes the group's communicator now, with all other ranks, instead of at first use.
     pub fn connect(&self, interrupt: Interrupt<'_>) -> Result<()> {
-        let _inside = self.enter()?;
-        self.comm_stream(None, "connecting the GPUs", interrupt).map(drop)
+        let _context = self.enter()?;
+        self.communicator(None, "connecting the GPUs", interrupt).map(drop)
     }
 
     /// Enqueues one call. A message goes over a communicator of its two ranks alone.
@@ -101,13 +101,14 @@ impl Engine {
         launch: &Launch,
         interrupt: Interrupt<'_>,
     ) -> Result<Pending> {
-        let _inside = self.enter()?;
+        let _context = self.enter()?;
         for call in calls.iter().filter(|call| call.op_type() != OpType::Barrier) {
             self.check_device(call.op_type().name(), call.device())?;
         }
-        let batch = Batch::new(calls, self.watchdog.gpu.generation)?;
-        let comm_stream = self.comm_stream(partner, batch.calls[0].op_type().name(), interrupt)?;
-        let gpu_work = comm_stream.launch(&self.watchdog, batch, launch, interrupt)?;
+        let batch = Batch::new(calls, self.watchdog.gpu.capability)?;
+        let communicator =
+            self.communicator(partner, batch.calls[0].op_type().name(), interrupt)?;
+        let gpu_work = communicator.launch(&self.watchdog, batch, launch, interrupt)?;
         Ok(Pending { watchdog: self.watchdog.clone(), gpu_work, partner })
     }
 
@@ -119,28 +120,28 @@ impl Engine {
         self.watchdog.fault().map_or_else(|| self.watchdog.gpu.enter(), Err)
     }
 
-    /// The communicator, made by one init call if this is its first use. No NCCL group is ever open here.
-    fn comm_stream(
+    /// The communicator, made now if this is its first use. No NCCL group is ever open here.
+    fn communicator(
         &self,
         partner: Option<Rank>,
         call: &str,
         interrupt: Interrupt<'_>,
-    ) -> Result<Arc<CommStream>> {
+    ) -> Result<Arc<Communicator>> {
         let mut slot = partner.map_or(&self.whole_group, |partner| &self.pairs[partner]).lock();
-        if let Some(comm_stream) = &*slot {
-            return Ok(comm_stream.clone());
+        if let Some(communicator) = &*slot {
+            return Ok(communicator.clone());
         }
         let watchdog = &self.watchdog;
         let site = watchdog.peers.site(call);
-        let comm_stream = CommStream::open(watchdog, partner, &site, interrupt)
+        let communicator = Communicator::open(watchdog, partner, &site, interrupt)
             .map_err(|error| watchdog.fail_call(error, site, partner))?;
-        Ok(slot.insert(watchdog.adopt(comm_stream)?).clone())
+        Ok(slot.insert(watchdog.adopt(communicator)?).clone())
     }
 
     /// Makes later work on `then` wait for all that is on `first` now.
     pub fn chain(&self, first: Stream, then: Stream) -> Result<()> {
-        let _inside = self.enter()?;
-        self.watchdog.gpu.record(first)?.hold_back(then)
+        let _context = self.enter()?;
+        self.watchdog.gpu.record(first)?.block(then)
     }
 
     /// Lets unfinished calls end, aborts those that do not, and frees the communicators.
@@ -209,7 +210,7 @@ impl Pending {
     /// Makes later work on `stream` wait for the call. The host does not wait.
     pub fn order_before(&self, stream: Stream) -> Result<()> {
         self.error().map_or(Ok(()), Err)?;
-        let _inside = self.watchdog.gpu.enter()?;
+        let _context = self.watchdog.gpu.enter()?;
         if self.gpu_work.captured && !self.watchdog.gpu.is_capturing(stream)? {
             // The capture is over, and with it all meaning of the call's event.
             return Ok(());
@@ -220,7 +221,7 @@ impl Pending {
     /// Whether the GPU is done with the call, or the call has failed.
     pub fn is_done(&self) -> bool {
         let gpu_done = || {
-            let _inside = self.watchdog.gpu.enter()?.beside_captures()?;
+            let _context = self.watchdog.gpu.enter()?.relax_capture_mode()?;
             self.gpu_work.is_gpu_done()
         };
         self.error().is_some() || self.work().outcome().is_some() || gpu_done() == Ok(true)

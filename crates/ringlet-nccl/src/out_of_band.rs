@@ -19,14 +19,16 @@ pub(crate) enum Topic {
     /// The id of a communicator.
     Id,
     /// What one end says of a message: on the pair's own communicator or the group's.
-    Message { lone: bool, from_sender: bool },
+    Message { unbatched: bool, from_sender: bool },
 }
 
 impl Topic {
     fn tag(self) -> i64 {
         match self {
             Self::Id => 0,
-            Self::Message { lone, from_sender } => 1 + 2 * i64::from(lone) + i64::from(from_sender),
+            Self::Message { unbatched, from_sender } => {
+                1 + 2 * i64::from(unbatched) + i64::from(from_sender)
+            }
         }
     }
 }
@@ -76,11 +78,11 @@ impl<const N: usize> OobBuffer<N> {
 pub(crate) fn compare(
     peers: &dyn Peers,
     metadata: CallMetadata,
-    lone: bool,
+    unbatched: bool,
     timeout: Duration,
 ) -> Result<Completion> {
     match metadata.peer.filter(|_| metadata.op_type.is_message()) {
-        Some(peer) => compare_message(peers, &metadata, peer, lone),
+        Some(peer) => compare_message(peers, &metadata, peer, unbatched),
         None => peers.compare(metadata, timeout),
     }
 }
@@ -90,14 +92,14 @@ fn compare_message(
     peers: &dyn Peers,
     metadata: &CallMetadata,
     peer: Rank,
-    lone: bool,
+    unbatched: bool,
 ) -> Result<Completion> {
     let count = metadata.bytes.checked_div(metadata.dtype.size()).unwrap_or(0);
     let claim = format!("{count} elements of {}", metadata.dtype);
     let mut ours = [b' '; 64];
     ours.iter_mut().zip(claim.bytes()).for_each(|(slot, byte)| *slot = byte);
     let (sends, theirs) = (metadata.op_type == OpType::Send, OobBuffer::new(ours));
-    let topic = |from_sender| Topic::Message { lone, from_sender };
+    let topic = |from_sender| Topic::Message { unbatched, from_sender };
     let told = OobBuffer::new(ours).pass(peers, OpType::Send, peer, topic(sends))?;
     let heard = theirs.pass(peers, OpType::Recv, peer, topic(!sends))?;
 

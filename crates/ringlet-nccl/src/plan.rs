@@ -5,24 +5,24 @@
 //!   each output that NCCL could not write where it lies.
 //! Cost: contiguous buffers need no copy. A side that is strided, or a list that NCCL wants in
 //!   one piece, costs one copy and scratch memory of its size.
-//! Safe: the NCCL steps follow from the operation and the sizes alone, which the ranks share. Addresses,
-//!   strides and whether a side is a list, which they do not share, decide only the copies. All
-//!   inputs are staged before any output is written.
+//! Safe: the NCCL steps follow from the operation and the sizes alone, which the ranks share.
+//!   Addresses, strides and whether a side is a list, which they do not share, decide only the
+//!   copies. All inputs are staged before any output is written.
 
 use ringlet_call::{Call, Direction, Location, OpType, Overlap};
 use ringlet_work::{Error, Rank, Result};
 use smallvec::SmallVec;
 
 use crate::arithmetic::Arithmetic;
-use crate::ffi::{Scratch, Step, StridedCopy, Verb};
+use crate::ffi::{Function, Scratch, Step, StridedCopy};
 
 /// On one rank, NCCL 2.28 scales with a block for each this many bytes, 32 at most, and can lose
 /// the remainder of dividing the count among them. A multiple has none, and less is one block.
-const LONE_BLOCK: usize = 16 << 10;
+const SINGLE_RANK_BLOCK: usize = 16 << 10;
 
 /// A copy within the GPU's memory.
 #[derive(Debug)]
-pub(crate) enum Move {
+pub(crate) enum Memcpy {
     Flat { to: usize, from: usize, len: usize },
     Strided(Box<StridedCopy>),
 }
@@ -30,14 +30,14 @@ pub(crate) enum Move {
 /// What to enqueue, in the order of the fields.
 #[derive(Debug, Default)]
 pub(crate) struct Plan {
-    pub(crate) packs: Vec<Move>,
+    pub(crate) packs: Vec<Memcpy>,
     pub(crate) steps: SmallVec<[Step; 1]>,
-    pub(crate) own_parts: Vec<Move>,
-    pub(crate) unpacks: Vec<Move>,
+    pub(crate) own_parts: Vec<Memcpy>,
+    pub(crate) unpacks: Vec<Memcpy>,
 }
 
 /// Refuses what NCCL cannot do, and says how it does the rest.
-pub(crate) fn admit(call: &Call, generation: i32) -> Result<Arithmetic> {
+pub(crate) fn admit(call: &Call, capability: i32) -> Result<Arithmetic> {
     let refuse = |what| Err(Error::Value(format!("{}: NCCL cannot {what}", call.op_type())));
     match (call.op_type(), call.peer()) {
         (OpType::AllGatherUnsized, _) => {
@@ -46,7 +46,7 @@ pub(crate) fn admit(call: &Call, generation: i32) -> Result<Arithmetic> {
         (OpType::Recv, None) => {
             refuse("receive from any source; name the source, or use a CPU tensor")
         }
-        _ => Arithmetic::of(call, generation),
+        _ => Arithmetic::of(call, capability),
     }
 }
 
@@ -69,33 +69,35 @@ impl Planner<'_> {
         match call.op_type() {
             OpType::Barrier => {
                 let byte = self.scratch.gpu.spare_byte;
-                self.step(Verb::AllReduce, (byte, byte), 1, 0);
+                self.step(Function::AllReduce, (byte, byte), 1, 0);
             }
-            OpType::AllReduce => self.whole(Verb::AllReduce, input.len(), 0)?,
-            OpType::Reduce => self.whole(Verb::Reduce, input.len(), peer)?,
-            OpType::Send => self.whole(Verb::Send, input.len(), peer)?,
-            OpType::Recv => self.whole(Verb::Recv, output.len(), peer)?,
+            OpType::AllReduce => self.whole(Function::AllReduce, input.len(), 0)?,
+            OpType::Reduce => self.whole(Function::Reduce, input.len(), peer)?,
+            OpType::Send => self.whole(Function::Send, input.len(), peer)?,
+            OpType::Recv => self.whole(Function::Recv, output.len(), peer)?,
             OpType::Broadcast => {
                 let data = if me == peer { self.read(input)? } else { self.write(output)? };
-                self.step(Verb::Broadcast, (data, data), call.bytes(), peer);
+                self.step(Function::Broadcast, (data, data), call.bytes(), peer);
             }
-            OpType::AllGather if call.is_even() => self.whole(Verb::AllGather, input.len(), 0)?,
+            OpType::AllGather if call.is_even() => {
+                self.whole(Function::AllGather, input.len(), 0)?
+            }
             OpType::AllGather => {
                 let own = self.read(input)?;
                 for (root, (_, part)) in parts {
                     let to = self.write(part)?;
                     let from = if root == me { own } else { to };
-                    self.step(Verb::Broadcast, (from, to), part.len(), root);
+                    self.step(Function::Broadcast, (from, to), part.len(), root);
                 }
             }
             OpType::ReduceScatter if call.is_even() => {
-                self.whole(Verb::ReduceScatter, output.len(), 0)?;
+                self.whole(Function::ReduceScatter, output.len(), 0)?;
             }
             OpType::ReduceScatter => {
                 let own = self.write(output)?;
                 for (root, (part, _)) in parts {
                     let (from, to) = (self.read(part)?, if root == me { own } else { 0 });
-                    self.step(Verb::Reduce, (from, to), part.len(), root);
+                    self.step(Function::Reduce, (from, to), part.len(), root);
                 }
             }
             OpType::Gather | OpType::Scatter | OpType::AllToAll => self.pairwise()?,
@@ -106,7 +108,7 @@ impl Planner<'_> {
     }
 
     /// One step, from all of the input to all of the output.
-    fn whole(&mut self, verb: Verb, len: usize, peer: Rank) -> Result<()> {
+    fn whole(&mut self, function: Function, len: usize, peer: Rank) -> Result<()> {
         let (input, output) = self.call.locations();
         let from = self.read(input)?;
         let to = if output.address().is_none() && output.is_same(&input) {
@@ -114,7 +116,7 @@ impl Planner<'_> {
         } else {
             self.write(output)?
         };
-        self.step(verb, (from, to), len, peer);
+        self.step(function, (from, to), len, peer);
         Ok(())
     }
 
@@ -126,24 +128,24 @@ impl Planner<'_> {
             let due = call.count_from(peer).map_or(Location::default(), |_| output);
             let (from, to) = (self.read(sent)?, self.write(due)?);
             if peer != call.rank_info().rank {
-                self.step(Verb::Send, (from, 0), sent.len(), peer);
-                self.step(Verb::Recv, (0, to), due.len(), peer);
+                self.step(Function::Send, (from, 0), sent.len(), peer);
+                self.step(Function::Recv, (0, to), due.len(), peer);
             } else if from != to && !sent.is_empty() {
-                self.plan.own_parts.push(Move::Flat { to, from, len: sent.len() });
+                self.plan.own_parts.push(Memcpy::Flat { to, from, len: sent.len() });
             }
         }
         Ok(())
     }
 
     /// Empty steps are left out, by every rank that would take part in them.
-    fn step(&mut self, verb: Verb, (send, recv): (usize, usize), len: usize, peer: Rank) {
+    fn step(&mut self, function: Function, (send, recv): (usize, usize), len: usize, peer: Rank) {
         let Arithmetic { dtype, unit, operator } = self.arithmetic;
         let scales_alone = self.call.rank_info().size == 1 && operator.scales();
-        let rest = if scales_alone { len % LONE_BLOCK } else { 0 };
+        let rest = if scales_alone { len % SINGLE_RANK_BLOCK } else { 0 };
         for (start, len) in [(0, len - rest), (len - rest, rest)] {
             if len > 0 {
                 let (send, recv, count) = (send + start, recv + start, len / unit);
-                self.plan.steps.push(Step { verb, send, recv, count, dtype, operator, peer });
+                self.plan.steps.push(Step { function, send, recv, count, dtype, operator, peer });
             }
         }
     }
@@ -182,10 +184,10 @@ impl Planner<'_> {
             let copy = match (buffer.strides(), direction) {
                 (Some(strides), _) => {
                     let copy = StridedCopy::new(&strides, self.call.dtype(), packed, direction)?;
-                    Move::Strided(Box::new(copy))
+                    Memcpy::Strided(Box::new(copy))
                 }
-                (None, Direction::Pack) => Move::Flat { to: packed, from: address, len },
-                (None, Direction::Unpack) => Move::Flat { to: address, from: packed, len },
+                (None, Direction::Pack) => Memcpy::Flat { to: packed, from: address, len },
+                (None, Direction::Unpack) => Memcpy::Flat { to: address, from: packed, len },
             };
             match direction {
                 Direction::Pack => self.plan.packs.push(copy),

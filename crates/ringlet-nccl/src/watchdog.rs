@@ -14,7 +14,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use ringlet_work::{CallSite, Deadline, Error, Interrupt, Rank, Result, TICK, UNINTERRUPTED};
 
-use crate::comm_stream::CommStream;
+use crate::communicator::Communicator;
 use crate::ffi::Gpu;
 use crate::peers::{Peers, at_site};
 use crate::wait::poll;
@@ -32,11 +32,11 @@ const RELEASE_TAKES: Duration = Duration::from_secs(5);
 pub(crate) struct Watchdog {
     pub(crate) gpu: &'static Gpu,
     pub(crate) peers: Box<dyn Peers>,
-    comm_streams: Mutex<Vec<Arc<CommStream>>>,
+    communicators: Mutex<Vec<Arc<Communicator>>>,
     /// What every later call fails with.
     ended: OnceLock<Error>,
     /// The threads that free the communicators.
-    reapers: Mutex<Vec<JoinHandle<()>>>,
+    destroyers: Mutex<Vec<JoinHandle<()>>>,
     launched: AtomicBool,
     /// The engine is gone, so no more calls will come.
     pub(crate) orphaned: AtomicBool,
@@ -44,9 +44,9 @@ pub(crate) struct Watchdog {
 
 impl Watchdog {
     pub(crate) fn start(gpu: &'static Gpu, peers: Box<dyn Peers>) -> Result<Arc<Self>> {
-        let (comm_streams, ended, reapers, launched, orphaned) = Default::default();
+        let (communicators, ended, destroyers, launched, orphaned) = Default::default();
         let watchdog =
-            Arc::new(Self { gpu, peers, comm_streams, ended, reapers, launched, orphaned });
+            Arc::new(Self { gpu, peers, communicators, ended, destroyers, launched, orphaned });
         let run = watchdog.clone();
         thread::Builder::new()
             .name("ringlet-watchdog".to_owned())
@@ -80,33 +80,33 @@ impl Watchdog {
         self.fault().or_else(|| interrupt().then_some(Error::Interrupted)).map_or(Ok(()), Err)
     }
 
-    pub(crate) fn adopt(&self, comm_stream: CommStream) -> Result<Arc<CommStream>> {
-        let comm_stream = Arc::new(comm_stream);
-        let mut comm_streams = self.comm_streams.lock();
+    pub(crate) fn adopt(&self, communicator: Communicator) -> Result<Arc<Communicator>> {
+        let communicator = Arc::new(communicator);
+        let mut communicators = self.communicators.lock();
         if let Some(error) = self.ended.get() {
-            self.reap(comm_stream, false, VecDeque::new());
+            self.destroy(communicator, false, VecDeque::new());
             return Err(error.clone());
         }
-        comm_streams.push(comm_stream.clone());
-        Ok(comm_stream)
+        communicators.push(communicator.clone());
+        Ok(communicator)
     }
 
-    pub(crate) fn track(&self, comm_stream: &CommStream, tracked: Tracked) -> Result<()> {
-        comm_stream.work_queue.admit(tracked, &self.ended)?;
+    pub(crate) fn track(&self, communicator: &Communicator, tracked: Tracked) -> Result<()> {
+        communicator.work_queue.admit(tracked, &self.ended)?;
         self.launched.store(true, Ordering::Relaxed);
         Ok(())
     }
 
     /// Returns whether any work is unfinished.
     pub(crate) fn sweep(&self) -> bool {
-        let comm_streams = self.comm_streams.lock().clone();
+        let communicators = self.communicators.lock().clone();
         let mut busy = false;
-        for comm_stream in &comm_streams {
-            match work_queue::sweep(self, comm_stream) {
+        for communicator in &communicators {
+            match work_queue::sweep(self, communicator) {
                 Ok(unfinished) => busy |= unfinished,
                 Err(Failure::Fault(error)) => drop(self.fail(error)),
                 Err(Failure::Library(error, site)) => {
-                    drop(self.fail_call(error, *site, comm_stream.partner))
+                    drop(self.fail_call(error, *site, communicator.partner))
                 }
             }
         }
@@ -115,8 +115,8 @@ impl Watchdog {
 
     /// Whether some unfinished work is one whose results the caller counts on.
     pub(crate) fn owes_results(&self) -> bool {
-        let comm_streams = self.comm_streams.lock().clone();
-        comm_streams.iter().any(|comm_stream| comm_stream.work_queue.is_awaited())
+        let communicators = self.communicators.lock().clone();
+        communicators.iter().any(|communicator| communicator.work_queue.is_awaited())
     }
 
     /// Breaks the group after `error` in the middle of a call, and returns what to raise.
@@ -166,36 +166,41 @@ impl Watchdog {
 
     /// Waits a little for NCCL to let go, so that no thread is inside it if the process exits.
     pub(crate) fn await_release(&self) {
-        let done = || self.reapers.lock().iter().all(JoinHandle::is_finished).then_some(Ok(()));
+        let done = || self.destroyers.lock().iter().all(JoinHandle::is_finished).then_some(Ok(()));
         poll(Deadline::after(RELEASE_TAKES), UNINTERRUPTED, done);
     }
 
     /// Returns whether any work was unfinished.
     fn end(&self, error: &Error, in_good_order: bool) -> bool {
         let mut any = false;
-        let comm_streams = std::mem::take(&mut *self.comm_streams.lock());
-        for comm_stream in comm_streams {
-            let works = comm_stream.work_queue.clear();
+        let communicators = std::mem::take(&mut *self.communicators.lock());
+        for communicator in communicators {
+            let works = communicator.work_queue.clear();
             for tracked in &works {
                 any |= tracked.gpu_work.work.finish(Err(error.clone()));
             }
-            self.reap(comm_stream, in_good_order && works.is_empty(), works);
+            self.destroy(communicator, in_good_order && works.is_empty(), works);
         }
         any
     }
 
     /// Each communicator goes on a thread of its own, since freeing one may wait for the kernels
     /// of another. The works keep their memory until the GPU has let go of it.
-    fn reap(&self, comm_stream: Arc<CommStream>, in_good_order: bool, works: VecDeque<Tracked>) {
-        if in_good_order && comm_stream.in_a_graph.load(Ordering::Relaxed) {
+    fn destroy(
+        &self,
+        communicator: Arc<Communicator>,
+        in_good_order: bool,
+        works: VecDeque<Tracked>,
+    ) {
+        if in_good_order && communicator.in_a_graph.load(Ordering::Relaxed) {
             // NCCL would wait for the graph to be freed, which may be as the process exits.
-            return std::mem::forget(comm_stream);
+            return std::mem::forget(communicator);
         }
         let gpu = self.gpu;
-        let reap = move || {
-            if in_good_order { comm_stream.comm.destroy() } else { comm_stream.comm.abort() }?;
-            comm_stream.await_launch();
-            let _inside = gpu.enter()?.beside_captures()?;
+        let destroy = move || {
+            if in_good_order { communicator.comm.destroy() } else { communicator.comm.abort() }?;
+            communicator.await_launch();
+            let _context = gpu.enter()?.relax_capture_mode()?;
             for Tracked { gpu_work, .. } in works {
                 let is_free = || Ok(gpu_work.end.get().is_none() || gpu_work.is_gpu_done()?);
                 let freed = || is_free().map(|free| free.then_some(())).transpose();
@@ -206,8 +211,8 @@ impl Watchdog {
         };
         let warn = |error: Error| log::warn!("could not free an NCCL communicator: {error}");
         let builder = thread::Builder::new().name("ringlet-nccl".to_owned());
-        match builder.spawn(move || reap().unwrap_or_else(warn)) {
-            Ok(reaper) => self.reapers.lock().push(reaper),
+        match builder.spawn(move || destroy().unwrap_or_else(warn)) {
+            Ok(destroyer) => self.destroyers.lock().push(destroyer),
             Err(why) => warn(Error::system("start a thread", why)),
         }
     }

@@ -46,7 +46,7 @@ impl GpuWork {
     /// Makes later work on `stream` wait for this.
     pub(crate) fn order_before(&self, stream: Stream) -> Result<()> {
         if let Some(end) = self.end.get().filter(|_| stream != self.stream()) {
-            end.hold_back(stream)?;
+            end.block(stream)?;
         }
         self.awaited.store(true, Ordering::Relaxed);
         // Holding on until the GPU is done would keep the allocator from reusing the memory for

@@ -14,7 +14,7 @@ use ringlet_call::CallMetadata;
 use ringlet_work::{CallSite, Deadline, Error, Rank, Result};
 use smallvec::SmallVec;
 
-use crate::comm_stream::CommStream;
+use crate::communicator::Communicator;
 use crate::out_of_band::compare;
 use crate::peers::{Completion, Peers, at_site};
 use crate::watchdog::{BUSY_TICK, Watchdog};
@@ -28,7 +28,7 @@ const UNMATCHED: &str = "the GPU has not finished this message. On CUDA a pair's
 /// A work, and what is known of it so far.
 pub(crate) struct Tracked {
     pub(crate) gpu_work: Arc<GpuWork>,
-    metadata_list: SmallVec<[CallMetadata; 1]>,
+    metadata: SmallVec<[CallMetadata; 1]>,
     /// The comparisons under way.
     completions: Vec<Completion>,
     /// The ranks at the other end, if it holds only messages.
@@ -42,12 +42,12 @@ pub(crate) struct Tracked {
 impl Tracked {
     pub(crate) fn new(
         gpu_work: Arc<GpuWork>,
-        metadata_list: SmallVec<[CallMetadata; 1]>,
+        metadata: SmallVec<[CallMetadata; 1]>,
         timeout: Duration,
     ) -> Self {
         Self {
             gpu_work,
-            metadata_list,
+            metadata,
             completions: Vec::new(),
             message_peers: None,
             gpu_done: false,
@@ -56,11 +56,11 @@ impl Tracked {
         }
     }
 
-    fn start_comparing(&mut self, peers: &dyn Peers, lone: bool) -> Result<()> {
+    fn start_comparing(&mut self, peers: &dyn Peers, unbatched: bool) -> Result<()> {
         let other_end = |call: &CallMetadata| call.peer.filter(|_| call.op_type.is_message());
-        self.message_peers = self.metadata_list.iter().map(other_end).collect();
-        for metadata in self.metadata_list.drain(..) {
-            self.completions.push(compare(peers, metadata, lone, self.timeout)?);
+        self.message_peers = self.metadata.iter().map(other_end).collect();
+        for metadata in self.metadata.drain(..) {
+            self.completions.push(compare(peers, metadata, unbatched, self.timeout)?);
         }
         Ok(())
     }
@@ -76,12 +76,12 @@ impl Tracked {
     }
 }
 
-/// A communicator's unfinished works, oldest first. Launches touch only `new`, so sweeps do not hold
-/// them up.
+/// A communicator's unfinished works, oldest first. Launches touch only `new`, so sweeps do not
+/// hold them up.
 #[derive(Default)]
 pub(crate) struct WorkQueue {
     new: Mutex<Vec<Tracked>>,
-    followed: Mutex<VecDeque<Tracked>>,
+    tracking: Mutex<VecDeque<Tracked>>,
     /// How many of them the GPU has not been seen to finish.
     unfinished: AtomicUsize,
 }
@@ -104,15 +104,15 @@ impl WorkQueue {
     /// Takes every work out, oldest first.
     pub(crate) fn clear(&self) -> VecDeque<Tracked> {
         // Held throughout, or a sweep could move a work into the list that is emptied first.
-        let mut followed = self.followed.lock();
-        let mut works = std::mem::take(&mut *followed);
+        let mut tracking = self.tracking.lock();
+        let mut works = std::mem::take(&mut *tracking);
         works.extend(std::mem::take(&mut *self.new.lock()));
         works
     }
 
     /// Whether a stream of the caller's waits for one of the works that a sweep has seen.
     pub(crate) fn is_awaited(&self) -> bool {
-        self.followed.lock().iter().any(|tracked| tracked.gpu_work.awaited.load(Ordering::Relaxed))
+        self.tracking.lock().iter().any(|tracked| tracked.gpu_work.awaited.load(Ordering::Relaxed))
     }
 }
 
@@ -124,20 +124,23 @@ pub(crate) enum Failure {
     Library(Error, Box<CallSite>),
 }
 
-/// Returns whether any work of `comm_stream` is unfinished.
-pub(crate) fn sweep(watchdog: &Watchdog, comm_stream: &CommStream) -> Result<bool, Failure> {
+/// Returns whether any work of `communicator` is unfinished.
+pub(crate) fn sweep(watchdog: &Watchdog, communicator: &Communicator) -> Result<bool, Failure> {
     let peers = &*watchdog.peers;
     let site = |tracked: &Tracked| tracked.gpu_work.site(peers.name());
-    let _inside =
-        watchdog.gpu.enter().and_then(|inside| inside.beside_captures()).map_err(Failure::Fault)?;
-    let mut followed = comm_stream.work_queue.followed.lock();
-    let first_new = followed.len();
-    followed.extend(std::mem::take(&mut *comm_stream.work_queue.new.lock()));
-    let lone = comm_stream.partner.is_some();
+    let _context = watchdog
+        .gpu
+        .enter()
+        .and_then(|context| context.relax_capture_mode())
+        .map_err(Failure::Fault)?;
+    let mut tracking = communicator.work_queue.tracking.lock();
+    let first_new = tracking.len();
+    tracking.extend(std::mem::take(&mut *communicator.work_queue.new.lock()));
+    let unbatched = communicator.partner.is_some();
     let started =
-        followed.range_mut(first_new..).try_for_each(|new| new.start_comparing(peers, lone));
+        tracking.range_mut(first_new..).try_for_each(|new| new.start_comparing(peers, unbatched));
 
-    for tracked in followed.iter_mut().filter(|tracked| !tracked.gpu_done) {
+    for tracked in tracking.iter_mut().filter(|tracked| !tracked.gpu_done) {
         tracked.gpu_done = tracked
             .gpu_work
             .is_gpu_done()
@@ -145,30 +148,30 @@ pub(crate) fn sweep(watchdog: &Watchdog, comm_stream: &CommStream) -> Result<boo
         if !tracked.gpu_done {
             break;
         }
-        comm_stream.work_queue.unfinished.fetch_sub(1, Ordering::Relaxed);
+        communicator.work_queue.unfinished.fetch_sub(1, Ordering::Relaxed);
         if !tracked.gpu_work.captured {
             tracked.gpu_work.release();
         }
     }
     if let Some(fault) = watchdog.fault().or(started.err()) {
         // A comparison that failed tells which of the user's calls the fault was met in.
-        let mut outcomes = followed.iter_mut().filter_map(|tracked| {
+        let mut outcomes = tracking.iter_mut().filter_map(|tracked| {
             tracked.is_agreed().err().map(|error| at_site(site(tracked), error))
         });
         return Err(Failure::Fault(outcomes.next().unwrap_or(fault)));
     }
-    while let Some(oldest) = followed.front_mut() {
+    while let Some(oldest) = tracking.front_mut() {
         let agreed =
             oldest.is_agreed().map_err(|error| Failure::Fault(at_site(site(oldest), error)))?;
         if !(agreed && oldest.gpu_done) {
-            return examine(peers, comm_stream, oldest, agreed).map(|()| true);
+            return examine(peers, communicator, oldest, agreed).map(|()| true);
         }
         oldest.gpu_work.work.finish(Ok(()));
-        followed.pop_front();
+        tracking.pop_front();
     }
-    if comm_stream.in_a_graph.load(Ordering::Relaxed) {
+    if communicator.in_a_graph.load(Ordering::Relaxed) {
         let site = peers.site("a CUDA graph");
-        check_health(peers, comm_stream, &peers.others(comm_stream.partner), &site)?;
+        check_health(peers, communicator, &peers.others(communicator.partner), &site)?;
     }
     Ok(false)
 }
@@ -176,7 +179,7 @@ pub(crate) fn sweep(watchdog: &Watchdog, comm_stream: &CommStream) -> Result<boo
 /// Looks for a reason why the oldest work of a communicator will never finish.
 fn examine(
     peers: &dyn Peers,
-    comm_stream: &CommStream,
+    communicator: &Communicator,
     oldest: &mut Tracked,
     agreed: bool,
 ) -> Result<(), Failure> {
@@ -187,7 +190,7 @@ fn examine(
     let site = oldest.gpu_work.site(peers.name());
     let needed = oldest.message_peers.clone().unwrap_or_else(|| peers.others(None));
     if !oldest.gpu_done {
-        check_health(peers, comm_stream, &needed, &site)?;
+        check_health(peers, communicator, &needed, &site)?;
     }
     let why = match oldest.message_peers {
         _ if !deadline.expired() => return Ok(()),
@@ -201,14 +204,14 @@ fn examine(
 
 fn check_health(
     peers: &dyn Peers,
-    comm_stream: &CommStream,
+    communicator: &Communicator,
     needed: &[Rank],
     site: &CallSite,
 ) -> Result<(), Failure> {
     if let Some(lost) = peers.lost_among(needed) {
         return Err(Failure::Fault(at_site(site.clone(), lost)));
     }
-    comm_stream.comm.check_health().map_err(|error| Failure::Library(error, site.clone().into()))
+    communicator.comm.check_health().map_err(|error| Failure::Library(error, site.clone().into()))
 }
 
 #[cfg(test)]
@@ -226,7 +229,7 @@ mod tests {
             let (deadline, mut seen_locked) = (Deadline::after(Duration::from_secs(10)), 0);
             while seen_locked < 3 {
                 assert!(!deadline.expired());
-                seen_locked += usize::from(work_queue.followed.is_locked());
+                seen_locked += usize::from(work_queue.tracking.is_locked());
                 thread::sleep(BUSY_TICK);
             }
         });

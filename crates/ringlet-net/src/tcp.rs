@@ -20,7 +20,7 @@ pub struct Dialer {
     /// ask. Each connection is returned once.
     pub connect: Box<dyn FnMut(Rank) -> Option<Connection> + Send>,
     /// Rung when a connection has become ready.
-    pub news: Arc<EventFd>,
+    pub connected: Arc<EventFd>,
 }
 
 /// A group's connections, and the collectives over them.
@@ -29,7 +29,7 @@ pub struct Dialer {
 pub struct Tcp {
     rank_info: RankInfo,
     spin: Spin,
-    host: Endpoint,
+    endpoint: Endpoint,
     dialer: RefCell<Dialer>,
     connections: RefCell<BTreeMap<Rank, Connection>>,
 }
@@ -37,8 +37,8 @@ pub struct Tcp {
 impl Tcp {
     /// It has no connection yet.
     pub fn new(rank_info: RankInfo, dialer: Dialer, tuning: Tuning, spin: Spin) -> Self {
-        let (host, connections) = (Endpoint::new(tuning), RefCell::default());
-        Self { rank_info, spin, host, dialer: dialer.into(), connections }
+        let (endpoint, connections) = (Endpoint::new(tuning), RefCell::default());
+        Self { rank_info, spin, endpoint, dialer: dialer.into(), connections }
     }
 
     /// Like [`Collectives::run`] among `ranks` alone, where this rank has `position`. The root and
@@ -51,7 +51,7 @@ impl Tcp {
         monitor: &mut dyn Monitor,
     ) -> Result<(), Exit> {
         let (driver, size) = (Driver::new(self, Some(ranks)), ranks.len());
-        driver.drive(self.host.start(&driver, RankInfo { rank: position, size }, call), monitor)
+        driver.drive(self.endpoint.start(&driver, RankInfo { rank: position, size }, call), monitor)
     }
 
     /// Sends `sends[peer]` to each rank and fills `receives[peer]` from it. The ranks must have
@@ -63,14 +63,14 @@ impl Tcp {
         monitor: &mut dyn Monitor,
     ) -> Result<(), Exit> {
         let driver = Driver::new(self, None);
-        driver.drive(self.host.start_swap(&driver, self.rank_info, sends, receives), monitor)
+        driver.drive(self.endpoint.start_swap(&driver, self.rank_info, sends, receives), monitor)
     }
 }
 
 impl Collectives for Tcp {
     fn run(&mut self, call: &CollectiveArgs<'_>, monitor: &mut dyn Monitor) -> Result<(), Exit> {
         let driver = Driver::new(self, None);
-        driver.drive(self.host.start(&driver, self.rank_info, call), monitor)
+        driver.drive(self.endpoint.start(&driver, self.rank_info, call), monitor)
     }
 }
 
@@ -142,14 +142,14 @@ impl<'a> Driver<'a> {
             Some(connection) => Some((connection.socket()?.as_fd(), *interest)),
             None => {
                 is_dialing = true;
-                Some((dialer.news.as_fd(), Interest::Read))
+                Some((dialer.connected.as_fd(), Interest::Read))
             }
         });
         let ready =
             poll(sources, max_sleep).map_err(|e| Error::system("wait for the network", e))?;
         if ready && is_dialing {
             // Before the next step looks, so that a connection that comes after it rings again.
-            dialer.news.drain();
+            dialer.connected.drain();
         }
         Ok(ready)
     }

@@ -5,7 +5,7 @@
 pub struct Tuning {
     /// How many hosts, or blocks of hosts, meet in one round of the first step. At least 2.
     pub radix: usize,
-    /// Sets how much data may ride on the first step: this much for each of its rounds.
+    /// Sets how much data is piggybacked on the first step: this much for each of its rounds.
     pub eager: usize,
     /// What is received and reduced in one go: small enough to stay in cache. A multiple of
     /// [`Tuning::GRAIN`].

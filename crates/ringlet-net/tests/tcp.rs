@@ -36,7 +36,7 @@ fn meshes(size: usize) -> Vec<Mesh> {
 fn tcp(rank: Rank, mut mesh: Mesh) -> Tcp {
     let rank_info = RankInfo { rank, size: mesh.len() };
     let connect = Box::new(move |peer: Rank| mesh[peer].take().map(Connection::open));
-    let dialer = Dialer { connect, news: EventFd::new().unwrap().into() };
+    let dialer = Dialer { connect, connected: EventFd::new().unwrap().into() };
     Tcp::new(
         rank_info,
         dialer,
@@ -45,20 +45,20 @@ fn tcp(rank: Rank, mut mesh: Mesh) -> Tcp {
     )
 }
 
-/// Ends a call once it has been told `patience` times who is missing.
+/// Ends a call once it has been told `max_reports` times who is missing.
 struct Witness {
-    patience: usize,
+    max_reports: usize,
     missing: Vec<Rank>,
 }
 
-fn witness(patience: usize) -> Witness {
-    Witness { patience, missing: Vec::new() }
+fn witness(max_reports: usize) -> Witness {
+    Witness { max_reports, missing: Vec::new() }
 }
 
 impl Monitor for Witness {
     fn blocked(&mut self, peers: &[Rank]) -> Result<Duration> {
         self.missing = peers.to_vec();
-        self.patience = self.patience.checked_sub(1).ok_or(Error::Interrupted)?;
+        self.max_reports = self.max_reports.checked_sub(1).ok_or(Error::Interrupted)?;
         Ok(TICK)
     }
 

@@ -8,10 +8,10 @@ use pyo3::types::{PyFloat, PyInt, PyList, PyTuple};
 use ringlet_call::{Buffer, CallArgs, Factor, OpType, Operand, ReduceOp};
 
 use crate::array::{Hold, buffer_of, buffer_of_known_type};
-use crate::front::Front;
+use crate::frontend::Frontend;
 
-/// A function of a front end: its operation, and the names of its arguments for errors. One that names
-/// no input works in place on its output.
+/// A function of a front end: its operation, and the names of its arguments for errors. One that
+/// names no input works in place on its output.
 #[pyclass(frozen, module = "ringlet._core")]
 pub(crate) struct OpSpec(pub(crate) ringlet_call::OpSpec);
 
@@ -49,7 +49,7 @@ pub(crate) struct Arguments<'a, 'py> {
 /// Reads the arguments of one function of a front end.
 pub(crate) struct Reader<'a> {
     pub(crate) spec: &'a ringlet_call::OpSpec,
-    pub(crate) front: &'a Front,
+    pub(crate) frontend: &'a Frontend,
     pub(crate) hold: Hold,
 }
 
@@ -104,7 +104,7 @@ impl Reader<'_> {
 
     fn buffer(&self, array: &Bound<'_, PyAny>, name: &str) -> PyResult<Buffer> {
         let py = array.py();
-        let second_opinion = |error| match &self.front.view_of {
+        let second_opinion = |error| match &self.frontend.view_of {
             Some(view_of) => match view_of.bind(py).call1((array,))? {
                 view if view.is_none() => Err(error),
                 view => buffer_of(&view, self.hold),

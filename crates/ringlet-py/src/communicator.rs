@@ -13,7 +13,7 @@ use ringlet_work::{Error, Interrupt};
 use crate::array::Hold;
 use crate::call::{Argument, Arguments, OpSpec, Reader};
 use crate::cuda::{self, CudaLibraries};
-use crate::front::Front;
+use crate::frontend::Frontend;
 use crate::rendezvous::PyStore;
 use crate::setting::duration;
 use crate::work::Work;
@@ -63,7 +63,7 @@ pub(crate) struct Mode<'a, 'py> {
 #[pyclass(frozen, weakref, module = "ringlet._core")]
 pub(crate) struct Communicator {
     comm: ringlet_comm::Communicator,
-    front: Py<Front>,
+    frontend: Py<Frontend>,
 }
 
 /// Both kinds, unless some are named.
@@ -73,8 +73,11 @@ fn devices(names: Option<Vec<String>>) -> Devices {
 }
 
 impl Communicator {
-    fn new(py: Python<'_>, front: &Py<Front>, group: Group, devices: Devices) -> Self {
-        Self { comm: ringlet_comm::Communicator::new(group, devices), front: front.clone_ref(py) }
+    fn new(py: Python<'_>, frontend: &Py<Frontend>, group: Group, devices: Devices) -> Self {
+        Self {
+            comm: ringlet_comm::Communicator::new(group, devices),
+            frontend: frontend.clone_ref(py),
+        }
     }
 
     fn wait<T: Send>(
@@ -82,7 +85,7 @@ impl Communicator {
         py: Python<'_>,
         wait: impl FnOnce(Interrupt<'_>) -> Result<T, Error> + Send,
     ) -> PyResult<T> {
-        self.front.get().wait(py, wait)
+        self.frontend.get().wait(py, wait)
     }
 
     /// Checks a call that will outlast the function that makes it.
@@ -92,9 +95,10 @@ impl Communicator {
         spec: &ringlet_call::OpSpec,
         arguments: &Arguments<'_, '_>,
     ) -> PyResult<Call> {
-        let front = self.front.get();
-        let args = Reader { spec, front, hold: Hold::PastTheReturn }.request(arguments)?;
-        args.check(spec, self.comm.group().rank_info()).map_err(|error| front.exception(py, &error))
+        let frontend = self.frontend.get();
+        let args = Reader { spec, frontend, hold: Hold::PastTheReturn }.request(arguments)?;
+        args.check(spec, self.comm.group().rank_info())
+            .map_err(|error| frontend.exception(py, &error))
     }
 
     /// Checks a call and makes it. Only an asynchronous one has a Work.
@@ -105,9 +109,9 @@ impl Communicator {
         arguments: &Arguments<'_, '_>,
         mode: Mode<'_, '_>,
     ) -> PyResult<Option<Work>> {
-        let (front, Mode { async_op, timeout, .. }) = (self.front.get(), mode);
+        let (frontend, Mode { async_op, timeout, .. }) = (self.frontend.get(), mode);
         let hold = if async_op { Hold::PastTheReturn } else { Hold::UntilTheReturn };
-        let args = Reader { spec, front, hold }.request(arguments)?;
+        let args = Reader { spec, frontend, hold }.request(arguments)?;
         // It stays where it is if it can: moving a call costs as much as checking it.
         let mut checked = args.check(spec, self.comm.group().rank_info());
         if let Ok(call) = &mut checked
@@ -117,11 +121,11 @@ impl Communicator {
             let run = |interrupt: Interrupt<'_>| {
                 self.comm.try_run(call, WaitOptions { timeout, interrupt }).transpose()
             };
-            if front.wait(py, run)?.is_some() {
+            if frontend.wait(py, run)?.is_some() {
                 return Ok(None);
             }
         }
-        let call = checked.map_err(|error| front.exception(py, &error))?;
+        let call = checked.map_err(|error| frontend.exception(py, &error))?;
         self.submit_calls(py, vec![call], arguments, mode).map(|work| async_op.then_some(work))
     }
 
@@ -152,8 +156,8 @@ impl Communicator {
         stream: Argument<'_, '_>,
         make: impl FnOnce(Option<&Streams>, Interrupt<'_>) -> Result<ringlet_comm::Work, Error> + Send,
     ) -> PyResult<Work> {
-        let Front { streams_of, stream_ordered_memory, .. } = self.front.get();
-        let (mut streams, mut homes) = (None, None);
+        let Frontend { streams_of, stream_ordered_memory, .. } = self.frontend.get();
+        let (mut streams, mut wait_streams) = (None, None);
         if let (Some(gpu), Some(streams_of), true) = (gpu, streams_of, self.comm.devices().cuda) {
             self.open_gpu(py, gpu)?;
             let found =
@@ -161,17 +165,17 @@ impl Communicator {
             let mut others = cuda::streams(&found.get_item(0)?)?;
             let (first, stream_ordered_memory) = (others.remove(0), *stream_ordered_memory);
             streams = Some(Streams { gpu, first, others, stream_ordered_memory });
-            homes = Some(found.get_item(1)?.unbind());
+            wait_streams = Some(found.get_item(1)?.unbind());
         }
         let work = self.wait(py, |interrupt| make(streams.as_ref(), interrupt))?;
-        Ok(Work { work, front: self.front.clone_ref(py), homes })
+        Ok(Work { work, frontend: self.frontend.clone_ref(py), wait_streams })
     }
 
     fn open_gpu(&self, py: Python<'_>, gpu: i32) -> PyResult<()> {
         if self.comm.gpu().is_some() {
             return Ok(());
         }
-        let CudaLibraries(libraries) = CudaLibraries::new(py, self.front.get())?;
+        let CudaLibraries(libraries) = CudaLibraries::new(py, self.frontend.get())?;
         self.wait(py, |_| self.comm.open_gpu(libraries, gpu))
     }
 }
@@ -180,10 +184,10 @@ impl Communicator {
 impl Communicator {
     /// Meets the other ranks through `store`, which is served from `store_host`.
     #[staticmethod]
-    #[pyo3(signature = (front, store, store_host, rank, config, devices = None))]
+    #[pyo3(signature = (frontend, store, store_host, rank, config, devices = None))]
     fn join(
         py: Python<'_>,
-        front: Py<Front>,
+        frontend: Py<Frontend>,
         store: Py<PyAny>,
         store_host: Option<String>,
         rank: usize,
@@ -193,8 +197,8 @@ impl Communicator {
         let store = PyStore::new(store, store_host);
         let join =
             |interrupt: Interrupt<'_>| Group::join(&store, rank, config.0.clone(), interrupt);
-        match (front.get().wait(py, join), store.into_exception()) {
-            (Ok(group), _) => Ok(Self::new(py, &front, group, self::devices(devices))),
+        match (frontend.get().wait(py, join), store.into_exception()) {
+            (Ok(group), _) => Ok(Self::new(py, &frontend, group, self::devices(devices))),
             (Err(_), Some(signal)) if !signal.is_instance_of::<PyException>(py) => Err(signal),
             (Err(error), cause) => {
                 error.set_cause(py, cause);
@@ -205,9 +209,13 @@ impl Communicator {
 
     /// A handle for each rank, for threads of this process to take.
     #[staticmethod]
-    fn for_threads(py: Python<'_>, front: Py<Front>, config: &GroupConfig) -> PyResult<Vec<Self>> {
-        let groups = front.get().wait(py, |_| Group::for_threads(&config.0))?;
-        Ok(groups.into_iter().map(|group| Self::new(py, &front, group, devices(None))).collect())
+    fn for_threads(
+        py: Python<'_>,
+        frontend: Py<Frontend>,
+        config: &GroupConfig,
+    ) -> PyResult<Vec<Self>> {
+        let groups = frontend.get().wait(py, |_| Group::for_threads(&config.0))?;
+        Ok(groups.into_iter().map(|group| Self::new(py, &frontend, group, devices(None))).collect())
     }
 
     /// Whether a group with `config` can be a child of this one, as it reaches its peers alike.
@@ -216,19 +224,20 @@ impl Communicator {
     }
 
     /// A group of `ranks` of this one. Only they call it, and it needs no store.
-    #[pyo3(signature = (front, ranks, config, devices = None))]
+    #[pyo3(signature = (frontend, ranks, config, devices = None))]
     fn split(
         &self,
         py: Python<'_>,
-        front: Py<Front>,
+        frontend: Py<Frontend>,
         ranks: Vec<usize>,
         config: &GroupConfig,
         devices: Option<Vec<String>>,
     ) -> PyResult<Self> {
         let parent = self.comm.group();
-        let group =
-            front.get().wait(py, |interrupt| parent.split(&ranks, config.0.clone(), interrupt))?;
-        Ok(Self::new(py, &front, group, self::devices(devices)))
+        let group = frontend
+            .get()
+            .wait(py, |interrupt| parent.split(&ranks, config.0.clone(), interrupt))?;
+        Ok(Self::new(py, &frontend, group, self::devices(devices)))
     }
 
     /// A group of the ranks that are left.
@@ -242,7 +251,7 @@ impl Communicator {
         let group = self.wait(py, |interrupt| {
             self.comm.group().shrink(require_majority, WaitOptions { timeout, interrupt })
         })?;
-        Ok(Self::new(py, &self.front, group, self.comm.devices()))
+        Ok(Self::new(py, &self.frontend, group, self.comm.devices()))
     }
 
     #[getter]
@@ -350,7 +359,7 @@ impl Communicator {
     /// The first cause, if the group is broken or closed.
     fn error(&self, py: Python<'_>) -> Option<Py<PyBaseException>> {
         let error = py.detach(|| self.comm.group().fault())?;
-        Some(self.front.get().exception(py, &error).into_value(py))
+        Some(self.frontend.get().exception(py, &error).into_value(py))
     }
 
     /// The fields of `ringlet_comm::Status`, as tuples.

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use pyo3::prelude::*;
 use ringlet_nccl::{Libraries, Search, Stream};
 
-use crate::front::Front;
+use crate::frontend::Frontend;
 
 /// The CUDA driver and NCCL.
 #[pyclass(frozen, module = "ringlet._core")]
@@ -15,11 +15,11 @@ pub(crate) struct CudaLibraries(pub(crate) &'static Libraries);
 #[pymethods]
 impl CudaLibraries {
     #[new]
-    pub(crate) fn new(py: Python<'_>, front: &Front) -> PyResult<Self> {
+    pub(crate) fn new(py: Python<'_>, frontend: &Frontend) -> PyResult<Self> {
         let candidates = py.import("ringlet._cuda")?.call_method0("candidates")?;
         let [driver, nccl]: [Vec<PathBuf>; 2] = candidates.extract()?;
         // SAFETY: the package gives the names that NVIDIA gives these libraries.
-        front.wait(py, |_| unsafe { Libraries::load(&Search { driver, nccl }) }).map(Self)
+        frontend.wait(py, |_| unsafe { Libraries::load(&Search { driver, nccl }) }).map(Self)
     }
 
     /// The ordinal of this thread's GPU.

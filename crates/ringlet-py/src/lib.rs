@@ -7,7 +7,7 @@ mod call;
 mod communicator;
 mod cuda;
 mod facts;
-mod front;
+mod frontend;
 mod logging;
 mod rendezvous;
 mod setting;
@@ -28,7 +28,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<communicator::Communicator>()?;
     module.add_class::<communicator::GroupConfig>()?;
     module.add_class::<cuda::CudaLibraries>()?;
-    module.add_class::<front::Front>()?;
+    module.add_class::<frontend::Frontend>()?;
     module.add_class::<torch_api::Gate>()?;
     module.add_class::<torch_api::Operation>()?;
     module.add_class::<work::Completions>()?;

@@ -10,7 +10,7 @@ use pyo3::types::PyBytes;
 use ringlet_cpu::WaitOptions;
 use ringlet_work::TICK;
 
-use crate::front::Front;
+use crate::frontend::Frontend;
 use crate::setting::duration;
 use crate::{cuda, logging};
 
@@ -18,17 +18,17 @@ use crate::{cuda, logging};
 #[pyclass(frozen, weakref, module = "ringlet")]
 pub(crate) struct Work {
     pub(crate) work: ringlet_comm::Work,
-    pub(crate) front: Py<Front>,
-    /// See `Front::streams_of`.
-    pub(crate) homes: Option<Py<PyAny>>,
+    pub(crate) frontend: Py<Frontend>,
+    /// See `Frontend::streams_of`.
+    pub(crate) wait_streams: Option<Py<PyAny>>,
 }
 
 #[pymethods]
 impl Work {
     /// One that has ended.
     #[staticmethod]
-    fn _ended(front: Py<Front>) -> Self {
-        Self { work: ringlet_comm::Work::default(), front, homes: None }
+    fn _ended(frontend: Py<Frontend>) -> Self {
+        Self { work: ringlet_comm::Work::default(), frontend, wait_streams: None }
     }
 
     /// Wait for the end, and raise if the call failed. `timeout` ends only this wait.
@@ -36,14 +36,16 @@ impl Work {
     /// For CUDA arrays it is their streams that wait, and the host only if there is a `timeout`.
     #[pyo3(signature = (timeout = None))]
     fn wait(&self, py: Python<'_>, timeout: Option<&Bound<'_, PyAny>>) -> PyResult<()> {
-        let streams = match (&self.homes, self.work.stream()) {
-            (Some(homes), Some((gpu, _))) => cuda::streams(&homes.bind(py).call1((gpu,))?)?,
+        let streams = match (&self.wait_streams, self.work.stream()) {
+            (Some(wait_streams), Some((gpu, _))) => {
+                cuda::streams(&wait_streams.bind(py).call1((gpu,))?)?
+            }
             _ if self.work.has_succeeded() => return Ok(()),
             _ => Vec::new(),
         };
         let timeout = timeout.map(duration).transpose()?;
-        let front = self.front.get();
-        front.wait(py, |interrupt| self.work.wait(WaitOptions { timeout, interrupt }, &streams))
+        let frontend = self.frontend.get();
+        frontend.wait(py, |interrupt| self.work.wait(WaitOptions { timeout, interrupt }, &streams))
     }
 
     /// Whether the call has ended, well or not.
@@ -60,7 +62,7 @@ impl Work {
     /// What it failed with, if it has.
     fn _error(&self, py: Python<'_>) -> PyResult<Option<Py<PyBaseException>>> {
         let error = self.ask(py, ringlet_comm::Work::error)?;
-        Ok(error.map(|error| self.front.get().exception(py, &error).into_value(py)))
+        Ok(error.map(|error| self.frontend.get().exception(py, &error).into_value(py)))
     }
 
     /// The GPU and the handle of the stream that it runs on, if the host need not wait for it.
@@ -91,8 +93,8 @@ impl Work {
 impl Work {
     /// Only the CUDA driver can take long to answer.
     fn ask<T: Send>(&self, py: Python<'_>, ask: fn(&ringlet_comm::Work) -> T) -> PyResult<T> {
-        if self.homes.is_some() {
-            return self.front.get().wait(py, |_| Ok(ask(&self.work)));
+        if self.wait_streams.is_some() {
+            return self.frontend.get().wait(py, |_| Ok(ask(&self.work)));
         }
         logging::flush(py);
         Ok(ask(&self.work))

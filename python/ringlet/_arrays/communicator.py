@@ -5,7 +5,7 @@ from types import TracebackType
 from typing import Any, Literal, Self, overload
 
 from ringlet import _core, _lifetime
-from ringlet._arrays.cuda import FRONT, Stream
+from ringlet._arrays.cuda import FRONTEND, Stream
 from ringlet._core import Work
 from ringlet._options import Options, make_config
 
@@ -130,22 +130,22 @@ class Communicator(_core.ArrayApi):
         Every rank calls this. One that passes None joins no group, and gets None.
         """
         try:
-            wish = stdlib_array.array("q", [color is not None, color or 0, key])
+            own = stdlib_array.array("q", [color is not None, color or 0, key])
         except (TypeError, OverflowError):
             raise ValueError(
                 f"split: `color` and `key` must be 64-bit integers, not {color!r} and {key!r}"
             ) from None
-        wishes = wish * self.size
-        self.all_gather(wishes, wish)
+        every = own * self.size
+        self.all_gather(every, own)
         self._splits += 1
         if color is None:
             return None
-        ranks = [rank for rank in range(self.size) if wishes[3 * rank : 3 * rank + 2] == wish[:2]]
-        ranks.sort(key=lambda rank: wishes[3 * rank + 2])
+        ranks = [rank for rank in range(self.size) if every[3 * rank : 3 * rank + 2] == own[:2]]
+        ranks.sort(key=lambda rank: every[3 * rank + 2])
         parent, labels = self._comm, self._comm.global_ranks
-        name = f"{parent.name}/{self._splits}:{wish[1]}"
+        name = f"{parent.name}/{self._splits}:{own[1]}"
         config = make_config(name, [labels[r] for r in ranks], parent.timeout, self._options)
-        return self._with_comm(parent.split(FRONT, ranks, config))
+        return self._with_comm(parent.split(FRONTEND, ranks, config))
 
     def close(self) -> None:
         """Let pending calls and sends end, for a bounded time, and leave the group."""

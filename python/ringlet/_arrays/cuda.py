@@ -1,7 +1,7 @@
 """CUDA arrays in a `Communicator`: where they lie, and which streams use them.
 
-An array's *home* is the stream that its library works on. A call runs on the first array's home,
-or on the stream that it is given, and the other homes are ordered around it.
+A call runs on the stream that it is given, or else on the current stream of its first array's
+library. The other arrays' streams are ordered around it.
 """
 
 import sys
@@ -14,7 +14,7 @@ from ringlet._errors import make_error
 Stream: TypeAlias = Any
 """A CUDA stream of CuPy, of torch or with `__cuda_stream__`, or a `CUstream` as an integer."""
 
-_Home: TypeAlias = Callable[[], int]
+_GetStream: TypeAlias = Callable[[], int]
 _DEFAULT_STREAM = 0
 _KINDS = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
 
@@ -33,7 +33,7 @@ def _view_of(array: Any) -> _core.View | None:
     if order == ">" and itemsize > 1:
         raise TypeError("it has a foreign byte order; convert it")
     address, read_only = interface["data"]
-    loaded = _core.CudaLibraries(FRONT)
+    loaded = _core.CudaLibraries(FRONTEND)
     # An empty array need have no address, and so does not say where it is.
     gpu = loaded.current_gpu() if 0 in shape else loaded.gpu_of(address)
     if gpu is None:
@@ -68,7 +68,7 @@ def _arrays_in(operands: Any) -> Iterator[Any]:
             yield operand[0] if isinstance(operand, tuple) else operand
 
 
-def _current_stream_of(array: Any, gpu: int) -> _Home | None:
+def _current_stream_of(array: Any, gpu: int) -> _GetStream | None:
     """For the libraries that have a current stream, which may change before `wait()`."""
     cupy, torch = sys.modules.get("cupy"), sys.modules.get("torch")
     if cupy is not None and isinstance(array, cupy.ndarray):
@@ -90,17 +90,17 @@ def _streams_of(
 ) -> tuple[list[int], Callable[[int], set[int]]]:
     ready_on = [] if stream is None else [_handle_of(stream)]
     # The stream object is kept, so that its handle is still good at `wait()`.
-    homes: list[_Home] = [] if stream is None else [lambda: _handle_of(stream)]
+    getters: list[_GetStream] = [] if stream is None else [lambda: _handle_of(stream)]
     for array in _arrays_in(operands):
         current = _current_stream_of(array, gpu)
         if current is None:
             ready_on.append(promised := _promised_stream(array))
-            homes.append(promised.__int__)
+            getters.append(promised.__int__)
         elif stream is None:
             ready_on.append(current())
-            homes.append(current)
-    return list(dict.fromkeys(ready_on)), lambda _: {home() for home in homes}
+            getters.append(current)
+    return list(dict.fromkeys(ready_on)), lambda _: {get() for get in getters}
 
 
 # Nothing is known of the allocators, so arrays are held until the GPU is done with them.
-FRONT = _core.Front(make_error, _view_of, _streams_of, stream_ordered_memory=False)
+FRONTEND = _core.Frontend(make_error, _view_of, _streams_of, stream_ordered_memory=False)

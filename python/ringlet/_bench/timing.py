@@ -73,20 +73,20 @@ def time_calls(library: Library, call: Call, batch_seconds: float = BATCH_SECOND
 
 def measure(library: Library, collective: str, size: int, dtype: str = "float32") -> float:
     """Seconds for one call of `collective` on about `size` bytes, with its answer checked."""
-    trial = _Trial(library, collective, size, dtype)
+    case = _Case(library, collective, size, dtype)
     # A sum in place grows with every call. Terms that cancel never overflow or turn subnormal.
     cancelling = collective == "all_reduce"
-    trial.load(cancelling)
-    seconds = time_calls(library, trial.call)
-    trial.check(cancelling)
+    case.load(cancelling)
+    seconds = time_calls(library, case.call)
+    case.check(cancelling)
     if cancelling:
-        trial.run_once()
+        case.run_once()
     return seconds
 
 
 def verify(library: Library, collective: str, size: int, dtype: str = "float32") -> None:
     """Make one call, and raise `WrongAnswerError` on every rank unless all got the right answer."""
-    _Trial(library, collective, size, dtype).run_once()
+    _Case(library, collective, size, dtype).run_once()
 
 
 def exact_size(collective: str, size: int, dtype: str, ranks: int) -> int:
@@ -121,7 +121,7 @@ def _pattern(source: int, destination: int = 0) -> Array:
     return np.random.default_rng([source, destination]).integers(-3, 4, _PERIOD, np.int16)
 
 
-class _Trial:
+class _Case:
     """One rank's buffers. Each is a row of equal parts, and each part repeats a pattern."""
 
     def __init__(self, library: Library, collective: str, size: int, dtype: str) -> None:
@@ -162,8 +162,8 @@ class _Trial:
             )
 
     def _answer(self) -> list[Array]:
-        is_dealt = self._collective in ("reduce_scatter", "all_to_all")
-        destination = self._library.rank if is_dealt else 0
+        is_scattered = self._collective in ("reduce_scatter", "all_to_all")
+        destination = self._library.rank if is_scattered else 0
         parts = [_pattern(source, destination) for source in range(self._library.size)]
         if self._collective in ("all_reduce", "reduce_scatter"):
             return [np.sum(parts, axis=0)]

@@ -72,7 +72,7 @@ def run(arguments: argparse.Namespace) -> int:
         return 2
     from ringlet._launch import run_ranks
 
-    return run_ranks(arguments.ranks or _DEFAULT_RANKS, functools.partial(_be_rank, arguments))
+    return run_ranks(arguments.ranks or _DEFAULT_RANKS, functools.partial(_rank_main, arguments))
 
 
 def _check(arguments: argparse.Namespace) -> None:
@@ -97,7 +97,7 @@ def _check(arguments: argparse.Namespace) -> None:
         raise ValueError("the launcher has started the ranks already; leave out -n")
 
 
-def _be_rank(arguments: argparse.Namespace, init_arguments: dict[str, Any]) -> int:
+def _rank_main(arguments: argparse.Namespace, init_arguments: dict[str, Any]) -> int:
     import torch.distributed as dist
 
     from ringlet._bench.torch_library import TorchLibrary

@@ -92,7 +92,7 @@ def _examine_gpus(found: Findings) -> None:
     counts = [f"{names.count(name)} x {name}" for name in dict.fromkeys(names)]
     found.facts["GPUs"] = ", ".join(counts) or "none"
     if names:
-        _core.CudaLibraries(_core.Front(make_error))
+        _core.CudaLibraries(_core.Frontend(make_error))
 
 
 def _examine_settings(found: Findings) -> None:

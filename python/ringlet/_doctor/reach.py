@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ringlet import _core
 
-_PATIENCE_SECONDS = 5
+_TIMEOUT_SECONDS = 5
 _POLL_SECONDS = 0.1
 _CALLS_AT_ONCE = 64
 # Enough to fill several packets, which a path with the wrong MTU drops.
@@ -44,7 +44,7 @@ def answering(ip: str) -> Iterator[Listener]:
         def answer() -> None:
             while not done.is_set():
                 with contextlib.suppress(OSError), server.accept()[0] as caller:
-                    caller.settimeout(_PATIENCE_SECONDS)
+                    caller.settimeout(_TIMEOUT_SECONDS)
                     caller.sendall(listener.greeting)
 
         thread = threading.Thread(target=answer)
@@ -65,7 +65,7 @@ def call_all(listeners: dict[str, Listener]) -> dict[str, str]:
 
 def _call(listener: Listener) -> str | None:
     try:
-        with socket.create_connection(listener[:2], _PATIENCE_SECONDS) as connection:
+        with socket.create_connection(listener[:2], _TIMEOUT_SECONDS) as connection:
             heard = connection.makefile("rb").read(len(listener.greeting))
     except OSError as error:
         return error.strerror or str(error)

@@ -38,14 +38,14 @@ def run_here(found: Findings) -> None:
     """On ranks of its own, once for each transport."""
     outcomes = []
     for transport, name in _TRANSPORTS.items():
-        has_failed = run_ranks(_LOCAL_RANKS, partial(_be_rank, transport))
+        has_failed = run_ranks(_LOCAL_RANKS, partial(_rank_main, transport))
         outcomes.append(f"{'failed' if has_failed else 'passed'} over {name}")
         if has_failed:
             found.problems.append(f"the self-test failed over {name}")
     found.facts["self-test"] = f"{_LOCAL_RANKS} ranks {' and '.join(outcomes)}"
 
 
-def _be_rank(transport: str, init_arguments: InitArguments) -> int:
+def _rank_main(transport: str, init_arguments: InitArguments) -> int:
     os.environ["RINGLET_TRANSPORT"] = transport
     try:
         run(init_arguments)

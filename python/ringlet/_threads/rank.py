@@ -12,7 +12,7 @@ import torch.distributed as dist
 from ringlet import _core
 from ringlet._options import Options
 from ringlet._threads import identity, torch_state
-from ringlet._torch.front import make_error
+from ringlet._torch.frontend import make_error
 from ringlet._torch.registration import require_adapter
 
 _CALLBACK_TIMEOUT = 1.0

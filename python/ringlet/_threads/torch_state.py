@@ -141,9 +141,9 @@ def _guard_dtensor(undo: ExitStack) -> None:
         _preserve(undo, propagator, "_fake_mode_lock")
         propagator._fake_mode_lock = _fake_mode_lock
         # These have no bound, and would keep every rank's meshes and groups for ever.
-        plans = sys.modules["torch.distributed.tensor._redistribute"]
-        undo.callback(plans._gen_transform_infos.cache_clear)
-        undo.callback(plans._planner_cache.clear)
+        redistribute = sys.modules["torch.distributed.tensor._redistribute"]
+        undo.callback(redistribute._gen_transform_infos.cache_clear)
+        undo.callback(redistribute._planner_cache.clear)
 
 
 def _redirect(undo: ExitStack) -> None:

@@ -15,7 +15,7 @@ from ringlet._threads import stuck_threads
 from ringlet._threads.rank import Rank
 from ringlet._threads.torch_state import ISOLATION, make_store
 from ringlet._torch import compat
-from ringlet._torch.front import FRONT, make_error
+from ringlet._torch.frontend import FRONTEND, make_error
 
 _T = TypeVar("_T")
 
@@ -52,7 +52,7 @@ class World(Generic[_T]):
         config = make_config("0", range(size), compat.default_timeout(), options)
         self._fn = fn
         self._options = options
-        self._ranks = [Rank(comm) for comm in _core.Communicator.for_threads(FRONT, config)]
+        self._ranks = [Rank(comm) for comm in _core.Communicator.for_threads(FRONTEND, config)]
         self._store = make_store()
         self._threads: list[threading.Thread] = []
         self._results: dict[int, _T] = {}
@@ -92,33 +92,33 @@ class World(Generic[_T]):
                     raise self._timed_out(limit)
         except BaseException as error:
             self._abort(self._ranks[0], f"run_threads ended with {type(error).__name__}")
-            self._wind_down()
+            self._join_or_stop()
             return error
         if not self._failures:
             for thread in self._threads:
                 thread.join()
             return None
-        self._wind_down()
+        self._join_or_stop()
         return self._first_cause()
 
     def _start(self) -> None:
         for number, rank in enumerate(self._ranks):
             thread = threading.Thread(
-                target=self._live, args=(rank,), name=f"rank {number}", daemon=True
+                target=self._thread_main, args=(rank,), name=f"rank {number}", daemon=True
             )
             self._threads.append(thread)
             thread.start()
 
-    def _live(self, rank: Rank) -> None:
+    def _thread_main(self, rank: Rank) -> None:
         try:
-            rank.run_as(lambda: self._act(rank))
+            rank.run_as(lambda: self._rank_main(rank))
         finally:
             with self._lock:
                 self._ended += 1
                 if self._ended == len(self._ranks):
                     self._is_decided.set()
 
-    def _act(self, rank: Rank) -> None:
+    def _rank_main(self, rank: Rank) -> None:
         number = rank.comm.rank
         try:
             try:
@@ -158,7 +158,7 @@ class World(Generic[_T]):
     def _running(self) -> list[int]:
         return [number for number, thread in enumerate(self._threads) if thread.is_alive()]
 
-    def _wind_down(self) -> None:
+    def _join_or_stop(self) -> None:
         """After an abort, wait for the threads. Stop those that take too long."""
         self._join(_GRACE)
         deadline = time.monotonic() + _IMPORT_GRACE

@@ -11,7 +11,7 @@ import torch
 from ringlet import _core, _lifetime
 from ringlet._options import Options, inherit, make_config
 from ringlet._torch import compat
-from ringlet._torch.front import FRONT
+from ringlet._torch.frontend import FRONTEND
 from ringlet._torch.operations import BARRIER, Operation
 from ringlet._torch.sparse import SparseSum
 from ringlet._torch.work import Work, wrap
@@ -132,7 +132,7 @@ class Adapter:
                 "`pg_options` cannot change how a split finds its peers; use `new_group`"
             )
         devices = list(devices or self.devices)
-        return self.derive(self.comm.split(FRONT, ranks, config, devices), devices, settings)
+        return self.derive(self.comm.split(FRONTEND, ranks, config, devices), devices, settings)
 
     def derive(
         self, comm: _core.Communicator, devices: Collection[str], options: Options | None

@@ -10,7 +10,7 @@ from ringlet._options import Options, inherit, make_config, warn_once
 from ringlet._torch import compat
 from ringlet._torch.adapter import Adapter, own_options
 from ringlet._torch.backend import Backend
-from ringlet._torch.front import FRONT
+from ringlet._torch.frontend import FRONTEND
 from ringlet._torch.group import Group
 
 
@@ -66,9 +66,9 @@ def _make_adapter(request: Any, options: object, devices: list[str]) -> Adapter:
     settings = inherit(world.options if world else None, own_options(options))
     config = make_config(request.group_id, ranks, request.timeout, settings)
     if world is not None and world.comm.can_split(config):
-        return Adapter(world.comm.split(FRONT, ranks, config, devices), devices, settings)
+        return Adapter(world.comm.split(FRONTEND, ranks, config, devices), devices, settings)
     store, rank = request.store, request.group_rank
-    comm = _core.Communicator.join(FRONT, store, compat.store_host(store), rank, config, devices)
+    comm = _core.Communicator.join(FRONTEND, store, compat.store_host(store), rank, config, devices)
     if not is_default and rank == 0:
         # A store that is written in Python need not be able to delete.
         with contextlib.suppress(RuntimeError):

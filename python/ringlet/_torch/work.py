@@ -11,7 +11,7 @@ from torch.futures import Future
 from ringlet import _callbacks, _core
 from ringlet._errors import PeerTimeoutError
 from ringlet._torch import compat, cuda
-from ringlet._torch.front import FRONT
+from ringlet._torch.frontend import FRONTEND
 
 _future_lock = threading.Lock()
 
@@ -96,7 +96,7 @@ class Work(compat.WorkBase):  # type: ignore[misc]
 def wrap(inner: _core.Work | None, outputs: list[torch.Tensor]) -> Work:
     """With no `inner`, it has ended."""
     work = Work()
-    work.inner, work.outputs = inner or _core.Work._ended(FRONT), outputs
+    work.inner, work.outputs = inner or _core.Work._ended(FRONTEND), outputs
     return work
 
 

@@ -11,8 +11,9 @@ use crate::control::{Channel, Endpoint};
 use crate::membership::Membership;
 
 pub(super) fn open(group: &Membership) -> Result<Dialer> {
-    let news = Arc::new(EventFd::new().map_err(|cause| Error::system("open an eventfd", cause))?);
-    let (mut connector, ringer) = (group.connector(Channel::Collectives), news.clone());
+    let connected =
+        Arc::new(EventFd::new().map_err(|cause| Error::system("open an eventfd", cause))?);
+    let (mut connector, ringer) = (group.connector(Channel::Collectives), connected.clone());
     connector.on_arrival(move || ringer.ring());
     let (me, mut dialled, mut arrived) = (group.rank_info.rank, HashSet::new(), HashMap::new());
     let connect = move |rank: Rank| {
@@ -27,5 +28,5 @@ pub(super) fn open(group: &Membership) -> Result<Dialer> {
             Endpoint::Memory(_) => None,
         }
     };
-    Ok(Dialer { connect: Box::new(connect), news })
+    Ok(Dialer { connect: Box::new(connect), connected })
 }

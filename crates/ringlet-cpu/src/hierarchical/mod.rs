@@ -33,14 +33,14 @@ pub(crate) fn open(
     if placement.hosts.len() == group.rank_info.size {
         return Ok(Box::new(tcp));
     }
-    let host = open_shm(placement.local_ranks())?;
-    Ok(Box::new(Hierarchical { placement, tuning, host, tcp, staging: Vec::new() }))
+    let shm = open_shm(placement.local_ranks())?;
+    Ok(Box::new(Hierarchical { placement, tuning, shm, tcp, staging: Vec::new() }))
 }
 
 struct Hierarchical {
     placement: Placement,
     tuning: Tuning,
-    host: Box<dyn Collectives>,
+    shm: Box<dyn Collectives>,
     tcp: Tcp,
     /// Where a leader keeps its host's partial results, if it has no output to keep them in.
     staging: Vec<u8>,
@@ -48,8 +48,8 @@ struct Hierarchical {
 
 impl Collectives for Hierarchical {
     fn run(&mut self, call: &CollectiveArgs<'_>, monitor: &mut dyn Monitor) -> Result<(), Exit> {
-        let Self { placement, tuning, host, tcp, staging } = self;
-        let steps = &mut Steps::new(placement, host.as_mut(), tcp, monitor, call.fingerprint);
+        let Self { placement, tuning, shm, tcp, staging } = self;
+        let steps = &mut Steps::new(placement, shm.as_mut(), tcp, monitor, call.fingerprint);
         match (call.op_type, call.reducer) {
             (OpType::Barrier, _) => Ok(()),
             (OpType::Broadcast, _) => copy::broadcast(steps, call),

@@ -13,20 +13,20 @@ pub(super) struct Placement {
     pub(super) host: usize,
     /// This rank's position on its host. The leader's is 0.
     pub(super) local_rank: usize,
-    /// The ranks in this rank's local rank on every host; empty if some host has none.
+    /// The rank of each host that has this one's local rank; empty if some host has none.
     pub(super) cross_ranks: Vec<Rank>,
     /// How many ranks of each host share a large all_reduce's network traffic.
     pub(super) rails: usize,
 }
 
 impl Placement {
-    /// `to_global` has one for each rank, equal for those that share a host.
-    pub(super) fn new(to_global: impl Iterator<Item = usize>, rank: Rank) -> Self {
+    /// `host_ids` has one for each rank, equal for those that share a host.
+    pub(super) fn new(host_ids: impl Iterator<Item = usize>, rank: Rank) -> Self {
         let mut hosts: Vec<Vec<Rank>> = Vec::new();
         let mut numbers = HashMap::new();
         let (mut size, mut host, mut local_rank) = (0, 0, 0);
-        for label in to_global {
-            let number = *numbers.entry(label).or_insert(hosts.len());
+        for id in host_ids {
+            let number = *numbers.entry(id).or_insert(hosts.len());
             hosts.resize_with(numbers.len(), Vec::new);
             if size == rank {
                 (host, local_rank) = (number, hosts[number].len());

@@ -1,10 +1,10 @@
-//! The steps of one collective, within the host and across hosts, and the agreement that rides
-//! on them.
+//! The steps of one collective, within the host and across hosts, and the agreement that is
+//! piggybacked on them.
 //!
-//! Steps: the first step within a host merges its ranks' fingerprints. The leaders' first step across
-//!   merges the hosts'. In the next step within, a leader that found a mismatch stops its ranks,
-//!   and then tells them the merged fingerprint. Where a collective lacks one of the three steps, a
-//!   barrier takes its local rank.
+//! Steps: the first step within a host merges its ranks' fingerprints. The leaders' first step
+//!   across merges the hosts'. In the next step within, a leader that found a mismatch stops its
+//!   ranks, and then tells them the merged fingerprint. Where a collective lacks one of the three
+//!   steps, a barrier takes its place.
 //! Cost: nothing beyond the collective's own steps, and those barriers.
 //! Safe: each of the three begins the same way whatever the collective, and touches no peer's data
 //!   unless the fingerprints so far agree. Only leaders use the network before the last of them.
@@ -35,7 +35,7 @@ const NO_MATCH: Fingerprint = Fingerprint { hash: 0, balance: 0 };
 
 pub(super) struct Steps<'a> {
     pub(super) placement: &'a Placement,
-    host: &'a mut dyn Collectives,
+    shm: &'a mut dyn Collectives,
     tcp: &'a mut Tcp,
     monitor: &'a mut dyn Monitor,
     phase: Phase,
@@ -44,12 +44,12 @@ pub(super) struct Steps<'a> {
 impl<'a> Steps<'a> {
     pub(super) fn new(
         placement: &'a Placement,
-        host: &'a mut dyn Collectives,
+        shm: &'a mut dyn Collectives,
         tcp: &'a mut Tcp,
         monitor: &'a mut dyn Monitor,
         fingerprint: Fingerprint,
     ) -> Self {
-        Self { placement, host, tcp, monitor, phase: Phase::Entered(fingerprint) }
+        Self { placement, shm, tcp, monitor, phase: Phase::Entered(fingerprint) }
     }
 
     /// Runs `step` among this host's ranks, which it numbers by their local ranks.
@@ -99,7 +99,7 @@ impl<'a> Steps<'a> {
         Ok(())
     }
 
-    /// Runs `step` among the ranks in this rank's local rank on every host. Until all have
+    /// Runs `step` among the ranks that have this one's local rank. Until all have
     /// agreed, only leaders may.
     pub(super) fn along_rail(&mut self, step: &CollectiveArgs<'_>) -> Result<(), Exit> {
         self.tcp.run_among(&self.placement.cross_ranks, self.placement.host, step, self.monitor)
@@ -132,7 +132,7 @@ impl<'a> Steps<'a> {
     /// The merged fingerprint, if it is a mismatch.
     fn run_within(&mut self, step: &CollectiveArgs<'_>) -> Result<Option<Fingerprint>> {
         let ranks = self.placement.local_ranks();
-        match self.host.run(step, &mut ByLocalRank { ranks, monitor: self.monitor }) {
+        match self.shm.run(step, &mut ByLocalRank { ranks, monitor: self.monitor }) {
             Ok(()) => Ok(None),
             Err(Exit::Mismatch(merged)) => Ok(Some(merged)),
             Err(Exit::Failed(error)) => Err(error),

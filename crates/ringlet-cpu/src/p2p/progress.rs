@@ -1,8 +1,8 @@
 //! The thread that moves a group's messages while no caller does, and notices a peer that a
 //! pending message has lost. It starts when a message is first left pending.
 //!
-//! Waking a thread costs more than a small message does. So while callers are active the progress thread
-//! only polls in every millisecond, and a receive that is awaited at once never disturbs it.
+//! Waking a thread costs more than a small message does. So while callers are active this thread
+//! only polls once a millisecond, and a receive that is awaited at once never disturbs it.
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use super::{P2p, State};
 use crate::membership::FailureDetector;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
-/// Polls at an idle matcher before the progress thread sleeps for good.
+/// How often an idle matcher is polled before the progress thread sleeps for good.
 const IDLE_POLLS: u32 = 50;
 
 /// What the progress thread is doing.

@@ -15,27 +15,27 @@ use super::autotune::Autotune;
 use super::cache::cache_for;
 use super::rounds::{PerRank, Rounds, wrong_length};
 
-pub(super) fn run(rounds: &mut Rounds<'_>, collective: &CollectiveArgs<'_>) -> Result<(), Exit> {
-    let (me, root) = (rounds.rank(), collective.root);
-    let mut unsent = collective.input();
+pub(super) fn run(rounds: &mut Rounds<'_>, call: &CollectiveArgs<'_>) -> Result<(), Exit> {
+    let (me, root) = (rounds.rank(), call.root);
+    let mut unsent = call.input();
     let mut own_output = Span::default();
     let mut unfilled = PerRank::<(Rank, SpanMut<'_>)>::new();
-    match collective.op_type {
+    match call.op_type {
         OpType::Broadcast if me == root => {}
         OpType::Broadcast => {
             unsent = Span::default();
-            unfilled.push((root, collective.output()));
+            unfilled.push((root, call.output()));
         }
         OpType::Gather if me != root => {}
         _ => {
-            own_output = collective.outputs[me];
-            unfilled.extend(rounds.peers().map(|peer| (peer, collective.outputs[peer])));
+            own_output = call.outputs[me];
+            unfilled.extend(rounds.peers().map(|peer| (peer, call.outputs[peer])));
         }
     }
-    let has_readers = collective.op_type != OpType::Gather || me != root;
-    let cache = cache_for(collective);
-    let step = piece_size(rounds, collective.op_type, unsent.len());
-    let is_one_way = collective.op_type != OpType::AllGather;
+    let has_readers = call.op_type != OpType::Gather || me != root;
+    let cache = cache_for(call);
+    let step = piece_size(rounds, call.op_type, unsent.len());
+    let is_one_way = call.op_type != OpType::AllGather;
     let mut autotune = Autotune::over(if is_one_way { unsent.len() / step } else { 0 });
 
     loop {

@@ -21,11 +21,11 @@ pub(super) fn run(
     rounds: &mut Rounds<'_>,
     fold: &mut Fold,
     reducer: &Reducer,
-    collective: &CollectiveArgs<'_>,
+    call: &CollectiveArgs<'_>,
 ) -> Result<(), Exit> {
-    let input = collective.input();
-    let wants_result = collective.op_type == OpType::AllReduce || collective.root == rounds.rank();
-    let output = wants_result.then(|| collective.output());
+    let input = call.input();
+    let wants_result = call.op_type == OpType::AllReduce || call.root == rounds.rank();
+    let output = wants_result.then(|| call.output());
     if is_small(rounds, input.len()) {
         add_all(rounds, fold, reducer, input, output)
     } else {

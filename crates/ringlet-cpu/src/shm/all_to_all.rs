@@ -25,19 +25,16 @@ fn send_parts(rounds: &mut Rounds<'_>, parts: &[Span<'_>], offset: usize) {
 }
 
 /// scatter is an all_to_all in which only the root sends.
-pub(super) fn all_to_all(
-    rounds: &mut Rounds<'_>,
-    collective: &CollectiveArgs<'_>,
-) -> Result<(), Exit> {
+pub(super) fn all_to_all(rounds: &mut Rounds<'_>, call: &CollectiveArgs<'_>) -> Result<(), Exit> {
     let (me, width) = (rounds.rank(), rounds.layout().cell);
-    let is_scatter = collective.op_type == OpType::Scatter;
-    let inputs = if is_scatter && me != collective.root { &[] } else { collective.inputs };
+    let is_scatter = call.op_type == OpType::Scatter;
+    let inputs = if is_scatter && me != call.root { &[] } else { call.inputs };
     let output_from = |rank| match is_scatter {
-        true if rank == collective.root => collective.output(),
+        true if rank == call.root => call.output(),
         true => Span::default(),
-        false => collective.outputs[rank],
+        false => call.outputs[rank],
     };
-    let cache = cache_for(collective);
+    let cache = cache_for(call);
     let (mut own_input, mut own_output) =
         (inputs.get(me).copied().unwrap_or_default(), output_from(me));
 
@@ -61,13 +58,13 @@ pub(super) fn reduce_scatter(
     rounds: &mut Rounds<'_>,
     fold: &mut Fold,
     reducer: &Reducer,
-    collective: &CollectiveArgs<'_>,
+    call: &CollectiveArgs<'_>,
 ) -> Result<(), Exit> {
-    let (me, width, output) = (rounds.rank(), rounds.layout().cell, collective.output());
+    let (me, width, output) = (rounds.rank(), rounds.layout().cell, call.output());
     for offset in (0..).step_by(width) {
-        send_parts(rounds, collective.inputs, offset);
+        send_parts(rounds, call.inputs, offset);
         let more = rounds.wait()?;
-        let (own, recv_slots) = (collective.inputs[me].window(offset, width), rounds.recv_slots());
+        let (own, recv_slots) = (call.inputs[me].window(offset, width), rounds.recv_slots());
         let others: PerRank<_> = rounds.peers().map(|p| &recv_slots.cell(p)[..own.len()]).collect();
         let terms = Terms { own, own_position: me, others: &others, factors: &rounds.factors() };
         fold.run(reducer, terms, Some(output.window(offset, width)), None);

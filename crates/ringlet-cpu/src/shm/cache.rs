@@ -13,12 +13,12 @@ const LARGEST_SHARE: usize = 16 << 20;
 
 /// Bypasses the cache once no more than half of what a rank touches could stay there.
 #[inline]
-pub(super) fn cache_for(collective: &CollectiveArgs<'_>) -> Cache {
+pub(super) fn cache_for(call: &CollectiveArgs<'_>) -> Cache {
     static SHARE: LazyLock<usize> =
         LazyLock::new(|| ringlet_sys::host::cache_per_core().unwrap_or(0));
-    let (read, written) = (total_len(collective.inputs), total_len(collective.outputs));
+    let (read, written) = (total_len(call.inputs), total_len(call.outputs));
     let touched =
-        if collective.op_type == OpType::Broadcast { read.max(written) } else { read + written };
+        if call.op_type == OpType::Broadcast { read.max(written) } else { read + written };
     if read.max(written) > ALWAYS_KEPT && touched >= 2 * LARGEST_SHARE.min(*SHARE) {
         Cache::Bypass
     } else {

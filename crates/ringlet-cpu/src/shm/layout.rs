@@ -5,13 +5,13 @@
 //! - a common buffer, for what all its peers read;
 //! - a cell for each peer, for what only that peer reads.
 //!
-//! Headers take their turns by the round. Common buffers count only the rounds in which some rank used
-//! one, and so do cells.
+//! Headers alternate between the slots by the round. Common buffers count only the rounds in which
+//! some rank used one, and so do cells.
 //!
-//! Writing a line that another core has read costs as much as fetching it. So common buffers and cells
-//! change hands each time their slot comes round, and a rank writes where it last read: the cells
-//! of a pair swap directions, and neighbours swap common buffers. Between cores that share no cache, that
-//! halves the time. Any such permutation is safe, as nobody uses a slot between its rounds.
+//! Writing a line that another core has read costs as much as fetching it. So common buffers and
+//! cells change hands each time their slot comes round, and a rank writes where it last read: the
+//! cells of a pair swap directions, and neighbours swap common buffers. Between cores that share no
+//! cache, that halves the time. Any permutation is safe, as nobody uses a slot between its rounds.
 
 use std::ops::Range;
 

@@ -69,20 +69,20 @@ pub(crate) struct SingleRank {
 }
 
 impl Collectives for SingleRank {
-    fn run(&mut self, collective: &CollectiveArgs<'_>, _: &mut dyn Monitor) -> Result<(), Exit> {
+    fn run(&mut self, call: &CollectiveArgs<'_>, _: &mut dyn Monitor) -> Result<(), Exit> {
         const STEP: usize = 256 << 10;
         // As one host of several, it reports a balance that only the other hosts can even out.
-        if !collective.fingerprint.is_agreed() {
-            return Err(Exit::Mismatch(collective.fingerprint));
+        if !call.fingerprint.is_agreed() {
+            return Err(Exit::Mismatch(call.fingerprint));
         }
-        let (input, output) = (collective.input(), collective.output());
+        let (input, output) = (call.input(), call.output());
         for offset in (0..input.len().min(output.len())).step_by(STEP) {
             let (own, output) = (input.window(offset, STEP), output.window(offset, STEP));
-            let Some(reducer) = &collective.reducer else {
+            let Some(reducer) = &call.reducer else {
                 output.copy_from(Cache::Keep, own);
                 continue;
             };
-            let terms = Terms { own, own_position: 0, others: &[], factors: &[collective.factor] };
+            let terms = Terms { own, own_position: 0, others: &[], factors: &[call.factor] };
             self.fold.run(reducer, terms, Some(output), None);
         }
         Ok(())

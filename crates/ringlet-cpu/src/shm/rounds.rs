@@ -21,10 +21,10 @@ pub(super) struct Rounds<'a> {
 impl<'a> Rounds<'a> {
     pub(super) fn new(
         slots: &'a mut Slots,
-        collective: &CollectiveArgs<'_>,
+        call: &CollectiveArgs<'_>,
         monitor: &'a mut dyn Monitor,
     ) -> Self {
-        let CollectiveArgs { fingerprint, factor, reducer, .. } = *collective;
+        let CollectiveArgs { fingerprint, factor, reducer, .. } = *call;
         let round_header = RoundHeader { fingerprint, factor, more: false };
         let has_factors = reducer.is_some_and(|reducer| reducer.op() == ReduceOp::PremulSum);
         Self { slots, monitor, round_header, has_factors, completed: 0 }

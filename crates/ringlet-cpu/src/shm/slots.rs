@@ -20,8 +20,8 @@ use super::lockstep::{Lockstep, Word, Words};
 /// Up to this many bytes, of a payload or of all peers' pieces, follow the header in its cache
 /// line, so that a tiny call moves one line for each peer.
 const INLINE: usize = 32;
-/// Flags in a header's length: its rank has more to send in this call; it used its common buffer; it used
-/// its cells.
+/// Flags in a header's length: its rank has more to send in this call; it used its common buffer;
+/// it used its cells.
 const MORE: u32 = 1 << 31;
 const COMMON: u32 = 1 << 30;
 const CELLS: u32 = 1 << 29;
@@ -30,7 +30,7 @@ const LENGTH: u32 = CELLS - 1;
 #[repr(C)]
 struct Header {
     flag: AtomicU32,
-    /// Of what is posted on the common buffer.
+    /// Of what is posted in the common buffer.
     len: AtomicU32,
     hash: AtomicU64,
     balance: AtomicU64,
@@ -56,7 +56,7 @@ struct SlotIndex {
 struct Memory {
     region: Arc<Region>,
     layout: ShmLayout,
-    /// The bytes in a inline cell.
+    /// The bytes in an inline cell.
     inline_cell: usize,
 }
 

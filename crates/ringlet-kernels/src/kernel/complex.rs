@@ -1,7 +1,7 @@
 //! The complex product, an element at a time. The other complex ops work on components.
 
-use super::plain::{Product, Rule, one_nan};
-use super::{Kernel, Recipe};
+use super::plain::{ElementOp, Product, one_nan};
+use super::{Kernel, KernelSpec};
 use crate::format::Format;
 use crate::vector::{NAN, Portable, Vector};
 
@@ -20,7 +20,7 @@ impl<F: Format> Kernel for ComplexProduct<F> {
     type Block = Portable<2>;
     const BYTES: usize = 2 * F::SIZE;
 
-    fn new(_: &Recipe) -> Self {
+    fn new(_: &KernelSpec) -> Self {
         Self(F::default())
     }
 
@@ -48,9 +48,9 @@ impl<F: Format> Kernel for ComplexProduct<F> {
     }
 }
 
-impl Rule<[f64; 2]> for Product {
-    fn new(recipe: &Recipe) -> Self {
-        <Self as Rule<f64>>::new(recipe)
+impl ElementOp<[f64; 2]> for Product {
+    fn new(spec: &KernelSpec) -> Self {
+        <Self as ElementOp<f64>>::new(spec)
     }
 
     #[inline(always)]

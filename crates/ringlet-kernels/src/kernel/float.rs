@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use super::{Kernel, Recipe};
+use super::{Kernel, KernelSpec};
 use crate::ReduceOp;
 use crate::format::Format;
 use crate::vector::{NAN, SIGN, Vector};
@@ -62,7 +62,7 @@ impl<V: Vector, F: Format, const N: usize, const OP: u8> Kernel for Float<V, F, 
     const HOT: bool = OP == SUM && F::SIZE > 1;
 
     #[inline(always)]
-    fn new(&Recipe { op, divisor, .. }: &Recipe) -> Self {
+    fn new(&KernelSpec { op, divisor, .. }: &KernelSpec) -> Self {
         Self {
             format: F::default(),
             scale: if op == ReduceOp::Avg {
@@ -83,7 +83,7 @@ impl<V: Vector, F: Format, const N: usize, const OP: u8> Kernel for Float<V, F, 
     }
 
     #[inline(always)]
-    fn weigh(self, block: [V; N], factors: &[f64], source: usize) -> [V; N] {
+    fn premultiply(self, block: [V; N], factors: &[f64], source: usize) -> [V; N] {
         if OP != PREMUL_SUM {
             return block;
         }

@@ -17,7 +17,7 @@ use crate::{DType, ReduceOp};
 pub(crate) const MAX_BLOCK: usize = 256;
 
 /// What to compute. `op` accepts `dtype`.
-pub(crate) struct Recipe {
+pub(crate) struct KernelSpec {
     pub dtype: DType,
     pub op: ReduceOp,
     /// For [`ReduceOp::Avg`].
@@ -29,7 +29,7 @@ pub(crate) struct Recipe {
 /// `len` is a whole number of the kernel's blocks. Each source, `dst` and `copy` is valid for `len`
 /// bytes, and a source is either `dst` itself or apart from both outputs.
 pub(crate) struct Pass<'a> {
-    pub recipe: &'a Recipe,
+    pub spec: &'a KernelSpec,
     /// At least one.
     pub sources: &'a [*const u8],
     /// One a source for [`ReduceOp::PremulSum`].
@@ -62,7 +62,7 @@ trait Kernel: Copy {
     /// Whether the kernel is worth a second loop, for the fewest sources: there overhead counts most.
     const HOT: bool = false;
 
-    fn new(recipe: &Recipe) -> Self;
+    fn new(spec: &KernelSpec) -> Self;
 
     /// # Safety
     ///
@@ -71,7 +71,7 @@ trait Kernel: Copy {
 
     /// Applies the factor of the source with this index, if the op has factors.
     #[inline(always)]
-    fn weigh(self, block: Self::Block, _factors: &[f64], _source: usize) -> Self::Block {
+    fn premultiply(self, block: Self::Block, _factors: &[f64], _source: usize) -> Self::Block {
         block
     }
 
@@ -115,8 +115,8 @@ impl<K: Kernel> Routine for Walk<K> {
 impl<K: Kernel> Walk<K> {
     #[inline(always)]
     unsafe fn walk(pass: &Pass<'_>) {
-        let Pass { recipe, sources, factors, len, resume, suspend, dst, copy } = *pass;
-        let kernel = K::new(recipe);
+        let Pass { spec, sources, factors, len, resume, suspend, dst, copy } = *pass;
+        let kernel = K::new(spec);
         let (resume, suspend) = (resume.cast::<K::Block>(), suspend.cast::<K::Block>());
         let first = sources[0];
         for index in 0..len / K::BYTES {
@@ -124,14 +124,14 @@ impl<K: Kernel> Walk<K> {
             // SAFETY: the block at `at` lies within `len`, for which `Pass` makes every pointer
             // valid. It is read from every source before it is written, so `dst` may be a source.
             unsafe {
-                let mut block = kernel.weigh(kernel.load(first.add(at)), factors, 0);
+                let mut block = kernel.premultiply(kernel.load(first.add(at)), factors, 0);
                 if !resume.is_null() {
                     block = kernel.combine(resume.add(index).read_unaligned(), block);
                 }
                 let mut source = 1;
                 while source < sources.len() {
                     let next = kernel.load(sources[source].add(at));
-                    block = kernel.combine(block, kernel.weigh(next, factors, source));
+                    block = kernel.combine(block, kernel.premultiply(next, factors, source));
                     source += 1;
                 }
                 if !suspend.is_null() {

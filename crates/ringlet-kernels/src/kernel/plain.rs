@@ -6,12 +6,12 @@ use std::marker::PhantomData;
 
 use bytemuck::Pod;
 
-use super::{Kernel, Recipe};
+use super::{Kernel, KernelSpec};
 use crate::{DType, ReduceOp};
 
 /// An op on one element.
-pub(super) trait Rule<T>: Copy {
-    fn new(recipe: &Recipe) -> Self;
+pub(super) trait ElementOp<T>: Copy {
+    fn new(spec: &KernelSpec) -> Self;
     fn combine(self, earlier: T, later: T) -> T;
 
     #[inline(always)]
@@ -20,7 +20,7 @@ pub(super) trait Rule<T>: Copy {
     }
 
     #[inline(always)]
-    fn weigh(self, value: T, _factors: &[f64], _source: usize) -> T {
+    fn premultiply(self, value: T, _factors: &[f64], _source: usize) -> T {
         value
     }
 
@@ -30,17 +30,17 @@ pub(super) trait Rule<T>: Copy {
     }
 }
 
-/// Applies a rule to `N` elements at a time.
+/// Applies an op to `N` elements at a time.
 #[derive(Clone, Copy)]
 pub(super) struct Plain<T, R, const N: usize>(R, PhantomData<T>);
 
-impl<T: Pod, R: Rule<T>, const N: usize> Kernel for Plain<T, R, N> {
+impl<T: Pod, R: ElementOp<T>, const N: usize> Kernel for Plain<T, R, N> {
     type Block = [T; N];
     const BYTES: usize = size_of::<[T; N]>();
 
     #[inline(always)]
-    fn new(recipe: &Recipe) -> Self {
-        Self(R::new(recipe), PhantomData)
+    fn new(spec: &KernelSpec) -> Self {
+        Self(R::new(spec), PhantomData)
     }
 
     #[inline(always)]
@@ -54,9 +54,9 @@ impl<T: Pod, R: Rule<T>, const N: usize> Kernel for Plain<T, R, N> {
     }
 
     #[inline(always)]
-    fn weigh(self, mut block: [T; N], factors: &[f64], source: usize) -> [T; N] {
+    fn premultiply(self, mut block: [T; N], factors: &[f64], source: usize) -> [T; N] {
         for value in &mut block {
-            *value = self.0.weigh(*value, factors, source);
+            *value = self.0.premultiply(*value, factors, source);
         }
         block
     }
@@ -84,7 +84,7 @@ impl<T: Pod, R: Rule<T>, const N: usize> Kernel for Plain<T, R, N> {
     }
 }
 
-/// A rule's state: a mask or a divisor, if it needs one.
+/// An op's state: a mask or a divisor, if it needs one.
 macro_rules! declare {
     ($($(#[$doc:meta])* $name:ident($state:ty);)*) => {$(
         $(#[$doc])*
@@ -109,12 +109,12 @@ declare! {
     Parity(());
 }
 
-macro_rules! rule {
-    ($name:ident<$t:ty>($recipe:pat => $state:expr), |$a:ident, $b:ident| $combine:expr
+macro_rules! element_op {
+    ($name:ident<$t:ty>($spec:pat => $state:expr), |$a:ident, $b:ident| $combine:expr
         $(, $step:ident |$this:pat, $x:ident| $body:expr)*) => {
-        impl Rule<$t> for $name {
+        impl ElementOp<$t> for $name {
             #[inline(always)]
-            fn new($recipe: &Recipe) -> Self {
+            fn new($spec: &KernelSpec) -> Self {
                 Self($state)
             }
 
@@ -132,57 +132,57 @@ macro_rules! rule {
     };
 }
 
-macro_rules! integer_rules {
+macro_rules! integer_ops {
     ($($t:ty, $signed:ty;)*) => {$(
-        rule!(Sum<$t>(_ => ()), |a, b| a.wrapping_add(b));
-        rule!(Product<$t>(_ => ()), |a, b| a.wrapping_mul(b));
-        rule!(Extreme<$t>(recipe => order_mask(recipe)), |a, b| a.min(b),
+        element_op!(Sum<$t>(_ => ()), |a, b| a.wrapping_add(b));
+        element_op!(Product<$t>(_ => ()), |a, b| a.wrapping_mul(b));
+        element_op!(Extreme<$t>(spec => order_mask(spec)), |a, b| a.min(b),
             enter |mask, x| x ^ mask as $t,
             leave |mask, x| x ^ mask as $t);
-        rule!(Avg<$t>(recipe => recipe.divisor), |a, b| a.wrapping_add(b),
+        element_op!(Avg<$t>(spec => spec.divisor), |a, b| a.wrapping_add(b),
             leave |divisor, x| (u64::from(x) / (divisor as u64).max(1)) as $t);
-        rule!(Avg<$signed>(recipe => recipe.divisor), |a, b| a.wrapping_add(b),
+        element_op!(Avg<$signed>(spec => spec.divisor), |a, b| a.wrapping_add(b),
             leave |divisor, x| (i64::from(x) / (divisor as i64).max(1)) as $signed);
     )*};
 }
 
-integer_rules! { u8, i8; u16, i16; u32, i32; u64, i64; }
+integer_ops! { u8, i8; u16, i16; u32, i32; u64, i64; }
 
 #[inline(always)]
-fn order_mask(&Recipe { dtype, op, .. }: &Recipe) -> u64 {
+fn order_mask(&KernelSpec { dtype, op, .. }: &KernelSpec) -> u64 {
     let signed = matches!(dtype, DType::I8 | DType::I16 | DType::I32 | DType::I64);
     let sign_bit = u64::from(signed) << (8 * dtype.size() - 1);
     if op == ReduceOp::Max { !sign_bit } else { sign_bit }
 }
 
-rule!(BXor<u8>(_ => ()), |a, b| a ^ b);
-rule!(Bitwise<u8>(recipe => if recipe.op == ReduceOp::BAnd { !0 } else { 0 }), |a, b| a | b,
+element_op!(BXor<u8>(_ => ()), |a, b| a ^ b);
+element_op!(Bitwise<u8>(spec => if spec.op == ReduceOp::BAnd { !0 } else { 0 }), |a, b| a | b,
     enter |mask, x| x ^ mask,
     leave |mask, x| x ^ mask);
 
-rule!(Parity<u8>(_ => ()), |a, b| a ^ b, enter |(), x| x.min(1));
-rule!(Logical<u8>(recipe => matches!(recipe.op, ReduceOp::Product | ReduceOp::Min | ReduceOp::BAnd).into()),
+element_op!(Parity<u8>(_ => ()), |a, b| a ^ b, enter |(), x| x.min(1));
+element_op!(Logical<u8>(spec => matches!(spec.op, ReduceOp::Product | ReduceOp::Min | ReduceOp::BAnd).into()),
     |a, b| a | b,
     enter |mask, x| x.min(1) ^ mask,
     leave |mask, x| x ^ mask);
 
-rule!(Sum<f64>(_ => ()), |a, b| a + b, leave |(), x| one_nan(x));
-rule!(Avg<f64>(recipe => recipe.divisor), |a, b| a + b, leave |divisor, x| one_nan(x / divisor));
-rule!(Product<f64>(_ => ()), |a, b| a * b, leave |(), x| one_nan(x));
-rule!(Extreme<f64>(recipe => u64::from(recipe.op == ReduceOp::Max) << 63),
+element_op!(Sum<f64>(_ => ()), |a, b| a + b, leave |(), x| one_nan(x));
+element_op!(Avg<f64>(spec => spec.divisor), |a, b| a + b, leave |divisor, x| one_nan(x / divisor));
+element_op!(Product<f64>(_ => ()), |a, b| a * b, leave |(), x| one_nan(x));
+element_op!(Extreme<f64>(spec => u64::from(spec.op == ReduceOp::Max) << 63),
     // Each `if` gives its second operand on a tie or a NaN, so both orders keep NaN and -0.0.
     |a, b| f64::from_bits((if a < b { a } else { b }).to_bits() | (if b < a { b } else { a }).to_bits()),
     enter |mask, x| f64::from_bits(x.to_bits() ^ mask),
     leave |mask, x| one_nan(f64::from_bits(x.to_bits() ^ mask)));
 
-impl Rule<f64> for PremulSum {
+impl ElementOp<f64> for PremulSum {
     #[inline(always)]
-    fn new(_: &Recipe) -> Self {
+    fn new(_: &KernelSpec) -> Self {
         Self(())
     }
 
     #[inline(always)]
-    fn weigh(self, value: f64, factors: &[f64], source: usize) -> f64 {
+    fn premultiply(self, value: f64, factors: &[f64], source: usize) -> f64 {
         value * factors[source]
     }
 

@@ -5,16 +5,16 @@ use bytemuck::Pod;
 use super::complex::ComplexProduct;
 use super::float::{EXTREME, Float, PREMUL_SUM, PRODUCT, SUM};
 use super::plain::{
-    Avg, BXor, Bitwise, Extreme, Logical, Parity, Plain, PremulSum, Product, Rule, Sum,
+    Avg, BXor, Bitwise, ElementOp, Extreme, Logical, Parity, Plain, PremulSum, Product, Sum,
 };
-use super::{Compiled, Recipe, compile};
+use super::{Compiled, KernelSpec, compile};
 use crate::format::{self, Format};
 use crate::vector::{Scalar, Vector};
 use crate::{DType, ReduceOp};
 
-/// The kernel for `recipe` on `V`'s instructions. With [`Scalar`], a block divides an element.
+/// The kernel for `spec` on `V`'s instructions. With [`Scalar`], a block divides an element.
 #[inline(always)]
-pub(crate) fn select<V: Vector>(&Recipe { dtype, op, .. }: &Recipe) -> Compiled {
+pub(crate) fn select<V: Vector>(&KernelSpec { dtype, op, .. }: &KernelSpec) -> Compiled {
     use DType::*;
     match (dtype, op) {
         (Complex32, ReduceOp::Product) => compile::<Scalar, ComplexProduct<format::F16>>(),
@@ -62,9 +62,9 @@ fn float_op<V: Vector, F: Format, const N: usize>(op: ReduceOp) -> Compiled {
 #[inline(always)]
 fn arithmetic<V: Vector, T: Pod, const N: usize>(op: ReduceOp) -> Compiled
 where
-    Sum: Rule<T>,
-    Product: Rule<T>,
-    Extreme: Rule<T>,
+    Sum: ElementOp<T>,
+    Product: ElementOp<T>,
+    Extreme: ElementOp<T>,
 {
     match op {
         ReduceOp::Product => plain::<V, T, Product, N>(),
@@ -88,7 +88,7 @@ fn integer_average(dtype: DType) -> Compiled {
 }
 
 #[inline(always)]
-fn plain<V: Vector, T: Pod, R: Rule<T>, const N: usize>() -> Compiled {
+fn plain<V: Vector, T: Pod, R: ElementOp<T>, const N: usize>() -> Compiled {
     if const { V::LANES == 1 } {
         compile::<V, Plain<T, R, 1>>()
     } else {

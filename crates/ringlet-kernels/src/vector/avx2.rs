@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::{_mm256_castps_si256 as bits, _mm256_castsi256_ps as floats, *};
 
-use super::{Operand, Routine, Vector};
+use super::{IntoVector, Routine, Vector};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2(__m256i);
@@ -80,7 +80,7 @@ impl Vector for Avx2 {
     }
 
     #[inline(always)]
-    fn replace(self, mask: __m256i, other: impl Operand<Self>) -> Self {
+    fn replace(self, mask: __m256i, other: impl IntoVector<Self>) -> Self {
         // SAFETY: `self` exists, so the CPU has the instructions.
         Self(unsafe { _mm256_blendv_epi8(self.0, other.like(self).0, mask) })
     }

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::{_mm512_castps_si512 as bits, _mm512_castsi512_ps as floats, *};
 
-use super::{Operand, Routine, Vector};
+use super::{IntoVector, Routine, Vector};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512(__m512i);
@@ -68,7 +68,7 @@ impl Vector for Avx512 {
     }
 
     #[inline(always)]
-    fn replace(self, mask: __mmask16, other: impl Operand<Self>) -> Self {
+    fn replace(self, mask: __mmask16, other: impl IntoVector<Self>) -> Self {
         // SAFETY: `self` exists, so the CPU has the instructions.
         Self(unsafe { _mm512_mask_blend_epi32(mask, self.0, other.like(self).0) })
     }

@@ -6,7 +6,7 @@
 macro_rules! lanewise {
     ($($name:ident($a:ident, $b:ident) => $body:expr;)*) => {$(
         #[inline(always)]
-        fn $name(self, other: impl Operand<Self>) -> Self {
+        fn $name(self, other: impl IntoVector<Self>) -> Self {
             let ($a, $b) = (self.0, other.like(self).0);
             // SAFETY: `self` exists, so the CPU has the instructions.
             Self(unsafe { $body })
@@ -95,28 +95,28 @@ pub(crate) trait Vector: Copy {
     /// Rounds float32 to the nearest float16, ties to even.
     unsafe fn store_f16(self, dst: *mut u8);
 
-    fn and(self, other: impl Operand<Self>) -> Self;
-    fn or(self, other: impl Operand<Self>) -> Self;
-    fn xor(self, other: impl Operand<Self>) -> Self;
+    fn and(self, other: impl IntoVector<Self>) -> Self;
+    fn or(self, other: impl IntoVector<Self>) -> Self;
+    fn xor(self, other: impl IntoVector<Self>) -> Self;
     /// Wraps.
-    fn add(self, other: impl Operand<Self>) -> Self;
-    fn min(self, other: impl Operand<Self>) -> Self;
-    fn shl(self, bits: impl Operand<Self>) -> Self;
-    fn shr(self, bits: impl Operand<Self>) -> Self;
+    fn add(self, other: impl IntoVector<Self>) -> Self;
+    fn min(self, other: impl IntoVector<Self>) -> Self;
+    fn shl(self, bits: impl IntoVector<Self>) -> Self;
+    fn shr(self, bits: impl IntoVector<Self>) -> Self;
     /// The high 16 bits of each lane of `self` with the low 16 bits of `low`.
-    fn with_low_half(self, low: impl Operand<Self>) -> Self;
+    fn with_low_half(self, low: impl IntoVector<Self>) -> Self;
 
-    fn fadd(self, other: impl Operand<Self>) -> Self;
-    fn fmul(self, other: impl Operand<Self>) -> Self;
-    fn fdiv(self, other: impl Operand<Self>) -> Self;
+    fn fadd(self, other: impl IntoVector<Self>) -> Self;
+    fn fmul(self, other: impl IntoVector<Self>) -> Self;
+    fn fdiv(self, other: impl IntoVector<Self>) -> Self;
     /// Some NaN if either is NaN, and -0.0 is less than +0.0.
-    fn fmin(self, other: impl Operand<Self>) -> Self;
+    fn fmin(self, other: impl IntoVector<Self>) -> Self;
 
     fn equals(self, value: u32) -> Self::Mask;
     /// Both sides must be less than 2^31.
     fn exceeds(self, value: u32) -> Self::Mask;
     /// `other` in the lanes where `mask` is true, else `self`.
-    fn replace(self, mask: Self::Mask, other: impl Operand<Self>) -> Self;
+    fn replace(self, mask: Self::Mask, other: impl IntoVector<Self>) -> Self;
     /// Whether any lane of any vector is NaN.
     fn any_nan<const N: usize>(vectors: &[Self; N]) -> bool;
 
@@ -139,19 +139,19 @@ pub(crate) trait Vector: Copy {
 }
 
 /// A vector, or bits to repeat in every lane.
-pub(crate) trait Operand<V>: Copy {
+pub(crate) trait IntoVector<V>: Copy {
     /// `witness` shows that the CPU has the instructions.
     fn like(self, witness: V) -> V;
 }
 
-impl<V: Vector> Operand<V> for V {
+impl<V: Vector> IntoVector<V> for V {
     #[inline(always)]
     fn like(self, _: V) -> V {
         self
     }
 }
 
-impl<V: Vector> Operand<V> for u32 {
+impl<V: Vector> IntoVector<V> for u32 {
     #[inline(always)]
     fn like(self, _: V) -> V {
         // SAFETY: the witness exists, so the CPU has the instructions.

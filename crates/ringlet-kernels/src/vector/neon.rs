@@ -3,7 +3,7 @@
 use std::arch::aarch64::{vreinterpretq_f32_u32 as floats, vreinterpretq_u32_f32 as bits, *};
 use std::arch::asm;
 
-use super::{Operand, Routine, Vector};
+use super::{IntoVector, Routine, Vector};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Neon(uint32x4_t);
@@ -80,7 +80,7 @@ impl Vector for Neon {
     }
 
     #[inline(always)]
-    fn replace(self, mask: uint32x4_t, other: impl Operand<Self>) -> Self {
+    fn replace(self, mask: uint32x4_t, other: impl IntoVector<Self>) -> Self {
         // SAFETY: `self` exists, so the CPU has the instructions.
         Self(unsafe { vbslq_u32(mask, other.like(self).0, self.0) })
     }

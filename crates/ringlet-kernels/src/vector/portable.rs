@@ -1,6 +1,6 @@
 //! Lanes in plain Rust, for any CPU. The compiler vectorises them as far as the target allows.
 
-use super::{Operand, Routine, Vector};
+use super::{IntoVector, Routine, Vector};
 use crate::minifloat::Minifloat;
 
 #[derive(Clone, Copy)]
@@ -12,7 +12,7 @@ pub(crate) type Scalar = Portable<1>;
 macro_rules! each_lane {
     ($($name:ident($a:ident, $b:ident) => $body:expr;)*) => {$(
         #[inline(always)]
-        fn $name(mut self, other: impl Operand<Self>) -> Self {
+        fn $name(mut self, other: impl IntoVector<Self>) -> Self {
             let other = other.like(self);
             for lane in 0..N {
                 let ($a, $b) = (self.0[lane], other.0[lane]);
@@ -103,7 +103,7 @@ impl<const N: usize> Vector for Portable<N> {
     }
 
     #[inline(always)]
-    fn replace(self, mask: [bool; N], other: impl Operand<Self>) -> Self {
+    fn replace(self, mask: [bool; N], other: impl IntoVector<Self>) -> Self {
         let other = other.like(self);
         Self(std::array::from_fn(|lane| if mask[lane] { other.0[lane] } else { self.0[lane] }))
     }

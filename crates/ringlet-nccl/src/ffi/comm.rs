@@ -39,7 +39,7 @@ impl UniqueId {
 
 /// Which NCCL function a step calls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Verb {
+pub(crate) enum Function {
     AllReduce,
     Reduce,
     ReduceScatter,
@@ -69,7 +69,7 @@ impl Operator {
 /// The arguments of one NCCL call. Those that its function lacks are ignored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Step {
-    pub(crate) verb: Verb,
+    pub(crate) function: Function,
     pub(crate) send: usize,
     pub(crate) recv: usize,
     pub(crate) count: usize,
@@ -83,21 +83,21 @@ pub(crate) struct Comm {
     gpu: &'static Gpu,
     handle: usize,
     /// Held by the one thread that may pass `handle` to NCCL, other than to revoke it.
-    gate: Mutex<()>,
-    /// Set by the thread that frees the communicator, before it takes the gate to do so.
+    lock: Mutex<()>,
+    /// Set by the thread that frees the communicator, before it takes the lock to do so.
     retired: AtomicBool,
 }
 
 impl Comm {
     /// Returns when all ranks have joined, and cannot be interrupted.
     pub(crate) fn join(gpu: &'static Gpu, id: UniqueId, rank_info: RankInfo) -> Result<Self> {
-        let _inside = gpu.enter()?.beside_captures()?;
+        let _context = gpu.enter()?.relax_capture_mode()?;
         let id = raw::ncclUniqueId { internal: id.0.map(|byte| byte as _) };
         let (nccl, size, rank) =
             (&gpu.libraries.nccl, rank_info.size as i32, rank_info.rank as i32);
         // SAFETY: `created` passes a handle to write.
         let handle = created(|to| unsafe { checked!(nccl, ncclCommInitRank(to, size, id, rank)) })?;
-        let comm = Self { gpu, handle, gate: Mutex::new(()), retired: AtomicBool::new(false) };
+        let comm = Self { gpu, handle, lock: Mutex::new(()), retired: AtomicBool::new(false) };
         // SAFETY: no other thread has the communicator yet.
         unsafe { comm.settle("ncclCommInitRank", || Ok(()))? };
         Ok(comm)
@@ -123,11 +123,11 @@ impl Comm {
     /// # Safety
     /// The steps' memory is this GPU's until they have run, or the communicator is aborted.
     pub(crate) unsafe fn enqueue(&self, steps: &[Step], stream: Stream) -> Result<()> {
-        let _gate = self.gate.lock();
+        let _lock = self.lock.lock();
         self.check_live()?;
         let nccl = self.nccl();
         let mut made = SmallVec::new();
-        // SAFETY: the gate is held and the communicator is live. The caller vouches for the memory.
+        // SAFETY: the lock is held and the communicator is live. The caller vouches for the memory.
         // A group that was opened is closed on every path, and the operators outlive it.
         unsafe {
             let mut call_all =
@@ -145,7 +145,7 @@ impl Comm {
     }
 
     /// # Safety
-    /// As for `enqueue`, with the gate held.
+    /// As for `enqueue`, with the lock held.
     unsafe fn call(&self, step: &Step, on: Stream, made: &mut SmallVec<[i32; 1]>) -> Result<()> {
         let (nccl, comm, on) = (self.nccl(), pointer(self.handle), on.raw());
         let Step { count, dtype, .. } = *step;
@@ -165,24 +165,24 @@ impl Comm {
                     premultiply(bytes.as_mut_ptr().cast(), raw::ncclScalarHostImmediate)?
                 }
             };
-            match step.verb {
-                Verb::AllReduce => {
+            match step.function {
+                Function::AllReduce => {
                     checked!(nccl, ncclAllReduce(send, recv, count, dtype, op, comm, on))
                 }
-                Verb::Reduce => {
+                Function::Reduce => {
                     checked!(nccl, ncclReduce(send, recv, count, dtype, op, peer, comm, on))
                 }
-                Verb::ReduceScatter => {
+                Function::ReduceScatter => {
                     checked!(nccl, ncclReduceScatter(send, recv, count, dtype, op, comm, on))
                 }
-                Verb::Broadcast => {
+                Function::Broadcast => {
                     checked!(nccl, ncclBroadcast(send, recv, count, dtype, peer, comm, on))
                 }
-                Verb::AllGather => {
+                Function::AllGather => {
                     checked!(nccl, ncclAllGather(send, recv, count, dtype, comm, on))
                 }
-                Verb::Send => checked!(nccl, ncclSend(send, count, dtype, peer, comm, on)),
-                Verb::Recv => checked!(nccl, ncclRecv(recv, count, dtype, peer, comm, on)),
+                Function::Send => checked!(nccl, ncclSend(send, count, dtype, peer, comm, on)),
+                Function::Recv => checked!(nccl, ncclRecv(recv, count, dtype, peer, comm, on)),
             }
         }
     }
@@ -213,10 +213,10 @@ impl Comm {
 
     /// Fails if NCCL has met an error in the background. It never waits.
     pub(crate) fn check_health(&self) -> Result<()> {
-        let Some(_gate) = self.gate.try_lock().filter(|_| !self.is_retired()) else {
+        let Some(_lock) = self.lock.try_lock().filter(|_| !self.is_retired()) else {
             return Ok(());
         };
-        // SAFETY: the gate is held and the communicator is live.
+        // SAFETY: the lock is held and the communicator is live.
         self.nccl().check("an operation in flight", unsafe { self.status()? })
     }
 
@@ -226,27 +226,27 @@ impl Comm {
         if self.retired.swap(true, Ordering::AcqRel) {
             return Ok(());
         }
-        let _inside = self.gpu.enter()?.beside_captures()?;
+        let _context = self.gpu.enter()?.relax_capture_mode()?;
         let (nccl, comm) = (self.nccl(), pointer(self.handle));
-        let _gate = self.gate.try_lock_for(ENQUEUE_TAKES).unwrap_or_else(|| {
+        let _lock = self.lock.try_lock_for(ENQUEUE_TAKES).unwrap_or_else(|| {
             // SAFETY: only this thread frees the communicator, and has not yet.
             unsafe { (nccl.ncclCommRevoke)(comm, raw::NCCL_REVOKE_DEFAULT) };
-            self.gate.lock()
+            self.lock.lock()
         });
-        // SAFETY: the gate is held, and whoever takes it later finds `retired` set.
+        // SAFETY: the lock is held, and whoever takes it later finds `retired` set.
         unsafe { checked!(nccl, ncclCommAbort(comm)) }
     }
 
     /// Frees an idle communicator after its last bytes have left this host. It may wait for the
     /// peers, and for graphs as `abort` does.
     pub(crate) fn destroy(&self) -> Result<()> {
-        let _gate = self.gate.lock();
+        let _lock = self.lock.lock();
         if self.retired.swap(true, Ordering::AcqRel) {
             return Ok(());
         }
-        let _inside = self.gpu.enter()?.beside_captures()?;
+        let _context = self.gpu.enter()?.relax_capture_mode()?;
         let (nccl, comm) = (self.nccl(), pointer(self.handle));
-        // SAFETY: the gate is held, and whoever takes it later finds `retired` set.
+        // SAFETY: the lock is held, and whoever takes it later finds `retired` set.
         unsafe {
             checked!(nccl, ncclCommFinalize(comm))?;
             // An error in the background leaves the communicator to be freed all the same.

@@ -59,7 +59,7 @@ pub struct Gpu {
     pub(crate) libraries: &'static Libraries,
     pub(crate) ordinal: i32,
     /// The major version of its compute capability.
-    pub(crate) generation: i32,
+    pub(crate) capability: i32,
     /// A byte for barriers to reduce.
     pub(crate) spare_byte: usize,
     context: usize,
@@ -89,21 +89,21 @@ impl Gpu {
     /// that waits for this very thread.
     fn open(libraries: &'static Libraries, ordinal: i32) -> Result<Self> {
         let driver = &libraries.driver;
-        let (mut device, mut generation, mut spare_byte) = (0, 0, 0);
-        let capability = raw::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
+        let (mut device, mut capability, mut spare_byte) = (0, 0, 0);
+        let major = raw::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
         // SAFETY: every pointer is to a local of the declared type.
         let context = unsafe {
             checked!(driver, cuDeviceGet(&mut device, ordinal))?;
-            checked!(driver, cuDeviceGetAttribute(&mut generation, capability, device))?;
+            checked!(driver, cuDeviceGetAttribute(&mut capability, major, device))?;
             created(|context| checked!(driver, cuDevicePrimaryCtxRetain(context, device)))?
         };
-        let _inside = Inside::new(driver, context)?.beside_captures()?;
+        let _context = ContextGuard::new(driver, context)?.relax_capture_mode()?;
         // SAFETY: as above.
         unsafe { checked!(driver, cuMemAlloc_v2(&mut spare_byte, 1))? };
         Ok(Self {
             libraries,
             ordinal,
-            generation,
+            capability,
             spare_byte: spare_byte as usize,
             context,
             idle_events: Mutex::default(),
@@ -117,8 +117,8 @@ impl Gpu {
     }
 
     /// Makes the GPU's context current on this thread, as every other method needs.
-    pub(crate) fn enter(&self) -> Result<Inside> {
-        Inside::new(self.driver(), self.context)
+    pub(crate) fn enter(&self) -> Result<ContextGuard> {
+        ContextGuard::new(self.driver(), self.context)
     }
 
     pub(crate) fn new_stream(&'static self) -> Result<OwnedStream> {
@@ -186,14 +186,14 @@ fn create_pool(driver: &raw::Driver, ordinal: i32) -> Result<usize> {
 }
 
 /// Keeps a context current on this thread, and then puts back what the thread had.
-pub(crate) struct Inside {
+pub(crate) struct ContextGuard {
     driver: &'static raw::Driver,
     pushed: bool,
     capture_mode: Option<raw::CUstreamCaptureMode>,
     on_this_thread: PhantomData<*const ()>,
 }
 
-impl Inside {
+impl ContextGuard {
     fn new(driver: &'static raw::Driver, context: usize) -> Result<Self> {
         // SAFETY: `created` passes a handle to write.
         let pushed = context != created(|to| unsafe { checked!(driver, cuCtxGetCurrent(to)) })?;
@@ -206,7 +206,7 @@ impl Inside {
 
     /// Also allows calls, such as querying an event, that would break a graph capture on any
     /// thread of the process although they have nothing to do with it.
-    pub(crate) fn beside_captures(mut self) -> Result<Self> {
+    pub(crate) fn relax_capture_mode(mut self) -> Result<Self> {
         let mut mode = raw::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: `mode` is an enum to read and write.
         unsafe { checked!(self.driver, cuThreadExchangeStreamCaptureMode(&mut mode))? };
@@ -215,7 +215,7 @@ impl Inside {
     }
 }
 
-impl Drop for Inside {
+impl Drop for ContextGuard {
     fn drop(&mut self) {
         // SAFETY: both undo what this guard did on this thread, and write only to locals.
         unsafe {
@@ -243,7 +243,7 @@ impl OwnedStream {
 
 impl Drop for OwnedStream {
     fn drop(&mut self) {
-        if let Ok(_inside) = self.gpu.libraries.check_process().and_then(|()| self.gpu.enter()) {
+        if let Ok(_context) = self.gpu.libraries.check_process().and_then(|()| self.gpu.enter()) {
             // SAFETY: this is its only owner. The driver lets pending work finish.
             unsafe { (self.gpu.driver().cuStreamDestroy_v2)(self.stream.raw()) };
         }
@@ -259,14 +259,14 @@ pub(crate) struct Event {
 
 impl Event {
     /// Makes later work on `stream` wait for the event. The host does not wait.
-    pub(crate) fn hold_back(&self, stream: Stream) -> Result<()> {
+    pub(crate) fn block(&self, stream: Stream) -> Result<()> {
         // SAFETY: events are never destroyed, and a `Stream` is live.
         unsafe {
             checked!(self.gpu.driver(), cuStreamWaitEvent(stream.raw(), pointer(self.handle), 0))
         }
     }
 
-    /// Needs [`Inside::beside_captures`], and an event that was not recorded in a capture.
+    /// Needs [`ContextGuard::relax_capture_mode`], and an event that was not recorded in a capture.
     pub(crate) fn has_happened(&self) -> Result<bool> {
         let driver = self.gpu.driver();
         // SAFETY: events are never destroyed.

@@ -8,7 +8,7 @@ mod load;
 pub mod raw;
 mod strided;
 
-pub(crate) use comm::{Comm, Operator, Step, UniqueId, Verb};
+pub(crate) use comm::{Comm, Function, Operator, Step, UniqueId};
 pub(crate) use gpu::{Event, OwnedStream, Scratch};
 pub use gpu::{Gpu, Stream};
 pub use load::{Libraries, Search};

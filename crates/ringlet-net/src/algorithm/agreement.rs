@@ -1,13 +1,13 @@
 //! The first step of every collective, and the whole of a barrier.
 //!
-//! Steps: in each round of the [butterfly](super::butterfly), a host sends the merged fingerprint of its
-//!   block to its listeners and merges those of its sources. A small collective rides along as the
-//!   payload of the same frames, and is over when they are.
+//! Steps: in each round of the [butterfly](super::butterfly), a host sends the merged fingerprint
+//!   of its block to its destinations and merges those of its sources. A small collective is
+//!   piggybacked as the payload of the same frames, and is over when they are.
 //! Cost: R = ceil(log_radix P) rounds, each of about radix-1 frames sent per host.
 //! Safe: who sends to whom depends on nothing but P, and a frame carries its own length. So hosts
-//!   that make different calls still read exactly what was sent, and all end with the same fingerprint.
-//!   A payload is used only while every fingerprint met so far is the same. A round's sends and
-//!   receives run side by side, so full socket buffers cannot deadlock it.
+//!   that make different calls still read exactly what was sent, and all end with the same
+//!   fingerprint. A payload is used only while every fingerprint met so far is the same. A round's
+//!   sends and receives run side by side, so full socket buffers cannot deadlock it.
 
 use std::cell::Cell;
 
@@ -23,29 +23,29 @@ use crate::wire::Wire;
 
 /// A collective that is small enough to travel with the fingerprints.
 pub(super) trait Piggyback {
-    /// The payload for `listener`. It is not changed before the round's sends are done.
-    fn load(&self, round: &Round, listener: usize) -> Span<'_>;
+    /// The payload for `destination`. It is not changed before the round's sends are done.
+    fn payload(&self, round: &Round, destination: usize) -> Span<'_>;
 
     /// The length of the payload that `source` must have sent.
-    fn due(&self, round: &Round, source: usize) -> usize;
+    fn expected_len(&self, round: &Round, source: usize) -> usize;
 
     /// Takes the round's payloads, in the order of its sources.
-    fn unload(&mut self, round: &Round, payloads: &[&[u8]]);
+    fn consume(&mut self, round: &Round, payloads: &[&[u8]]);
 }
 
 /// Carries nothing.
 pub(super) struct NoPayload;
 
 impl Piggyback for NoPayload {
-    fn load(&self, _: &Round, _: usize) -> Span<'_> {
+    fn payload(&self, _: &Round, _: usize) -> Span<'_> {
         Span::default()
     }
 
-    fn due(&self, _: &Round, _: usize) -> usize {
+    fn expected_len(&self, _: &Round, _: usize) -> usize {
         0
     }
 
-    fn unload(&mut self, _: &Round, _: &[&[u8]]) {}
+    fn consume(&mut self, _: &Round, _: &[&[u8]]) {}
 }
 
 /// A first step that is yet to be taken.
@@ -66,8 +66,8 @@ impl<'a> Agreement<'a> {
     /// so the more it pays to send whole messages in place of chunks.
     pub(super) fn payload_limit(&self) -> usize {
         let (hosts, tuning) = (self.wire.hosts, self.wire.tuning);
-        let listeners = hosts.clamp(2, tuning.radix) - 1;
-        tuning.eager * butterfly::depth(hosts, tuning.radix) as usize / listeners
+        let destinations = hosts.clamp(2, tuning.radix) - 1;
+        tuning.eager * butterfly::depth(hosts, tuning.radix) as usize / destinations
     }
 
     /// Whether all hosts meet in one round.
@@ -98,17 +98,17 @@ impl<'a> Agreement<'a> {
         let mut fingerprint = self.fingerprint;
         let mut fits = true;
         for round in &self.rounds() {
-            let payload_source: &dyn Piggyback =
+            let sender: &dyn Piggyback =
                 if fits && fingerprint.hash != 0 { piggyback } else { &NoPayload };
-            let frames = self.meet(round, fingerprint, payload_source).await?;
+            let frames = self.exchange(round, fingerprint, sender).await?;
             fingerprint =
                 frames.iter().fold(fingerprint, |merged, (theirs, _)| merged.merge(*theirs));
             let payloads: SmallVec<[&[u8]; 4]> = frames.iter().map(|frame| &*frame.1).collect();
-            let due = round.sources().map(|source| piggyback.due(round, source));
+            let lens = round.sources().map(|source| piggyback.expected_len(round, source));
             // Where only two hosts know a length, a wrong one shows in the balance, at the end.
-            fits &= fingerprint.hash != 0 && due.eq(payloads.iter().map(|payload| payload.len()));
+            fits &= fingerprint.hash != 0 && lens.eq(payloads.iter().map(|payload| payload.len()));
             if fits {
-                piggyback.unload(round, &payloads);
+                piggyback.consume(round, &payloads);
             }
         }
         match fingerprint.is_agreed() {
@@ -118,16 +118,16 @@ impl<'a> Agreement<'a> {
         }
     }
 
-    async fn meet(
+    async fn exchange(
         &self,
         round: &Round,
         fingerprint: Fingerprint,
-        payload_source: &dyn Piggyback,
+        sender: &dyn Piggyback,
     ) -> Result<Vec<Frame<'a>>> {
-        let sends = round.listeners().map(async |listener| {
-            let payload = payload_source.load(round, listener);
+        let sends = round.destinations().map(async |destination| {
+            let payload = sender.payload(round, destination);
             let header = Header { fingerprint, len: payload.len() as u32 };
-            self.wire.send_after(listener, &header.encode(), payload).await
+            self.wire.send_after(destination, &header.encode(), payload).await
         });
         let frames: SmallVec<[_; 4]> = round.sources().map(|_| Cell::new(None)).collect();
         let failed = Cell::new(false);

@@ -57,9 +57,9 @@ impl Round {
         self.blocks().find(|block| block.contains(&host)).unwrap_or(host..host + 1)
     }
 
-    /// The host that speaks for `block` to `listener`: itself, in its own block.
-    fn source(&self, listener: usize, block: &Range<usize>) -> usize {
-        block.start + (listener - self.block_of(listener).start) % block.len()
+    /// The host that speaks for `block` to `destination`: itself, in its own block.
+    fn source(&self, destination: usize, block: &Range<usize>) -> usize {
+        block.start + (destination - self.block_of(destination).start) % block.len()
     }
 
     fn other_blocks(&self) -> impl Iterator<Item = Range<usize>> {
@@ -72,7 +72,7 @@ impl Round {
     }
 
     /// The hosts that hear from this one: none, one or two in each other block.
-    pub(super) fn listeners(&self) -> impl Iterator<Item = usize> {
+    pub(super) fn destinations(&self) -> impl Iterator<Item = usize> {
         let mine = self.block_of(self.me);
         self.other_blocks()
             .flat_map(move |block| block.skip(self.me - mine.start).step_by(mine.len()))
@@ -99,7 +99,7 @@ mod tests {
                 for round in mine {
                     heard.extend(round.sources().flat_map(|source| round.block_of(source)));
                     for peer in round.hosts.clone() {
-                        let speaks = view(peer, round).unwrap().listeners().any(|to| to == me);
+                        let speaks = view(peer, round).unwrap().destinations().any(|to| to == me);
                         assert_eq!(speaks, round.sources().any(|from| from == peer));
                     }
                 }

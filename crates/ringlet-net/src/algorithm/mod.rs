@@ -1,7 +1,7 @@
 //! Picks the algorithm for a collective. `docs/algorithms.md` has the whole table.
 //!
 //! In these files P is the number of hosts and S the size of the message in bytes. A choice
-//! depends only on the tuning, on P and on what the fingerprint signs, so hosts that agree on the fingerprint
+//! depends only on the tuning, on P and on what the fingerprint covers, so hosts that agree on that
 //! make the same one. Every byte that a collective sends is read by that same collective: a host
 //! that finishes and closes its sockets leaves none unread, so it resets nothing still in flight.
 
@@ -38,12 +38,12 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    /// A host that holds no buffer yet.
+    /// It holds no buffer yet.
     pub fn new(tuning: Tuning) -> Self {
         Self { tuning, scratch: Scratch::default() }
     }
 
-    /// The bytes of buffer that the host keeps.
+    /// The bytes of buffer that it keeps.
     pub fn buffered(&self) -> usize {
         self.scratch.size()
     }
@@ -82,20 +82,20 @@ impl Endpoint {
 }
 
 async fn run(wire: &Wire<'_>, call: &CollectiveArgs<'_>) -> Result<(), Exit> {
-    let first = Agreement::new(wire, call.fingerprint, call.root);
+    let agreement = Agreement::new(wire, call.fingerprint, call.root);
     match (call.op_type, call.reducer) {
-        (OpType::Barrier, _) => first.reach(&mut NoPayload).await,
-        (OpType::Broadcast, _) => broadcast(wire, first, call).await,
-        (OpType::AllGather, _) => all_gather(wire, first, call).await,
+        (OpType::Barrier, _) => agreement.reach(&mut NoPayload).await,
+        (OpType::Broadcast, _) => broadcast(wire, agreement, call).await,
+        (OpType::AllGather, _) => all_gather(wire, agreement, call).await,
         (op_type, _) if op_type.is_pairwise() => {
             let (sends, receives) = call.by_peer(RankInfo { rank: wire.me, size: wire.hosts });
-            let mut parts = Direct { sends, receives, limit: first.payload_limit() };
-            first.reach(&mut parts).await?;
+            let mut parts = Direct { sends, receives, limit: agreement.payload_limit() };
+            agreement.reach(&mut parts).await?;
             pairwise::swap(wire, &parts.sends, &parts.receives).await;
             Ok(())
         }
         (op_type, Some(reducer)) if op_type.reduces() => {
-            reduce(wire, first, call, Reduction::new(reducer, wire.hosts)).await
+            reduce(wire, agreement, call, Reduction::new(reducer, wire.hosts)).await
         }
         (op_type, _) => Err(Error::System(format!("{op_type} is not a collective")).into()),
     }
@@ -103,70 +103,72 @@ async fn run(wire: &Wire<'_>, call: &CollectiveArgs<'_>) -> Result<(), Exit> {
 
 async fn broadcast(
     wire: &Wire<'_>,
-    first: Agreement<'_>,
+    agreement: Agreement<'_>,
     call: &CollectiveArgs<'_>,
 ) -> Result<(), Exit> {
     let (output, root) = (call.output(), call.root);
     let data = if wire.me == root { call.input() } else { output.read_only() };
-    if data.len() <= first.payload_limit() {
+    if data.len() <= agreement.payload_limit() {
         let share = |block: Range<usize>| (0, if block.contains(&root) { data.len() } else { 0 });
-        return first.reach(&mut Gathered { data, output, share }).await;
+        return agreement.reach(&mut Gathered { data, output, share }).await;
     }
-    first.then(tree::broadcast(wire, data, output, root)).await
+    agreement.then(tree::broadcast(wire, data, output, root)).await
 }
 
 async fn all_gather(
     wire: &Wire<'_>,
-    first: Agreement<'_>,
+    agreement: Agreement<'_>,
     call: &CollectiveArgs<'_>,
 ) -> Result<(), Exit> {
     let (input, parts) = (call.input(), call.outputs);
-    if first.carries_blocks_of(parts) {
+    if agreement.carries_blocks_of(parts) {
         parts[wire.me].copy_from(Cache::Keep, input);
         let whole = Concat::new(parts.iter().copied());
         let (data, output) = (whole.span().read_only(), whole.span());
         let share = |of: Range<usize>| (total_len(&parts[..of.start]), total_len(&parts[of]));
-        return first.reach(&mut Gathered { data, output, share }).await;
+        return agreement.reach(&mut Gathered { data, output, share }).await;
     }
     if prefers_ring(wire, longest(parts)) {
-        return first.then(ring::all_gather(wire, input, parts)).await;
+        return agreement.then(ring::all_gather(wire, input, parts)).await;
     }
     let sends: Spans<'_> = smallvec![input; wire.hosts];
-    first.then(pairwise::swap(wire, &sends, parts)).await
+    agreement.then(pairwise::swap(wire, &sends, parts)).await
 }
 
 async fn reduce(
     wire: &Wire<'_>,
-    first: Agreement<'_>,
+    agreement: Agreement<'_>,
     call: &CollectiveArgs<'_>,
-    math: Reduction,
+    reduction: Reduction,
 ) -> Result<(), Exit> {
     let (input, output) = (call.input(), call.output());
-    if small_reduce::fits(&first, call, &math) {
-        return small_reduce::run(wire, first, call, math).await;
+    if small_reduce::fits(&agreement, call, &reduction) {
+        return small_reduce::run(wire, agreement, call, reduction).await;
     }
-    let chunk = input.len().div_ceil(wire.hosts).next_multiple_of(math.whole.dtype().size());
+    let chunk = input.len().div_ceil(wire.hosts).next_multiple_of(reduction.whole.dtype().size());
     let chunks = || repeat_n(chunk, wire.hosts);
     let (inputs, outputs) = match call.op_type {
         OpType::ReduceScatter => (call.inputs.into(), Spans::new()),
         _ => (input.cut(chunks()), output.cut(chunks())),
     };
-    let by_ring = math.can_chain() && prefers_ring(wire, longest(&inputs));
+    let by_ring = reduction.can_chain() && prefers_ring(wire, longest(&inputs));
     let delivery = match call.op_type {
-        OpType::Reduce if math.can_chain() && wire.hosts > 1 => {
-            return first.then(tree::reduce(wire, input, output, call.root, &math)).await;
+        OpType::Reduce if reduction.can_chain() && wire.hosts > 1 => {
+            return agreement.then(tree::reduce(wire, input, output, call.root, &reduction)).await;
         }
         OpType::AllReduce if by_ring => {
-            return first.then(ring::all_reduce(wire, &inputs, &outputs, &math)).await;
+            return agreement.then(ring::all_reduce(wire, &inputs, &outputs, &reduction)).await;
         }
         OpType::ReduceScatter if by_ring => {
-            return first.then(ring::reduce_scatter(wire, &inputs, output, &math)).await;
+            return agreement.then(ring::reduce_scatter(wire, &inputs, output, &reduction)).await;
         }
         OpType::Reduce => Delivery::Root(call.root, &outputs),
         OpType::AllReduce => Delivery::All(&outputs),
         _ => Delivery::Owner(output),
     };
-    first.then(pairwise_reduce::run(wire, &inputs, delivery, math.whole, call.factor)).await
+    agreement
+        .then(pairwise_reduce::run(wire, &inputs, delivery, reduction.whole, call.factor))
+        .await
 }
 
 /// A ring needs two connections, but P-1 rounds where pairs need one. Pairs win while the first

@@ -1,8 +1,8 @@
 //! Reductions in which no partial result travels: for narrow floats, which a ring would round at
 //! every hop, for PREMUL_SUM, and among few hosts. Chunk c of the message belongs to host c.
 //!
-//! Steps: in turn t, each host sends piece t of every other chunk to its owner, by rising
-//!   distance. The owner reduces the P pieces in one go. In turn t + lag it sends the finished
+//! Steps: in step t, each host sends piece t of every other chunk to its owner, by rising
+//!   distance. The owner reduces the P pieces in one go. In step t + lag it sends the finished
 //!   piece to all (all_reduce), to the root (reduce) or to nobody (reduce_scatter).
 //! Cost: a ring's bytes, S(P-1)/P sent per host and as much again for all_reduce, in two rounds
 //!   while socket buffers have room. It takes a connection to every host.
@@ -43,7 +43,7 @@ pub(super) async fn run(
     let mut held = wire.scratch.lease(if has_output { 0 } else { (lag + 1) * piece });
     let factors =
         if reducer.op() == ReduceOp::PremulSum { factors(wire, factor).await } else { vec![] };
-    let plan = Schedule {
+    let schedule = Schedule {
         wire,
         inputs,
         delivery,
@@ -54,7 +54,7 @@ pub(super) async fn run(
         reduced: Counter::default(),
         delivered: Counter::default(),
     };
-    both(plan.send(), plan.receive(&reducer, &factors)).await
+    both(schedule.send(), schedule.receive(&reducer, &factors)).await
 }
 
 /// Every host's PREMUL_SUM factor.
@@ -70,10 +70,10 @@ struct Schedule<'a> {
     wire: &'a Wire<'a>,
     inputs: &'a [Span<'a>],
     delivery: Delivery<'a>,
-    /// The bytes of a chunk that one turn takes.
+    /// The bytes of a chunk that one step takes.
     piece: usize,
     pieces: usize,
-    /// The turns between sending a piece and sending its result, which cover the latency.
+    /// The steps between sending a piece and sending its result, which cover the latency.
     lag: usize,
     /// On a host with no output, room for the finished pieces that are yet to be sent.
     held: SpanMut<'a>,
@@ -111,11 +111,11 @@ impl<'a> Schedule<'a> {
     async fn send(&self) {
         let wire = self.wire;
         let peers = || (1..wire.hosts).map(|distance| wire.ahead(distance));
-        for turn in 0..self.pieces + self.lag {
+        for step in 0..self.pieces + self.lag {
             for peer in peers() {
-                wire.send(peer, self.piece(self.inputs[peer], turn)).await;
+                wire.send(peer, self.piece(self.inputs[peer], step)).await;
             }
-            let Some(index) = turn.checked_sub(self.lag) else { continue };
+            let Some(index) = step.checked_sub(self.lag) else { continue };
             self.reduced.reach(index + 1).await;
             for peer in peers().filter(|&peer| self.collected_by(peer).is_some()) {
                 wire.send(peer, self.finished(index).read_only()).await;
@@ -130,25 +130,25 @@ impl<'a> Schedule<'a> {
         let room = self.piece.min(self.inputs[me].len());
         let mut inbox = wire.scratch.lease(room * (wire.hosts - 1));
         let mut fold = Fold::default();
-        for turn in 0..self.pieces + self.lag {
-            let own = self.piece(self.inputs[me], turn);
+        for step in 0..self.pieces + self.lag {
+            let own = self.piece(self.inputs[me], step);
             if !own.is_empty() {
                 for peer in peers() {
                     let slot = Span::of_mut(&mut inbox[(peer - usize::from(peer > me)) * room..]);
                     wire.receive(peer, slot.window(0, own.len())).await;
                 }
                 if !self.held.is_empty() {
-                    self.delivered.reach(turn.saturating_sub(self.lag)).await;
+                    self.delivered.reach(step.saturating_sub(self.lag)).await;
                 }
                 let others: Vec<_> = inbox.chunks(room).map(|slot| &slot[..own.len()]).collect();
                 let terms = Terms { own, own_position: me, others: &others, factors };
-                fold.run(reducer, terms, Some(self.finished(turn)), None);
+                fold.run(reducer, terms, Some(self.finished(step)), None);
             }
-            if turn < self.pieces {
+            if step < self.pieces {
                 self.reduced.add_one().await;
             }
             if let (Some(outputs), Some(index)) =
-                (self.collected_by(me), turn.checked_sub(self.lag))
+                (self.collected_by(me), step.checked_sub(self.lag))
             {
                 for peer in peers() {
                     wire.receive(peer, self.piece(outputs[peer], index)).await;

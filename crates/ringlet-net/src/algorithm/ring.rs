@@ -24,20 +24,20 @@ pub(super) async fn all_reduce(
     wire: &Wire<'_>,
     inputs: &[Span<'_>],
     outputs: &[SpanMut<'_>],
-    math: &Reduction,
+    reduction: &Reduction,
 ) {
     let chunks = Chunks { first: inputs[wire.behind(1)], inputs, own: outputs[wire.me], outputs };
-    run(wire, 0..2 * (wire.hosts - 1), chunks, Some(math)).await
+    run(wire, 0..2 * (wire.hosts - 1), chunks, Some(reduction)).await
 }
 
 pub(super) async fn reduce_scatter(
     wire: &Wire<'_>,
     inputs: &[Span<'_>],
     own: SpanMut<'_>,
-    math: &Reduction,
+    reduction: &Reduction,
 ) {
     let chunks = Chunks { first: inputs[wire.behind(1)], inputs, own, outputs: &[] };
-    run(wire, 0..wire.hosts - 1, chunks, Some(math)).await
+    run(wire, 0..wire.hosts - 1, chunks, Some(reduction)).await
 }
 
 pub(super) async fn all_gather(wire: &Wire<'_>, first: Span<'_>, outputs: &[SpanMut<'_>]) {
@@ -55,15 +55,20 @@ struct Chunks<'a> {
     outputs: &'a [SpanMut<'a>],
 }
 
-async fn run(wire: &Wire<'_>, rounds: Range<usize>, chunks: Chunks<'_>, math: Option<&Reduction>) {
+async fn run(
+    wire: &Wire<'_>,
+    rounds: Range<usize>,
+    chunks: Chunks<'_>,
+    reduction: Option<&Reduction>,
+) {
     let longest = longest(chunks.inputs).max(longest(chunks.outputs));
-    let passes_sums = math.is_some() && wire.hosts > 2;
+    let passes_sums = reduction.is_some() && wire.hosts > 2;
     let mut sums =
         wire.scratch.lease(if passes_sums { wire.tuning.window().min(longest) } else { 0 });
     let (sent, received) = Default::default();
     let ring =
         Ring { wire, rounds, chunks, longest, sums: Span::of_mut(&mut sums), sent, received };
-    both(ring.send(), ring.receive(math)).await
+    both(ring.send(), ring.receive(reduction)).await
 }
 
 struct Ring<'a> {
@@ -129,14 +134,14 @@ impl<'a> Ring<'a> {
         }
     }
 
-    async fn receive(&self, math: Option<&Reduction>) {
+    async fn receive(&self, reduction: Option<&Reduction>) {
         let (wire, last_sum) = (self.wire, self.wire.hosts - 1);
-        let mut inbox = wire.scratch.lease(math.map_or(0, |_| wire.tuning.segment));
+        let mut inbox = wire.scratch.lease(reduction.map_or(0, |_| wire.tuning.segment));
         let mut fold = Fold::default();
         for (index, item) in self.items().enumerate() {
             let next = item.round + 1;
             let destination = self.sent_in(next, item);
-            if let Some(math) = math.filter(|_| next <= last_sum) {
+            if let Some(reduction) = reduction.filter(|_| next <= last_sum) {
                 let theirs = &mut inbox[..destination.len()];
                 wire.receive(wire.behind(1), Span::of_mut(theirs)).await;
                 if next < last_sum {
@@ -145,7 +150,7 @@ impl<'a> Ring<'a> {
                 }
                 let own = self.segment(self.chunks.inputs[wire.behind(next + 1)], item);
                 let terms = Terms { own, own_position: 1, others: &[theirs], factors: &[] };
-                let reducer = if next < last_sum { &math.partial } else { &math.last };
+                let reducer = if next < last_sum { &reduction.partial } else { &reduction.last };
                 fold.run(reducer, terms, Some(destination), None);
             } else {
                 wire.receive(wire.behind(1), destination).await;

@@ -2,7 +2,7 @@
 //!
 //! Steps: a broadcast is sent by the block that holds the root to the other blocks. In an
 //!   all_gather each block sends all its hosts' parts. In gather, scatter and all_to_all, a short
-//!   part rides if its two hosts meet in some round; the rest go [pairwise](super::pairwise).
+//!   part goes along if its two hosts meet in some round; the rest go [pairwise](super::pairwise).
 //! Cost: no round beyond the first step's. Each host receives each byte that it needs once.
 //! Safe: a host sends only what it had before the round, and writes only what it lacked.
 
@@ -23,16 +23,16 @@ pub(super) struct Gathered<'a, F> {
 }
 
 impl<F: Fn(Range<usize>) -> (usize, usize)> Piggyback for Gathered<'_, F> {
-    fn load(&self, round: &Round, _: usize) -> Span<'_> {
+    fn payload(&self, round: &Round, _: usize) -> Span<'_> {
         let (offset, len) = (self.share)(round.block_of(round.me));
         self.data.window(offset, len)
     }
 
-    fn due(&self, round: &Round, source: usize) -> usize {
+    fn expected_len(&self, round: &Round, source: usize) -> usize {
         (self.share)(round.block_of(source)).1
     }
 
-    fn unload(&mut self, round: &Round, payloads: &[&[u8]]) {
+    fn consume(&mut self, round: &Round, payloads: &[&[u8]]) {
         for (source, payload) in round.sources().zip(payloads) {
             let (offset, len) = (self.share)(round.block_of(source));
             self.output.window(offset, len).write(payload);
@@ -40,11 +40,11 @@ impl<F: Fn(Range<usize>) -> (usize, usize)> Piggyback for Gathered<'_, F> {
     }
 }
 
-/// A part for each peer and one from each. Those that have ridden are left empty.
+/// A part for each peer and one from each. Those that were piggybacked are left empty.
 pub(super) struct Direct<'a> {
     pub(super) sends: Spans<'a>,
     pub(super) receives: Spans<'a, true>,
-    /// The longest part that rides.
+    /// The longest part to piggyback.
     pub(super) limit: usize,
 }
 
@@ -55,21 +55,21 @@ impl<'a> Direct<'a> {
 }
 
 impl Piggyback for Direct<'_> {
-    fn load(&self, _: &Round, listener: usize) -> Span<'_> {
-        self.if_short(self.sends[listener])
+    fn payload(&self, _: &Round, destination: usize) -> Span<'_> {
+        self.if_short(self.sends[destination])
     }
 
-    fn due(&self, _: &Round, source: usize) -> usize {
+    fn expected_len(&self, _: &Round, source: usize) -> usize {
         self.if_short(self.receives[source].read_only()).len()
     }
 
-    fn unload(&mut self, round: &Round, payloads: &[&[u8]]) {
+    fn consume(&mut self, round: &Round, payloads: &[&[u8]]) {
         for (source, payload) in round.sources().zip(payloads).filter(|(_, p)| !p.is_empty()) {
             std::mem::take(&mut self.receives[source]).write(payload);
         }
-        for listener in round.listeners() {
-            if self.sends[listener].len() <= self.limit {
-                self.sends[listener] = Span::default();
+        for destination in round.destinations() {
+            if self.sends[destination].len() <= self.limit {
+                self.sends[destination] = Span::default();
             }
         }
     }

@@ -3,7 +3,7 @@
 //! Steps: each host widens its elements to the accumulator type and applies its factor. In every
 //!   round it sends its block's partial result and reduces those of all the blocks, in order. For
 //!   reduce, only the hosts on the way to the root are sent to. For reduce_scatter, the last round
-//!   carries only the listener's part.
+//!   carries only the destination's part.
 //! Cost: no round beyond the first step's, and up to S, widened, in each frame.
 //! Safe: every host reduces the same partial results in the same order, so all get equal bits.
 //!   Narrow floats are rounded once, at the end. The output is written after the last send.
@@ -18,46 +18,52 @@ use super::butterfly::Round;
 use super::{Reduction, longest};
 use crate::wire::Wire;
 
-/// Whether the reduction is small enough to ride.
-pub(super) fn fits(first: &Agreement<'_>, call: &CollectiveArgs<'_>, math: &Reduction) -> bool {
-    let in_a_frame = if first.is_direct() { longest(call.inputs) } else { total_len(call.inputs) };
-    math.widened(in_a_frame) <= first.payload_limit()
+/// Whether the reduction is small enough to piggyback.
+pub(super) fn fits(
+    agreement: &Agreement<'_>,
+    call: &CollectiveArgs<'_>,
+    reduction: &Reduction,
+) -> bool {
+    let in_a_frame =
+        if agreement.is_direct() { longest(call.inputs) } else { total_len(call.inputs) };
+    reduction.widened(in_a_frame) <= agreement.payload_limit()
 }
 
 pub(super) async fn run(
     wire: &Wire<'_>,
-    first: Agreement<'_>,
+    agreement: Agreement<'_>,
     call: &CollectiveArgs<'_>,
-    math: Reduction,
+    reduction: Reduction,
 ) -> Result<(), Exit> {
     let inputs = Concat::new(call.inputs.iter().copied());
-    let (dtype, input, output) = (math.whole.dtype(), inputs.span(), call.output());
-    let stays_in_place = math.can_chain() && first.is_direct();
-    let mut sums = wire.scratch.lease(if stays_in_place { 0 } else { math.widened(input.len()) });
-    if math.is_narrow() {
+    let (dtype, input, output) = (reduction.whole.dtype(), inputs.span(), call.output());
+    let stays_in_place = reduction.can_chain() && agreement.is_direct();
+    let mut sums =
+        wire.scratch.lease(if stays_in_place { 0 } else { reduction.widened(input.len()) });
+    if reduction.is_narrow() {
         let mut packed = wire.scratch.lease(input.len());
         input.read(&mut packed);
         widen(dtype, &packed, &mut sums);
     }
     let mut wide =
-        wire.scratch.lease(if math.is_narrow() { math.widened(output.len()) } else { 0 });
+        wire.scratch.lease(if reduction.is_narrow() { reduction.widened(output.len()) } else { 0 });
     let sums = Span::of_mut(&mut sums);
     let mut piggyback = Partial {
         op_type: call.op_type,
         parts: call.inputs,
-        math,
+        reduction,
         hosts: wire.hosts,
-        held: if math.is_narrow() { sums.read_only() } else { input },
+        held: if reduction.is_narrow() { sums.read_only() } else { input },
         sums,
-        result: if math.is_narrow() { Span::of_mut(&mut wide) } else { output },
+        result: if reduction.is_narrow() { Span::of_mut(&mut wide) } else { output },
     };
-    if math.whole.op() == ReduceOp::PremulSum {
+    if reduction.whole.op() == ReduceOp::PremulSum {
         let terms =
             Terms { own: piggyback.held, own_position: 0, others: &[], factors: &[call.factor] };
-        piggyback.accumulate(math.whole.widened(), terms);
+        piggyback.accumulate(reduction.whole.widened(), terms);
     }
-    first.reach(&mut piggyback).await?;
-    if math.is_narrow() {
+    agreement.reach(&mut piggyback).await?;
+    if reduction.is_narrow() {
         let mut packed = wire.scratch.lease(output.len());
         narrow(dtype, &wide, &mut packed);
         output.write(&packed);
@@ -69,7 +75,7 @@ pub(super) async fn run(
 struct Partial<'a> {
     op_type: OpType,
     parts: &'a [Span<'a>],
-    math: Reduction,
+    reduction: Reduction,
     hosts: usize,
     /// The result for this host's block: the input at first, and later `sums`.
     held: Span<'a>,
@@ -88,7 +94,7 @@ impl<'a> Partial<'a> {
             OpType::Reduce if host != round.towards_root => Span::default(),
             OpType::ReduceScatter if self.is_last(round) => {
                 let (offset, len) = (total_len(&self.parts[..host]), self.parts[host].len());
-                self.held.window(self.math.widened(offset), self.math.widened(len))
+                self.held.window(self.reduction.widened(offset), self.reduction.widened(len))
             }
             _ => self.held,
         }
@@ -101,24 +107,24 @@ impl<'a> Partial<'a> {
 }
 
 impl Piggyback for Partial<'_> {
-    fn load(&self, round: &Round, listener: usize) -> Span<'_> {
-        self.needed_by(round, listener)
+    fn payload(&self, round: &Round, destination: usize) -> Span<'_> {
+        self.needed_by(round, destination)
     }
 
-    fn due(&self, round: &Round, _: usize) -> usize {
+    fn expected_len(&self, round: &Round, _: usize) -> usize {
         self.needed_by(round, round.me).len()
     }
 
-    fn unload(&mut self, round: &Round, payloads: &[&[u8]]) {
+    fn consume(&mut self, round: &Round, payloads: &[&[u8]]) {
         let own = self.needed_by(round, round.me);
         if own.is_empty() {
             return;
         }
         let terms = Terms { own, own_position: round.position(), others: payloads, factors: &[] };
         if self.is_last(round) {
-            Fold::default().run(&self.math.last, terms, Some(self.result), None);
+            Fold::default().run(&self.reduction.last, terms, Some(self.result), None);
         } else {
-            self.accumulate(self.math.partial, terms);
+            self.accumulate(self.reduction.partial, terms);
         }
     }
 }

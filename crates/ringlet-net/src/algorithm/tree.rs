@@ -54,7 +54,7 @@ pub(super) async fn reduce(
     input: Span<'_>,
     output: SpanMut<'_>,
     root: usize,
-    math: &Reduction,
+    reduction: &Reduction,
 ) {
     let (tree, segment) = (Tree::new(wire, root, input.len()), wire.tuning.segment);
     if let (Some(parent), []) = (tree.parent, &tree.children[..]) {
@@ -72,10 +72,10 @@ pub(super) async fn reduce(
         let terms = Terms { own, own_position: 0, others: &others, factors: &[] };
         if let Some(parent) = tree.parent {
             let sum = Span::of_mut(&mut sum[..own.len()]);
-            fold.run(&math.partial, terms, Some(sum), None);
+            fold.run(&reduction.partial, terms, Some(sum), None);
             wire.send(parent, sum.read_only()).await;
         } else {
-            fold.run(&math.last, terms, Some(output.window(offset, segment)), None);
+            fold.run(&reduction.last, terms, Some(output.window(offset, segment)), None);
         }
         pause().await;
     }

@@ -8,7 +8,7 @@ use ringlet_store::{Call, CallDeadline, Client, Error, Result, token_from_env};
 use ringlet_work::UNINTERRUPTED;
 
 use super::convert::{self, Exceptions, Text, Texts};
-use crate::front::wait;
+use crate::frontend::wait;
 use crate::setting::duration;
 
 type Timeout<'a, 'py> = Option<&'a Bound<'py, PyAny>>;

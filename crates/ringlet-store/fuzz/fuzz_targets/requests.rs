@@ -46,11 +46,11 @@ fn serve(requests: &[Request], choice: u8) {
     };
     let mut clients = [2, 1, 2, 1, 0].map(|steps| open(&mut machine, steps));
     for (index, request) in requests.iter().enumerate() {
-        let seat = &mut clients[index * usize::from(choice) / 8 % 5];
-        let (client, steps) = *seat;
+        let slot = &mut clients[index * usize::from(choice) / 8 % 5];
+        let (client, steps) = *slot;
         if machine.receive(client, &mut &encode(std::slice::from_ref(request))[..]).is_err() {
             machine.close(client);
-            *seat = open(&mut machine, steps);
+            *slot = open(&mut machine, steps);
         }
         let send_queue = machine.send_queue(client);
         assert_eq!(send_queue.pieces().map(<[u8]>::len).sum::<usize>(), send_queue.len());

@@ -27,7 +27,7 @@ pub(crate) struct Node {
     /// How long a host may be silent.
     silence_limit: Duration,
     /// Among threads, the nodes of all.
-    siblings: OnceLock<Arc<[Weak<Self>]>>,
+    thread_nodes: OnceLock<Arc<[Weak<Self>]>>,
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -48,7 +48,7 @@ impl Node {
     /// Meets the other processes of a job.
     pub(crate) fn join(request: &JoinRequest<'_>, interrupt: Interrupt<'_>) -> Result<Arc<Self>> {
         let (directory, listeners) = setup::meet(request, interrupt)?;
-        // Leaves time for the last probe and for the news to spread.
+        // Leaves time for the last probe and for the gossip to reach all.
         let limit = request.settings.host_timeout.saturating_sub(Duration::from_secs(2));
         let node = Self::new(request.rank, Arc::new(directory), limit.mul_f32(0.9));
         let started = service::start(&node, listeners);
@@ -60,21 +60,21 @@ impl Node {
         let directory = Arc::new(setup::for_threads(size)?);
         let nodes =
             Vec::from_iter((0..size).map(|me| Self::new(me, directory.clone(), Duration::ZERO)));
-        let siblings: Arc<[_]> = nodes.iter().map(Arc::downgrade).collect();
-        nodes.iter().for_each(|node| _ = node.siblings.set(siblings.clone()));
+        let thread_nodes: Arc<[_]> = nodes.iter().map(Arc::downgrade).collect();
+        nodes.iter().for_each(|node| _ = node.thread_nodes.set(thread_nodes.clone()));
         Ok(nodes)
     }
 
     fn new(me: Peer, directory: Arc<Directory>, silence_limit: Duration) -> Arc<Self> {
         let addresses = directory.entries.iter().map(|entry| entry.address).collect();
         let protocol = Protocol::new(Links::new(addresses, silence_limit, Instant::now()));
-        let (events, inboxes, flushes, thread, waker, siblings, changed) = Default::default();
+        let (events, inboxes, flushes, thread, waker, thread_nodes, changed) = Default::default();
         let state = Mutex::new(State { protocol, events, inboxes, flushes, thread, waker });
-        Arc::new(Self { me, directory, silence_limit, siblings, state, changed })
+        Arc::new(Self { me, directory, silence_limit, thread_nodes, state, changed })
     }
 
     pub(crate) fn is_thread(&self) -> bool {
-        self.siblings.get().is_some()
+        self.thread_nodes.get().is_some()
     }
 
     /// The lowest peer that `peer` shares memory with.
@@ -96,19 +96,19 @@ impl Node {
         let mut state = self.state.lock();
         state.protocol.links.now = Instant::now();
         let result = change(&mut state);
-        let Some(siblings) = self.siblings.get() else {
+        let Some(thread_nodes) = self.thread_nodes.get() else {
             if !state.protocol.links.actions.is_empty() {
                 state.wake_service();
             }
             return result;
         };
         let actions = std::mem::take(&mut state.protocol.links.actions);
-        // A sibling may answer at once.
+        // Its node may answer at once.
         drop(state);
         for action in actions {
             let Action::Send(peer, group, message) = action else { continue };
-            match siblings[peer].upgrade() {
-                Some(sibling) => sibling.receive(self.me, group, message),
+            match thread_nodes[peer].upgrade() {
+                Some(node) => node.receive(self.me, group, message),
                 None => self.handle(LinkEvent::ThreadEnded(peer)),
             }
         }
@@ -169,9 +169,9 @@ impl Node {
 
     /// Breaks every group of this node and, among threads, of all the others.
     pub(crate) fn abort_all(&self, error: Error) {
-        let siblings = self.siblings.get().into_iter().flat_map(|all| all.iter());
+        let thread_nodes = self.thread_nodes.get().into_iter().flat_map(|all| all.iter());
         self.with(|protocol| protocol.abort(&error));
-        siblings.filter_map(Weak::upgrade).for_each(|node| node.with(|it| it.abort(&error)));
+        thread_nodes.filter_map(Weak::upgrade).for_each(|node| node.with(|it| it.abort(&error)));
     }
 
     /// Leaves a group. The node stops with its last, and keeps no descriptor.

@@ -1,4 +1,4 @@
-//! What a node knows of one group, and how it spreads news among the members.
+//! What a node knows of one group, and its gossip with the members.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -82,11 +82,11 @@ impl Group {
         }
     }
 
-    /// Passes news to those who wait for this rank and to the members 1, 2, 4, .. places to
+    /// Passes `message` to those who wait for this rank and to the members 1, 2, 4, .. places to
     /// either side, who do the same. That reaches all in log P steps with log P links each, and
     /// goes around any few dead ranks. Among threads the first to know tells all, and those who
     /// have only `heard` tell nobody.
-    pub(super) fn gossip(&self, news: &Message, heard: bool, links: &mut Links) {
+    pub(super) fn gossip(&self, message: &Message, heard: bool, links: &mut Links) {
         let (rank, size) = (self.rank, self.members.len());
         let mut recipients = self.subscribers.clone();
         if !links.are_direct() {
@@ -98,7 +98,7 @@ impl Group {
         } else {
             recipients.extend(self.others().map(|rank| self.members[rank]));
         }
-        recipients.into_iter().for_each(|peer| links.send(peer, self.id, news.clone()));
+        recipients.into_iter().for_each(|peer| links.send(peer, self.id, message.clone()));
     }
 
     pub(super) fn subscribe(&mut self, ranks: &[Rank], links: &mut Links) {
@@ -121,12 +121,12 @@ impl Group {
 
     /// Tells a subscriber what it has to know, the cause before its effects.
     fn notify(&self, subscriber: Peer, links: &mut Links) {
-        let news = [
+        let messages = [
             self.fault.clone().map(Message::Fault),
             self.decision().cloned().map(AgreeMessage::Decided).map(Message::Shrink),
             self.closed.then(|| Message::Left { finished: self.progress() }),
         ];
-        news.into_iter().flatten().for_each(|message| links.send(subscriber, self.id, message));
+        messages.into_iter().flatten().for_each(|message| links.send(subscriber, self.id, message));
     }
 
     pub(super) fn loss(&self, rank: Rank, seq: Option<u64>, links: &Links) -> Option<Loss> {

@@ -42,13 +42,13 @@ impl Probes {
         self.reports.insert(from, (number, report));
     }
 
-    /// Tells whether they are news.
+    /// Tells whether they are new.
     pub(super) fn hear_stragglers(&mut self, stragglers: &Stragglers, now: Instant) -> bool {
-        let is_news = self.stragglers.as_ref().is_none_or(|(_, old)| old.seq < stragglers.seq);
-        if is_news {
+        let is_new = self.stragglers.as_ref().is_none_or(|(_, old)| old.seq < stragglers.seq);
+        if is_new {
             self.stragglers = Some((now, stragglers.clone()));
         }
-        is_news
+        is_new
     }
 }
 

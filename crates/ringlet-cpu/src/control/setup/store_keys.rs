@@ -85,14 +85,14 @@ fn info_key(round: Round, number: i64) -> String {
 /// Every value begins with the protocol's version.
 pub(super) fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
     postcard::to_extend(value, VERSION.to_le_bytes().to_vec())
-        .map_err(|cause| Error::system("encode a card for the store", cause))
+        .map_err(|cause| Error::system("encode a rank's entry for the store", cause))
 }
 
 pub(super) fn decode<T: DeserializeOwned>(value: &[u8]) -> Result<T> {
     let (version, rest) = value.split_first_chunk().unwrap_or((&[0; 2], &[]));
     match u16::from_le_bytes(*version) {
         VERSION => postcard::from_bytes(rest)
-            .map_err(|cause| Error::system("read a rank's card in the store", cause)),
+            .map_err(|cause| Error::system("read a rank's entry in the store", cause)),
         theirs => Err(Error::System(version_mismatch(theirs))),
     }
 }

@@ -12,20 +12,20 @@ use crate::logging;
 /// A front end's exception classes, its last word on arrays that no protocol describes, and the
 /// streams that its arrays are used on.
 #[pyclass(frozen, module = "ringlet._core")]
-pub(crate) struct Front {
+pub(crate) struct Frontend {
     /// `(class_name, message, ranks) -> Exception`.
     make_error: Py<PyAny>,
     /// `(array) -> View | None`. It may raise a better error than the protocol's.
     pub(crate) view_of: Option<Py<PyAny>>,
-    /// `(gpu, stream, output, input) -> (streams, homes)`. The call runs on the first of the
-    /// streams, after all of them. `homes(gpu)` gives those that its `wait()` is to order.
+    /// `(gpu, stream, output, input) -> (streams, wait_streams)`. The call runs on the first of
+    /// `streams`, after all of them. `wait_streams(gpu)` gives those that its `wait()` is to order.
     pub(crate) streams_of: Option<Py<PyAny>>,
     /// See `ringlet_nccl::Launch`.
     pub(crate) stream_ordered_memory: bool,
 }
 
 #[pymethods]
-impl Front {
+impl Frontend {
     #[new]
     #[pyo3(signature = (make_error, view_of = None, streams_of = None, stream_ordered_memory = false))]
     fn new(
@@ -38,7 +38,7 @@ impl Front {
     }
 }
 
-impl Front {
+impl Frontend {
     pub(crate) fn exception(&self, py: Python<'_>, error: &Error) -> PyErr {
         let class = match error {
             Error::Value(message) => return PyValueError::new_err(message.clone()),

@@ -1,7 +1,7 @@
 //! A communicator with a stream of its own, and how a plan gets onto a stream.
 //!
-//! A group has one communicator for its collectives and batches, and one for each pair of ranks that
-//! passes lone messages, so that those need no other rank.
+//! A group has one communicator for its collectives and batches, and one for each pair of ranks
+//! that passes unbatched messages, so that those need no other rank.
 #![allow(unsafe_code)]
 
 use std::collections::HashSet;
@@ -15,9 +15,9 @@ use ringlet_work::{CallSite, Deadline, Interrupt, Rank, Result, Work};
 
 use crate::batch::Batch;
 use crate::engine::Launch;
-use crate::ffi::{Comm, Gpu, OwnedStream, Scratch, Step, Stream, Verb};
+use crate::ffi::{Comm, Function, Gpu, OwnedStream, Scratch, Step, Stream};
 use crate::init;
-use crate::plan::{Move, Plan, Planner};
+use crate::plan::{Memcpy, Plan, Planner};
 use crate::wait::{poll, run_on_thread};
 use crate::watchdog::Watchdog;
 use crate::work::GpuWork;
@@ -28,7 +28,7 @@ use crate::work_queue::{Tracked, WorkQueue};
 /// keeps these calls from filling the driver's queue of about 1,000, and so waiting inside NCCL.
 const MAX_UNFINISHED: usize = 256;
 
-pub(crate) struct CommStream {
+pub(crate) struct Communicator {
     pub(crate) comm: Comm,
     /// The other rank, on a pair's communicator.
     pub(crate) partner: Option<Rank>,
@@ -42,16 +42,17 @@ pub(crate) struct CommStream {
 
 #[derive(Default)]
 struct LaunchState {
-    collectives: u64,
+    /// The number of the last collective.
+    issued: u64,
     /// The sorts of step that NCCL has connected for.
-    connected: HashSet<(Verb, usize)>,
+    connected: HashSet<(Function, usize)>,
     /// The latest work on the side stream, until a call on another stream has waited for it.
     on_side: Option<Arc<GpuWork>>,
     /// Works of the capture under way. No event tells when their memory may go.
     in_capture: Vec<Arc<GpuWork>>,
 }
 
-impl CommStream {
+impl Communicator {
     /// The communicator of the whole group, or of this rank and `partner`. It waits for the peers.
     pub(crate) fn open(
         watchdog: &Watchdog,
@@ -85,7 +86,7 @@ impl CommStream {
         let side = (launch.asynchronous || origin.is_per_thread()).then(|| self.side.clone());
         let stream = side.as_ref().map_or(origin, |side| side.get());
         if side.is_some() {
-            gpu.record(origin)?.hold_back(stream)?;
+            gpu.record(origin)?.block(stream)?;
         } else if let Some(earlier) =
             state.on_side.take().filter(|earlier| !earlier.captured && !captured)
         {
@@ -97,9 +98,9 @@ impl CommStream {
             Ok(plan) => plan,
             Err(error) => return scratch.free().and(Err(error)),
         };
-        let seq = (!op_type.is_message()).then_some(state.collectives + 1);
-        state.collectives +=
-            batch.metadata_list.iter().filter(|call| !call.op_type.is_message()).count() as u64;
+        let seq = (!op_type.is_message()).then_some(state.issued + 1);
+        state.issued +=
+            batch.metadata.iter().filter(|call| !call.op_type.is_message()).count() as u64;
         let gpu_work = Arc::new(GpuWork {
             work: Work::default(),
             op_type,
@@ -115,7 +116,7 @@ impl CommStream {
         gpu_work.work.start();
         // Tracked first, since NCCL may wait for a peer that never comes.
         let timeout = launch.timeout.unwrap_or_else(|| watchdog.peers.timeout());
-        watchdog.track(self, Tracked::new(gpu_work.clone(), batch.metadata_list, timeout))?;
+        watchdog.track(self, Tracked::new(gpu_work.clone(), batch.metadata, timeout))?;
         let enqueued = self.enqueue(watchdog, &mut state, plan, scratch, interrupt);
         let ended = gpu.record(stream).map(|end| drop(gpu_work.end.set(end)));
         enqueued.and(ended).map_err(|error| {
@@ -181,10 +182,10 @@ impl CommStream {
         unsafe {
             plan.packs.iter().try_for_each(|copy| enqueue_copy(gpu, copy, stream))?;
             if state.needs_connect(&plan.steps) {
-                let (comm_stream, steps) = (self.clone(), plan.steps);
+                let (communicator, steps) = (self.clone(), plan.steps);
                 let job = move || {
-                    let _inside = gpu.enter()?.beside_captures()?;
-                    comm_stream.comm.enqueue(&steps, stream)
+                    let _context = gpu.enter()?.relax_capture_mode()?;
+                    communicator.comm.enqueue(&steps, stream)
                 };
                 run_on_thread(job, || watchdog.check_abort(interrupt))?;
             } else {
@@ -216,9 +217,9 @@ impl LaunchState {
     /// Such a call is made from another thread, so that Ctrl-C ends the wait. A wrong guess costs
     /// only that: the watchdog gets a thread out of NCCL at any fault or timeout.
     fn needs_connect(&mut self, steps: &[Step]) -> bool {
-        let sort = |step: &Step| match step.verb {
-            Verb::Send | Verb::Recv => (step.verb, step.peer),
-            _ => (step.verb, step.count.ilog2() as usize * 16 + step.dtype as usize),
+        let sort = |step: &Step| match step.function {
+            Function::Send | Function::Recv => (step.function, step.peer),
+            _ => (step.function, step.count.ilog2() as usize * 16 + step.dtype as usize),
         };
         steps.iter().filter(|step| self.connected.insert(sort(step))).count() > 0
     }
@@ -226,12 +227,12 @@ impl LaunchState {
 
 /// # Safety
 /// Both sides of the copy are memory of `gpu` until it has run.
-unsafe fn enqueue_copy(gpu: &Gpu, copy: &Move, stream: Stream) -> Result<()> {
+unsafe fn enqueue_copy(gpu: &Gpu, copy: &Memcpy, stream: Stream) -> Result<()> {
     // SAFETY: the caller's promise.
     unsafe {
         match *copy {
-            Move::Flat { to, from, len } => gpu.copy(to, from, len, stream),
-            Move::Strided(ref copy) => copy.enqueue(gpu, stream),
+            Memcpy::Flat { to, from, len } => gpu.copy(to, from, len, stream),
+            Memcpy::Strided(ref copy) => copy.enqueue(gpu, stream),
         }
     }
 }

@@ -10,7 +10,7 @@ import ringlet
 from harness import World, run_processes
 from ports import vacant_address
 from ringlet._torch import compat
-from ringlet._torch.front import make_error
+from ringlet._torch.frontend import make_error
 
 
 def plain(tensor):
@@ -55,7 +55,7 @@ class Work(dist.Work):
         return self.work.source_rank()
 
 
-class Front(dist.ProcessGroup):
+class ArrayGroup(dist.ProcessGroup):
     def __init__(self, comm):
         super().__init__(comm.rank, comm.size)
         self.comm = comm
@@ -126,8 +126,8 @@ class Front(dist.ProcessGroup):
 
 
 for _old, _new in compat.OLDER_SPELLINGS.items():
-    if _new in vars(Front):
-        setattr(Front, _old, vars(Front)[_new])
+    if _new in vars(ArrayGroup):
+        setattr(ArrayGroup, _old, vars(ArrayGroup)[_new])
 
 
 def new_group(torchs_new_group, ranks):
@@ -146,11 +146,11 @@ class ArrayWorld(World):
         def main(rank):
             os.environ.update(self.environment(rank) | (env or {}))
             dist.Backend.register_backend(
-                "arrays", lambda _, comm: Front(comm), extended_api=True, devices=["cpu"]
+                "arrays", lambda _, comm: ArrayGroup(comm), extended_api=True, devices=["cpu"]
             )
             dist.new_group = functools.partial(new_group, dist.new_group)
-            seat = {"rank": rank, "size": size, "address": address}
-            with ringlet.connect(**seat, timeout=timeout, options=options) as comm:
+            where = {"rank": rank, "size": size, "address": address}
+            with ringlet.connect(**where, timeout=timeout, options=options) as comm:
                 dist.init_process_group(
                     "arrays", store=dist.HashStore(), rank=rank, world_size=size, pg_options=comm
                 )
