@@ -93,7 +93,9 @@ def sanitize(session: nox.Session) -> None:
     # Naming the target keeps the flags from build scripts and macros.
     target = f"--target={os.uname().machine}-unknown-linux-gnu"
     test = ("cargo", "test", "--locked", "--target-dir=target/sanitize", target)
-    session.run(*test, *(session.posargs or ["--workspace", "--exclude", "ringlet-py"]), env=env)
+    crates = session.posargs or ["--workspace", "--exclude", "ringlet-py"]
+    # loom's models switch stacks, which the sanitizer cannot follow.
+    session.run(*test, *crates, "--", "--skip", "::model::", env=env)
 
 
 @nox.session
