@@ -74,7 +74,7 @@ def test_no_queued_value_is_lost_to_a_timeout(on_either, threads):
 
 def test_a_timeout_names_only_the_missing_keys(on_either):
     on_either.set("here", "1")
-    with ends_after(0.1), pytest.raises(dist.DistStoreError, match='the keys "x", "y" in'):
+    with ends_after(0.1), pytest.raises(dist.DistStoreError, match='the keys "x", "y"; '):
         on_either.wait(["x", "here", "y"], SHORT)
     with pytest.raises(dist.DistStoreError, match='"15" and 2984 more'):
         on_either.wait([str(number) for number in range(3000)], SHORT)
@@ -157,7 +157,7 @@ def test_a_client_waits_for_a_late_server(port, threads):
 
 
 def test_connecting_ends_at_the_timeout(port):
-    with ends_after(0.1), pytest.raises(dist.DistNetworkError, match=f"{port} .*refused"):
+    with ends_after(0.1), pytest.raises(dist.DistNetworkError, match=f"{port}: .*refused"):
         client(port, timeout=SHORT)
     with socket.create_server((HOST, 0)) as mute:
         mute_port = mute.getsockname()[1]

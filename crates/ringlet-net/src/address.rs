@@ -4,7 +4,7 @@
 //! which is often 127.0.1.1. Nothing here sends a packet to a peer.
 
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::ops::RangeInclusive;
 
 use ringlet_sys::host;
@@ -54,12 +54,6 @@ pub fn open_listener(
         "could not listen on {ip}: every port from {first} to {last} is taken. Each rank on a \
          host needs one: widen the port range"
     )))
-}
-
-/// [`open_listener`], as the standard library's type.
-pub fn listen(ip: IpAddr, ports: Option<RangeInclusive<u16>>) -> Result<TcpListener> {
-    let copy = std::os::fd::AsFd::as_fd(&open_listener(ip, ports)?.0).try_clone_to_owned();
-    Ok(copy.map_err(|cause| Error::system("listen", cause))?.into())
 }
 
 /// What the choice depends on, so that tests can describe any host.

@@ -16,7 +16,7 @@ impl Bench {
     }
 
     fn try_send(&mut self, client: ClientId, requests: &[Request]) -> Result<(), Violation> {
-        self.0.receive(client, &mut &Frame::of(requests).pieces().concat()[..])
+        self.0.receive(client, &mut &Frame::of(requests).pieces().collect::<Vec<_>>().concat()[..])
     }
 
     /// Returns all that the client has been sent since it last looked.
@@ -235,7 +235,10 @@ fn a_client_that_does_not_read_is_not_heard() {
     let mut bench = Bench::new(1 << 30);
     let client = bench.torch();
     bench.send(client, &[Set(b("k"), vec![0; 1 << 20])]);
-    let gets = Frame::of(&vec![Request::<Vec<u8>>::Get(b("k")); 100]).pieces().concat();
+    let gets = Frame::of(&vec![Request::<Vec<u8>>::Get(b("k")); 100])
+        .pieces()
+        .collect::<Vec<_>>()
+        .concat();
     let mut input = &gets[..];
     bench.0.receive(client, &mut input).unwrap();
     assert_eq!(input.len(), gets.len() / 100 * 99);

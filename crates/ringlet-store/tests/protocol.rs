@@ -43,19 +43,19 @@ proptest! {
 
     #[test]
     fn requests_survive_any_split(requests in vec(request(), 0..8), piece_len in 1..40usize) {
-        let stream = Frame::of(&requests).pieces().concat();
+        let stream = Frame::of(&requests).pieces().collect::<Vec<_>>().concat();
         let expected: Vec<_> = requests.into_iter().map(Decoded::Whole).collect();
         prop_assert_eq!(decode(&stream, piece_len, usize::MAX)?, expected);
     }
 
     #[test]
     fn a_dropped_request_leaves_the_stream_in_step(requests in vec(request(), 0..8), room in 0..60usize) {
-        let decoded = decode(&Frame::of(&requests).pieces().concat(), 7, room)?;
+        let decoded = decode(&Frame::of(&requests).pieces().collect::<Vec<_>>().concat(), 7, room)?;
         prop_assert_eq!(decoded.len(), requests.len());
         for (decoded, sent) in decoded.iter().zip(&requests) {
             match decoded {
                 Decoded::Whole(whole) => prop_assert_eq!(whole, sent),
-                Decoded::Dropped(rest) => {
+                Decoded::Dropped(rest, _) => {
                     prop_assert_eq!(std::mem::discriminant(rest), std::mem::discriminant(sent));
                 }
             }
@@ -65,8 +65,11 @@ proptest! {
 
 #[test]
 fn empty_keys_take_up_room() {
-    let check = Frame::of(&[Request::<Vec<u8>>::Check(vec![Vec::new(); 1000])]).pieces().concat();
-    assert!(matches!(decode(&check, 100, 64).unwrap()[..], [Decoded::Dropped(_)]));
+    let check = Frame::of(&[Request::<Vec<u8>>::Check(vec![Vec::new(); 1000])])
+        .pieces()
+        .collect::<Vec<_>>()
+        .concat();
+    assert!(matches!(decode(&check, 100, 64).unwrap()[..], [Decoded::Dropped(..)]));
 }
 
 #[test]

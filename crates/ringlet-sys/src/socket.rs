@@ -3,7 +3,7 @@
 
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
-use std::net::{SocketAddr, TcpStream};
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
@@ -219,18 +219,6 @@ impl Write for &Socket {
 impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
-    }
-}
-
-impl From<Guarded<TcpStream>> for Socket {
-    fn from(stream: Guarded<TcpStream>) -> Self {
-        Self(Guarded::new(stream.try_clone().expect("a spare descriptor").into()))
-    }
-}
-
-impl From<Socket> for Guarded<TcpStream> {
-    fn from(socket: Socket) -> Self {
-        Self::new(socket.0.try_clone().expect("a spare descriptor").into())
     }
 }
 

@@ -9,7 +9,6 @@ mod wait;
 mod work;
 
 pub use error::{CallSite, Error, RankList, Result};
-pub use ringlet_sys::fork;
 pub use spin::{Spin, Spinner};
 pub use wait::{Backoff, Deadline, Interrupt, Monitor, TICK, UNINTERRUPTED, Waiter};
 pub use work::{State, Work};

@@ -39,7 +39,7 @@ impl StoreClient {
     ) -> PyResult<T> {
         let timeout = timeout.map_or(Ok(self.timeout), duration)?;
         wait(py, |interrupt| call(self.client.call(CallDeadline::new(timeout, interrupt))))?
-            .map_err(|error| self.exceptions.convert(py, &error))
+            .map_err(|error| self.exceptions.convert(py, &self.host, self.port, &error))
     }
 }
 
@@ -73,7 +73,7 @@ methods! {
             let exceptions = Arc::new(exceptions.unwrap_or_else(|| Exceptions::built_in(py)));
             let connect = |deadline: CallDeadline| Client::connect(&host, port, token, deadline);
             let client = wait(py, |interrupt| connect(CallDeadline::new(timeout, interrupt)))?
-                .map_err(|error| exceptions.convert(py, &error))?;
+                .map_err(|error| exceptions.convert(py, &host, port, &error))?;
             Ok(Self { client, exceptions, timeout, host, port })
         }
 
@@ -89,8 +89,8 @@ methods! {
         fn disconnect(&self, py: Python<'_>) {
             let deadline = || CallDeadline::new(Duration::ZERO, UNINTERRUPTED);
             let outcome = py.detach(|| self.client.call(deadline()).disconnect());
-            if let Err(refusal @ Error::Refused { .. }) = outcome {
-                log::warn!("{refusal}");
+            if let Err(refusal @ Error::Refused(_)) = outcome {
+                log::warn!("the store on port {}: {refusal}", self.port);
             }
         }
     }

@@ -3,13 +3,13 @@
 use std::ops::Deref;
 
 use pyo3::exceptions::{
-    PyConnectionError, PyIndexError, PyOSError, PyRuntimeError, PyTimeoutError, PyTypeError,
-    PyValueError,
+    PyConnectionError, PyIndexError, PyRuntimeError, PyTimeoutError, PyTypeError, PyValueError,
 };
 use pyo3::prelude::*;
 use pyo3::pybacked::{PyBackedBytes, PyBackedStr};
 use pyo3::types::{PyList, PyString, PyType};
 use ringlet_store::Error;
+use ringlet_sys::host::label;
 
 /// A key or a value, which stays readable without the GIL.
 pub enum Text {
@@ -89,24 +89,19 @@ impl Exceptions {
         }
     }
 
-    pub fn convert(&self, py: Python<'_>, error: &Error) -> PyErr {
-        let message = error.to_string();
+    pub fn convert(&self, py: Python<'_>, host: &str, port: u16, error: &Error) -> PyErr {
+        use Error::*;
         let class = match error {
-            Error::Listen { source, .. } => {
-                return PyOSError::new_err((source.raw_os_error().unwrap_or(0), message));
+            Silent(_) | Missing { .. } | TooFew { .. } => &self.timeout,
+            Unreachable { .. } | Lost(_) | LostByTorch(_) | Restarted | Malformed(_) => {
+                &self.network
             }
-            Error::Silent { .. } | Error::Missing { .. } | Error::TooFew { .. } => &self.timeout,
-            Error::Unreachable { .. }
-            | Error::Lost { .. }
-            | Error::Restarted { .. }
-            | Error::Malformed { .. } => &self.network,
-            Error::Denied { .. }
-            | Error::Refused { .. }
-            | Error::TooLarge { .. }
-            | Error::Unpaired { .. }
-            | Error::Interrupted => &self.refused,
-            Error::QueueEmpty { .. } => &self.queue_empty,
+            Denied(_) | Refused(_) | TooLarge { .. } | Unpaired { .. } | Interrupted => {
+                &self.refused
+            }
+            QueueEmpty(_) => &self.queue_empty,
         };
+        let message = format!("the store at {}: {error}", label(host, port));
         PyErr::from_type(class.bind(py).clone(), message)
     }
 }

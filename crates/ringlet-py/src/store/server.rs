@@ -1,13 +1,16 @@
 //! `StoreServer`.
 #![allow(unsafe_code)]
 
+use std::io::{self, ErrorKind};
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
 use ringlet_store::{Listeners, Server, ServerOptions};
+use ringlet_sys::host::label;
 
-use super::convert::{self, Exceptions};
+use super::convert;
 use crate::facts::local_error;
 
 /// Serves a store from a thread of its own, until it is closed or collected.
@@ -38,7 +41,6 @@ impl StoreServer {
         max_bytes: Option<&str>,
         require_token: bool,
     ) -> PyResult<Self> {
-        let raise = |error| Exceptions::built_in(py).convert(py, &error);
         let port = convert::port(port)?;
         let mut options = ServerOptions::from_env(max_bytes).map_err(local_error)?;
         options.token.take_if(|_| !require_token);
@@ -47,7 +49,9 @@ impl StoreServer {
             None => py.detach(|| Listeners::bind(&host, port)),
         };
         let requires_token = options.token.is_some();
-        let server = listeners.and_then(|it| Server::start(it, options)).map_err(raise)?;
+        let server = listeners
+            .and_then(|it| Server::start(it, options))
+            .map_err(|error| cannot_serve(&label(&host, port), &error))?;
         crate::logging::flush(py);
         Ok(Self { host, port: server.port(), requires_token, server: Mutex::new(Some(server)) })
     }
@@ -72,6 +76,16 @@ impl StoreServer {
     fn server(&self) -> MutexGuard<'_, Option<Server>> {
         self.server.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+fn cannot_serve(address: &str, error: &io::Error) -> PyErr {
+    let remedy = match error.kind() {
+        ErrorKind::AddrInUse => "choose another port, or 0 for any free one",
+        ErrorKind::PermissionDenied => "choose a port above 1023",
+        _ => "give an address of this host, or 0.0.0.0 for all of them",
+    };
+    let message = format!("cannot serve a store on {address}: {error}; {remedy}");
+    PyOSError::new_err((error.raw_os_error().unwrap_or(0), message))
 }
 
 fn detach(socket: &Bound<'_, PyAny>) -> PyResult<OwnedFd> {

@@ -21,7 +21,7 @@ fn decode(stream: &[u8], piece_len: usize) -> (Vec<Request>, Option<Malformed>) 
         while !piece.is_empty() {
             match decoder.decode(&mut piece, usize::MAX) {
                 Ok(Some(Decoded::Whole(request))) => requests.push(request),
-                Ok(Some(Decoded::Dropped(_))) => panic!("a request with room was dropped"),
+                Ok(Some(Decoded::Dropped(..))) => panic!("a request with room was dropped"),
                 Ok(None) => assert!(decoder.held() <= stream.len()),
                 Err(error) => return (requests, Some(error)),
             }
@@ -31,7 +31,7 @@ fn decode(stream: &[u8], piece_len: usize) -> (Vec<Request>, Option<Malformed>) 
 }
 
 fn encode(requests: &[Request]) -> Vec<u8> {
-    Frame::of(requests).pieces().concat()
+    Frame::of(requests).pieces().collect::<Vec<_>>().concat()
 }
 
 /// Deals the requests to two clients of each dialect and a stranger, in a store that soon fills.

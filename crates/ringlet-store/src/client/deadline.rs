@@ -5,29 +5,11 @@ use std::time::Duration;
 
 use ringlet_work::{Backoff, Deadline, Interrupt, Waiter};
 
+use crate::error::{Error, Result};
+
 /// The least that the server is given for an answer that needs no other client. Without it a
 /// timeout of zero could not even find a key that is there.
 const GRACE: Duration = Duration::from_millis(500);
-
-/// Why an exchange failed. Only after `Refused` is the connection still in step.
-#[derive(Debug)]
-pub(super) enum Failure {
-    Expired,
-    Interrupted,
-    Io(io::Error),
-    Malformed(&'static str),
-    Refused(String),
-    Denied,
-    Restarted,
-}
-
-impl From<io::Error> for Failure {
-    fn from(error: io::Error) -> Self {
-        Self::Io(error)
-    }
-}
-
-pub(super) type Outcome<T> = Result<T, Failure>;
 
 /// The time allowed to one call, counted from when this was made.
 #[derive(Clone, Copy)]
@@ -56,30 +38,27 @@ impl<'a> CallDeadline<'a> {
         &mut self,
         until: Deadline,
         mut attempt: impl FnMut(Duration) -> io::Result<T>,
-    ) -> Outcome<T> {
+    ) -> Result<T> {
         use io::ErrorKind::{Interrupted, WouldBlock};
         let ended = self.waiter.block(until, |max_sleep| match attempt(max_sleep) {
             Err(error) if matches!(error.kind(), WouldBlock | Interrupted) => None,
             result => Some(Ok(result)),
         });
-        Ok(outcome(ended)??)
+        Ok(self.or_silent(ended)??)
     }
 
     /// Repeats `attempt` until it has a result. `None` means that time ran out.
     pub(super) fn retry<T>(
         mut self,
         backoff: Backoff,
-        mut attempt: impl FnMut() -> Outcome<Option<T>>,
-    ) -> Outcome<Option<T>> {
+        mut attempt: impl FnMut() -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
         let ended = self.waiter.poll(self.clients, backoff, || attempt().transpose().map(Ok));
-        ended.map(|ended| outcome(Some(ended))?).transpose()
+        ended.map(|ended| ended?).transpose()
     }
-}
 
-/// How a [`Waiter`]'s wait ended.
-pub(super) fn outcome<T>(ended: Option<ringlet_work::Result<T>>) -> Outcome<T> {
-    ended.ok_or(Failure::Expired)?.map_err(|error| match error {
-        ringlet_work::Error::Interrupted => Failure::Interrupted,
-        error => io::Error::other(error).into(),
-    })
+    /// How a wait for the server ended.
+    pub(super) fn or_silent<T>(&self, ended: Option<ringlet_work::Result<T>>) -> Result<T> {
+        Ok(ended.ok_or_else(|| Error::Silent(self.clients.allowed()))??)
+    }
 }

@@ -8,22 +8,20 @@ use ringlet_sys::host;
 use ringlet_work::handshake::{Handshake, Refusal, Secret};
 use ringlet_work::{Backoff, Deadline};
 
-use super::deadline::{CallDeadline, Failure, Outcome, outcome};
+use super::deadline::CallDeadline;
 use super::link::Link;
 use crate::error::{Error, Result};
-use crate::protocol::{Dialect, Greeting, HELLO_KEY, Instance, MAGIC, Request, VERSION};
+use crate::protocol::{Dialect, Frame, Greeting, HELLO_KEY, Instance, MAGIC, Request, VERSION};
 
 const BACKOFF: Backoff =
     Backoff { first: Duration::from_millis(5), growth: 1.0, longest: Duration::from_millis(500) };
 /// After this long an address that drops packets gives way to the next, or to a new attempt.
 const CONNECT_TIME: Duration = Duration::from_secs(4);
-const NO_GREETING: Failure = Failure::Malformed("an unknown greeting");
+const NO_GREETING: Error = Error::Malformed("an unknown greeting");
 
 /// A server that has been reached once, and can be reached again.
 #[derive(Clone, Debug)]
 pub(super) struct Remote {
-    /// `host:port` as the user gave it.
-    pub label: String,
     address: SocketAddr,
     /// torch's server has none.
     instance: Option<Instance>,
@@ -39,50 +37,34 @@ impl Remote {
         deadline: CallDeadline<'a>,
     ) -> Result<(Self, Link<'a>)> {
         let address = SocketAddr::from(([0; 4], 0));
-        let mut remote = Self { label: host::label(host, port), address, instance: None, token };
+        let mut remote = Self { address, instance: None, token };
         let (mut attempts, mut last) = (0, String::new());
         let found = deadline.retry(BACKOFF, || {
             // An attempt with no time left would only hide why the others failed.
             if attempts == 0 || !deadline.server.expired() {
                 attempts += 1;
                 match remote.try_each_address(host, port, deadline) {
-                    Err(Failure::Io(error)) => last = error.to_string(),
-                    Err(Failure::Expired) => last = "no answer".into(),
+                    Err(Error::Lost(error)) => last = error.to_string(),
+                    Err(Error::Silent(_)) => last = "no answer".into(),
                     outcome => return outcome.map(Some),
                 }
             }
             Ok(None)
         });
-        let Some(link) = found.map_err(|failure| remote.explain(failure, deadline))? else {
-            let (address, timeout) = (remote.label, deadline.clients.allowed());
-            return Err(Error::Unreachable { address, timeout, attempts, last });
-        };
-        Ok((remote, link))
+        let timeout = deadline.clients.allowed();
+        Ok((remote, found?.ok_or(Error::Unreachable { timeout, attempts, last })?))
     }
 
     /// Another link to the same server. A refusal is final: a server that came back would have
     /// lost its contents.
-    pub fn link<'a>(&self, deadline: CallDeadline<'a>) -> Outcome<Link<'a>> {
+    pub fn link<'a>(&self, deadline: CallDeadline<'a>) -> Result<Link<'a>> {
         let mut link = Link::connect(self.address, deadline.server, deadline)?;
         let is_same = self.greet(&mut link)? == self.instance;
-        is_same.then_some(link).ok_or(Failure::Restarted)
+        is_same.then_some(link).ok_or(Error::Restarted)
     }
 
     pub fn dialect(&self) -> Dialect {
         if self.instance.is_some() { Dialect::Ringlet } else { Dialect::Torch }
-    }
-
-    pub fn explain(&self, failure: Failure, deadline: CallDeadline) -> Error {
-        let (address, torch) = (self.label.clone(), self.dialect() == Dialect::Torch);
-        match failure {
-            Failure::Interrupted => Error::Interrupted,
-            Failure::Expired => Error::Silent { address, timeout: deadline.clients.allowed() },
-            Failure::Io(source) => Error::Lost { address, source, torch },
-            Failure::Malformed(what) => Error::Malformed { address, what },
-            Failure::Refused(reason) => Error::Refused { address, reason },
-            Failure::Denied => Error::Denied { address, offered: self.token.is_some() },
-            Failure::Restarted => Error::Restarted { address },
-        }
     }
 
     fn try_each_address<'a>(
@@ -90,7 +72,7 @@ impl Remote {
         host: &str,
         port: u16,
         mut deadline: CallDeadline<'a>,
-    ) -> Outcome<Link<'a>> {
+    ) -> Result<Link<'a>> {
         let addresses = resolve(host, port, &mut deadline)?;
         let mut last = io::Error::other("the name has no address").into();
         for (tried, &address) in addresses.iter().enumerate() {
@@ -100,14 +82,14 @@ impl Remote {
                     (self.address, self.instance) = (address, self.greet(&mut link)?);
                     return Ok(link);
                 }
-                Err(Failure::Interrupted) => return Err(Failure::Interrupted),
+                Err(Error::Interrupted) => return Err(Error::Interrupted),
                 Err(failure) => last = failure,
             }
         }
         Err(last)
     }
 
-    fn greet(&self, link: &mut Link) -> Outcome<Option<Instance>> {
+    fn greet(&self, link: &mut Link) -> Result<Option<Instance>> {
         link.send(&[Request::Validate(MAGIC), Request::Get(HELLO_KEY.into())])?;
         let mut bytes = [0; Greeting::MAX_BYTES];
         let bytes = bytes.get_mut(..link.count()?).ok_or(NO_GREETING)?;
@@ -118,31 +100,32 @@ impl Remote {
         link.connection.dialect = Dialect::Ringlet;
         let greeting = Greeting::parse(bytes).ok_or(NO_GREETING)?;
         if greeting.requires_token {
-            shake_hands(link, self.token.as_ref().ok_or(Failure::Denied)?)?;
+            shake_hands(link, self.token.as_ref().ok_or(Error::Denied("requires a token"))?)?;
         }
         Ok(Some(greeting.instance))
     }
 }
 
-fn shake_hands(link: &mut Link, token: &Secret) -> Outcome<()> {
+fn shake_hands(link: &mut Link, token: &Secret) -> Result<()> {
     let mut handshake = Handshake::dial(token, VERSION, ringlet_sys::random()?, []);
     while handshake.established().is_none() {
-        link.write(&[&handshake.take_outgoing()])?;
+        link.write(Frame::default().raw(&handshake.take_outgoing()))?;
         // Byte by byte, since a server of another version says less and closes.
         handshake.feed(&link.array::<1>()?).map_err(|refusal| match refusal {
-            Refusal::Unauthenticated => Failure::Denied,
-            refusal => Failure::Refused(format!("this client: {refusal}")),
+            Refusal::Unauthenticated => Error::Denied("rejected this client's token"),
+            refusal => Error::Refused(format!("this client: {refusal}")),
         })?;
     }
     Ok(())
 }
 
 /// The system's resolver has no deadline and cannot be interrupted, so it gets its own thread.
-fn resolve(host: &str, port: u16, deadline: &mut CallDeadline) -> Outcome<Vec<SocketAddr>> {
+fn resolve(host: &str, port: u16, deadline: &mut CallDeadline) -> Result<Vec<SocketAddr>> {
     if let Ok(address) = host::label(host, port).parse() {
         return Ok(vec![address]);
     }
     let host = host.to_owned();
     let resolve = move || host::resolve(&host, port);
-    Ok(outcome(deadline.waiter.offload(deadline.server, "ringlet-resolve", resolve, || Ok(())))??)
+    let found = deadline.waiter.offload(deadline.server, "ringlet-resolve", resolve, || Ok(()));
+    Ok(deadline.or_silent(found)??)
 }

@@ -5,9 +5,10 @@ use std::slice;
 use ringlet_work::Backoff;
 
 use super::Client;
-use super::deadline::{CallDeadline, Failure, Outcome};
+use super::deadline::CallDeadline;
 use super::link::{Link, OUT_OF_TURN};
 use super::pool::Turn;
+use crate::error::{Error, Result};
 use crate::protocol::{Dialect, Key, Request, Status, counter, shown};
 
 /// The most missing keys that a timeout names.
@@ -29,24 +30,26 @@ impl<'a> Exchange<'a> {
     pub fn run<T>(
         client: &'a Client,
         mut deadline: CallDeadline<'a>,
-        body: impl FnOnce(&mut Self) -> Outcome<T>,
-    ) -> Outcome<T> {
+        body: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
         let (turn, link) = match client.pool.take_turn(&mut deadline)? {
             (turn, Some(connection)) => (turn, Link { connection, deadline }),
             (turn, None) => (turn, client.remote.link(deadline)?),
         };
         let mut this = Self { turn, link, has_sent_pop: false };
         let outcome = body(&mut this);
-        if let Ok(_) | Err(Failure::Refused(_)) = outcome {
-            this.turn.finish(this.link.connection);
-        } else if this.has_sent_pop && this.link.connection.dialect == Dialect::Ringlet {
+        let is_ours = this.link.connection.dialect == Dialect::Ringlet;
+        match outcome {
+            Ok(_) | Err(Error::Refused(_)) => this.turn.finish(this.link.connection),
+            Err(lost @ Error::Lost(_)) if !is_ours => return Err(Error::LostByTorch(lost.into())),
             // The server may yet pop a value that nobody will read.
-            let _ = this.send(&Request::Requeue);
+            Err(_) if is_ours && this.has_sent_pop => _ = this.send(&Request::Requeue),
+            Err(_) => {}
         }
         outcome
     }
 
-    pub fn send(&mut self, request: &Ask) -> Outcome<()> {
+    pub fn send(&mut self, request: &Ask) -> Result<()> {
         self.link.send(slice::from_ref(request))?;
         self.has_sent_pop |= matches!(request, Request::Pop(_) | Request::Take(_));
         Ok(())
@@ -56,8 +59,8 @@ impl<'a> Exchange<'a> {
     pub fn ask<T>(
         &mut self,
         request: &Ask,
-        read: impl FnOnce(&mut Link<'a>) -> Outcome<T>,
-    ) -> Outcome<T> {
+        read: impl FnOnce(&mut Link<'a>) -> Result<T>,
+    ) -> Result<T> {
         self.send(request)?;
         self.link.begin_reply()?;
         read(&mut self.link)
@@ -67,8 +70,8 @@ impl<'a> Exchange<'a> {
     pub fn wait<T>(
         &mut self,
         request: &Ask,
-        read: impl FnOnce(&mut Link<'a>) -> Outcome<T>,
-    ) -> Outcome<Option<T>> {
+        read: impl FnOnce(&mut Link<'a>) -> Result<T>,
+    ) -> Result<Option<T>> {
         if self.link.connection.unconfirmed && self.link.connection.dialect == Dialect::Torch {
             self.ask(&Request::Ping(0), Link::array::<4>)?;
         }
@@ -82,7 +85,7 @@ impl<'a> Exchange<'a> {
         let mut cancelled = false;
         if status == Status::Parked {
             match self.link.await_reply(self.link.deadline.clients) {
-                Err(Failure::Expired) => cancelled = true,
+                Err(Error::Silent(_)) => cancelled = true,
                 other => other?,
             }
             self.link.deadline.extend();
@@ -106,19 +109,19 @@ impl<'a> Exchange<'a> {
     }
 
     /// A refusal leaves the link in use, so the answer to a cancellation must not stay unread.
-    fn status_after(&mut self, cancelled: bool) -> Outcome<Status> {
+    fn status_after(&mut self, cancelled: bool) -> Result<Status> {
         let status = self.link.status();
-        if cancelled && matches!(status, Err(Failure::Refused(_))) {
+        if cancelled && matches!(status, Err(Error::Refused(_))) {
             self.link.expect(Status::Cancelled)?;
         }
         status
     }
 
-    pub fn wait_for(&mut self, keys: &[Key]) -> Outcome<Option<()>> {
+    pub fn wait_for(&mut self, keys: &[Key]) -> Result<Option<()>> {
         self.wait(&Request::Wait(keys.to_vec()), |_| Ok(()))
     }
 
-    pub fn fetch(&mut self, keys: &[Key]) -> Outcome<Option<Vec<Vec<u8>>>> {
+    pub fn fetch(&mut self, keys: &[Key]) -> Result<Option<Vec<Vec<u8>>>> {
         let read = |link: &mut Link| link.values(keys.len());
         if self.link.connection.dialect == Dialect::Ringlet {
             return self.wait(&Request::Fetch(keys.to_vec()), read);
@@ -138,12 +141,12 @@ impl<'a> Exchange<'a> {
         self.wait_for(keys)?.map(|()| self.ask(&request, read)).transpose()
     }
 
-    pub fn pop(&mut self, key: &Key) -> Outcome<Option<Vec<u8>>> {
+    pub fn pop(&mut self, key: &Key) -> Result<Option<Vec<u8>>> {
         let read = |link: &mut Link| (link.count()? > 0).then(|| link.value()).transpose();
         self.ask(&Request::Pop(key.clone()), read)
     }
 
-    pub fn take(&mut self, key: &Key) -> Outcome<Option<Vec<u8>>> {
+    pub fn take(&mut self, key: &Key) -> Result<Option<Vec<u8>>> {
         if self.link.connection.dialect == Dialect::Ringlet {
             return self.wait(&Request::Take(key.clone()), Link::value);
         }
@@ -157,12 +160,12 @@ impl<'a> Exchange<'a> {
     }
 
     /// The counter under `key`.
-    pub fn arrivals(&mut self, key: &Key) -> Outcome<i64> {
+    pub fn arrivals(&mut self, key: &Key) -> Result<i64> {
         Ok(counter(&self.ask(&Request::Get(key.clone()), Link::value)?).unwrap_or(0))
     }
 
     /// Names the keys that do not exist.
-    pub fn missing(&mut self, keys: &[Key]) -> Outcome<String> {
+    pub fn missing(&mut self, keys: &[Key]) -> Result<String> {
         let mut missing = Vec::new();
         for batch in keys.chunks(CHECKED_AT_ONCE) {
             let checks: Vec<_> =

@@ -1,6 +1,6 @@
 //! One connection to a server: sending requests and reading replies, within a deadline.
 
-use std::io::{self, ErrorKind, IoSlice, Read, Write};
+use std::io::{self, ErrorKind, Read};
 use std::net::SocketAddr;
 use std::ops::Range;
 use std::os::fd::AsFd;
@@ -10,11 +10,12 @@ use ringlet_sys::event::{Interest, poll};
 use ringlet_sys::socket::{Address, Socket};
 use ringlet_work::{Deadline, Spin, Spinner, TICK};
 
-use super::deadline::{CallDeadline, Failure, Outcome};
+use super::deadline::CallDeadline;
+use crate::error::{Error, Result};
 use crate::protocol::{Dialect, Frame, KEEPALIVE, MAX_VALUE_BYTES, Request, Status};
 
 const BUFFER_BYTES: usize = 16 << 10;
-pub(super) const OUT_OF_TURN: Failure = Failure::Malformed("a reply out of turn");
+pub(super) const OUT_OF_TURN: Error = Error::Malformed("a reply out of turn");
 
 /// What lasts from one call to the next.
 #[derive(Debug)]
@@ -39,7 +40,7 @@ impl<'a> Link<'a> {
         to: SocketAddr,
         until: Deadline,
         mut deadline: CallDeadline<'a>,
-    ) -> Outcome<Self> {
+    ) -> Result<Self> {
         let socket = Socket::connect(&Address::Tcp(to))?;
         deadline.block(until, |max_sleep| ready(&socket, Interest::Write, max_sleep))?;
         socket.check_connected()?;
@@ -56,28 +57,27 @@ impl<'a> Link<'a> {
         Ok(Self { connection, deadline })
     }
 
-    pub fn send(&mut self, requests: &[Request<&[u8]>]) -> Outcome<()> {
+    pub fn send(&mut self, requests: &[Request<&[u8]>]) -> Result<()> {
         self.connection.unconfirmed |= requests.iter().any(|request| !request.has_reply());
-        self.write(&Frame::of(requests).pieces())
+        self.write(&mut Frame::of(requests))
     }
 
-    pub fn write(&mut self, pieces: &[&[u8]]) -> Outcome<()> {
-        let mut pieces: Vec<_> = pieces.iter().map(|piece| IoSlice::new(piece)).collect();
-        let (mut pieces, mut socket) = (pieces.as_mut_slice(), &self.connection.socket);
-        while pieces.iter().any(|piece| !piece.is_empty()) {
-            match socket.write_vectored(pieces) {
+    pub fn write(&mut self, frame: &mut Frame) -> Result<()> {
+        let socket = &self.connection.socket;
+        while !frame.is_empty() {
+            match frame.write_to(socket) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
                     let has_room = |max_sleep| ready(socket, Interest::Write, max_sleep);
                     self.deadline.block(self.deadline.server, has_room)?;
                 }
-                sent => IoSlice::advance_slices(&mut pieces, sent?),
+                sent => _ = sent?,
             }
         }
         Ok(())
     }
 
     /// Waits for the first byte of a reply. An expiry leaves the connection in step.
-    pub fn await_reply(&mut self, until: Deadline) -> Outcome<()> {
+    pub fn await_reply(&mut self, until: Deadline) -> Result<()> {
         let Connection { socket, buffer, unread, spinner, unconfirmed, .. } = &mut self.connection;
         if Range::is_empty(unread) {
             // A failure or the end of the stream shows again in the read that blocks.
@@ -96,41 +96,39 @@ impl<'a> Link<'a> {
     }
 
     /// Reads up to the result of a request that does not wait.
-    pub fn begin_reply(&mut self) -> Outcome<()> {
+    pub fn begin_reply(&mut self) -> Result<()> {
         match self.connection.dialect {
             Dialect::Torch => self.await_reply(self.deadline.server),
             Dialect::Ringlet => self.expect(Status::Done),
         }
     }
 
-    pub fn expect(&mut self, status: Status) -> Outcome<()> {
+    pub fn expect(&mut self, status: Status) -> Result<()> {
         (self.status()? == status).then_some(()).ok_or(OUT_OF_TURN)
     }
 
-    pub fn status(&mut self) -> Outcome<Status> {
+    pub fn status(&mut self) -> Result<Status> {
         let [byte] = self.array()?;
-        match Status::from_byte(byte).ok_or(Failure::Malformed("an unknown status"))? {
-            Status::Refused => {
-                Err(Failure::Refused(String::from_utf8_lossy(&self.value()?).into()))
-            }
+        match Status::from_byte(byte).ok_or(Error::Malformed("an unknown status"))? {
+            Status::Refused => Err(Error::Refused(String::from_utf8_lossy(&self.value()?).into())),
             status => Ok(status),
         }
     }
 
-    pub fn array<const N: usize>(&mut self) -> Outcome<[u8; N]> {
+    pub fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
         let mut bytes = [0; N];
         self.fill(&mut bytes).map(|()| bytes)
     }
 
-    pub fn number(&mut self) -> Outcome<i64> {
+    pub fn number(&mut self) -> Result<i64> {
         self.array().map(i64::from_le_bytes)
     }
 
-    pub fn count(&mut self) -> Outcome<usize> {
-        self.number()?.try_into().map_err(|_| Failure::Malformed("a negative length"))
+    pub fn count(&mut self) -> Result<usize> {
+        self.number()?.try_into().map_err(|_| Error::Malformed("a negative length"))
     }
 
-    pub fn value(&mut self) -> Outcome<Vec<u8>> {
+    pub fn value(&mut self) -> Result<Vec<u8>> {
         let len = self.count()?;
         // Zeroed pages cost nothing until bytes arrive in them. Only appends on torch's server
         // make a value longer than one step.
@@ -144,11 +142,11 @@ impl<'a> Link<'a> {
         Ok(value)
     }
 
-    pub fn values(&mut self, count: usize) -> Outcome<Vec<Vec<u8>>> {
+    pub fn values(&mut self, count: usize) -> Result<Vec<Vec<u8>>> {
         (0..count).map(|_| self.value()).collect()
     }
 
-    pub fn fill(&mut self, mut target: &mut [u8]) -> Outcome<()> {
+    pub fn fill(&mut self, mut target: &mut [u8]) -> Result<()> {
         let until = self.deadline.server;
         while !target.is_empty() {
             let len = if self.connection.unread.is_empty() && target.len() >= BUFFER_BYTES {
@@ -169,7 +167,7 @@ fn receive(
     target: &mut [u8],
     until: Deadline,
     deadline: &mut CallDeadline,
-) -> Outcome<usize> {
+) -> Result<usize> {
     let len = deadline.block(until, |max_sleep| {
         // A read that blocks for a tick spares a poll. Near the deadline that is too long.
         if until.remaining() > 2 * TICK {

@@ -12,7 +12,6 @@ pub use deadline::CallDeadline;
 
 use crate::error::{Error, Result};
 use crate::protocol::{Dialect, Key, MAX_KEY_BYTES, MAX_KEYS, MAX_VALUE_BYTES, Request, shown};
-use deadline::{Failure, Outcome};
 use dial::Remote;
 use exchange::{Ask, Exchange};
 use link::Link;
@@ -60,7 +59,7 @@ impl<'a> Call<'a> {
     pub fn duplicate(&self, prefix: &[u8]) -> Result<Client> {
         self.ask(Request::Ping(0), Link::array::<4>)?;
         let Client { remote, prefix: own, .. } = self.client;
-        let link = remote.link(self.deadline).map_err(|failure| self.explain(failure))?;
+        let link = remote.link(self.deadline)?;
         let (prefix, pool) = ([own, prefix].concat(), Pool::new(Some(link.connection)));
         Ok(Client { remote: remote.clone(), prefix, pool })
     }
@@ -164,7 +163,7 @@ impl<'a> Call<'a> {
         let value = self.exchange(|it| if block { it.take(&key) } else { it.pop(&key) })?;
         value.ok_or_else(|| match block {
             true => self.missing(format!("a value in the queue {}", shown(&key))),
-            false => Error::QueueEmpty { key: shown(&key) },
+            false => Error::QueueEmpty(shown(&key)),
         })
     }
 
@@ -185,15 +184,14 @@ impl<'a> Call<'a> {
         })?;
         // The last rank may have come just after the cancellation. It has then passed, as may we.
         let Some(came) = too_few.filter(|&came| came < expected) else { return Ok(()) };
-        let (address, timeout) =
-            (self.client.remote.label.clone(), self.deadline.clients.allowed());
-        Err(Error::TooFew { address, timeout, place: place(&key), came, expected })
+        let timeout = self.deadline.clients.allowed();
+        Err(Error::TooFew { timeout, place: place(&key), came, expected })
     }
 
     fn wait_with<T>(
         &self,
         keys: &[&[u8]],
-        wait: impl FnOnce(&mut Exchange<'a>, &[Key]) -> Outcome<Option<T>>,
+        wait: impl FnOnce(&mut Exchange<'a>, &[Key]) -> Result<Option<T>>,
     ) -> Result<T> {
         let keys = self.keys(keys)?;
         self.exchange(|exchange| match wait(exchange, &keys)? {
@@ -203,25 +201,19 @@ impl<'a> Call<'a> {
     }
 
     fn missing(&self, missing: String) -> Error {
-        let (address, timeout) =
-            (self.client.remote.label.clone(), self.deadline.clients.allowed());
-        Error::Missing { address, timeout, missing }
-    }
-
-    fn explain(&self, failure: Failure) -> Error {
-        self.client.remote.explain(failure, self.deadline)
+        Error::Missing { timeout: self.deadline.clients.allowed(), missing }
     }
 
     fn tell(&self, request: Ask) -> Result<()> {
         self.exchange(|exchange| exchange.send(&request))
     }
 
-    fn ask<T>(&self, request: Ask, read: impl FnOnce(&mut Link<'a>) -> Outcome<T>) -> Result<T> {
+    fn ask<T>(&self, request: Ask, read: impl FnOnce(&mut Link<'a>) -> Result<T>) -> Result<T> {
         self.exchange(|exchange| exchange.ask(&request, read))
     }
 
-    fn exchange<T>(&self, body: impl FnOnce(&mut Exchange<'a>) -> Outcome<T>) -> Result<T> {
-        Exchange::run(self.client, self.deadline, body).map_err(|failure| self.explain(failure))
+    fn exchange<T>(&self, body: impl FnOnce(&mut Exchange<'a>) -> Result<T>) -> Result<T> {
+        Exchange::run(self.client, self.deadline, body)
     }
 
     fn key(&self, key: &[u8]) -> Result<Key> {

@@ -12,8 +12,9 @@ use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use ringlet_sys::fork;
 
-use super::deadline::{CallDeadline, Outcome, outcome};
+use super::deadline::CallDeadline;
 use super::link::Connection;
+use crate::error::Result;
 
 #[derive(Debug, Default)]
 struct State {
@@ -43,12 +44,9 @@ impl Pool {
     }
 
     /// Waits for the turn. It comes with a link, unless the caller has to open one.
-    pub fn take_turn(
-        &self,
-        deadline: &mut CallDeadline,
-    ) -> Outcome<(Turn<'_>, Option<Connection>)> {
+    pub fn take_turn(&self, deadline: &mut CallDeadline) -> Result<(Turn<'_>, Option<Connection>)> {
         let pool = self.own();
-        outcome(deadline.waiter.block(deadline.server, |max_sleep| {
+        let turn = deadline.waiter.block(deadline.server, |max_sleep| {
             let mut state = pool.lock();
             state.queued += 1;
             let waited = pool.freed.wait_timeout_while(state, max_sleep, |state| state.taken);
@@ -56,7 +54,8 @@ impl Pool {
             state.queued -= 1;
             let was_free = !std::mem::replace(&mut state.taken, true);
             was_free.then(|| Ok((Turn { pool, held: true }, state.idle.pop_back())))
-        }))
+        });
+        deadline.or_silent(turn)
     }
 
     /// Closes the idle links whose writes are confirmed. Returns whether none is left.

@@ -2,7 +2,7 @@
 
 use super::table::Refusal;
 use super::waits::{Interest, Owed, Released, cost_of_wait};
-use super::{ClientId, LEAST_ROOM, Machine};
+use super::{ClientId, LEAST_ROOM, Machine, Replies};
 use crate::protocol::{Dialect, Key, Request, Status};
 
 impl Machine {
@@ -50,7 +50,7 @@ impl Machine {
             Request::Pop(key) => {
                 let (len, value) = (self.table.queue_len(&key), self.table.pop(&key));
                 let session = &mut self.sessions[client];
-                value.iter().fold(session.reply().count(len), |out, value| out.value(Some(value)));
+                value.iter().fold(session.reply().count(len), Replies::value);
                 session.note_pop(&key, value);
             }
             Request::Requeue => {
@@ -75,9 +75,9 @@ impl Machine {
         let table = &mut self.table;
         let reply = self.sessions[client].reply();
         match request {
-            Request::Get(key) => reply.value(table.get(&key)),
+            Request::Get(key) => reply.value_or_empty(table.get(&key)),
             Request::MultiGet(keys) => {
-                keys.iter().fold(reply, |out, key| out.value(table.get(key)))
+                keys.iter().fold(reply, |out, key| out.value_or_empty(table.get(key)))
             }
             Request::Check(keys) => {
                 reply.raw(&[u8::from(keys.iter().any(|key| !table.exists(key)))])
@@ -105,7 +105,7 @@ impl Machine {
             self.table.set(key, desired)?;
         }
         // For a key that stays absent, torch answers with the expected value.
-        self.sessions[client].reply().value(self.table.get(key).or(Some(&expected.into())));
+        self.sessions[client].reply().value(self.table.get(key).unwrap_or(&expected.into()));
         if matches {
             self.written(key);
         }
@@ -156,20 +156,19 @@ impl Machine {
     fn settle(&mut self, client: ClientId, owed: Owed) {
         let session = &mut self.sessions[client];
         match &owed {
-            Owed::Nothing => {
-                session.status(Status::Done);
-            }
+            Owed::Nothing => _ = session.status(Status::Done),
             Owed::Values(keys) => {
                 let missing = keys.iter().filter(|key| !self.table.exists(key));
                 let missing: Vec<_> = missing.cloned().collect();
                 if !missing.is_empty() {
                     return self.wait(client, Interest::Exists, missing, owed);
                 }
-                keys.iter().fold(session.reply(), |out, key| out.value(self.table.get(key)));
+                keys.iter()
+                    .fold(session.reply(), |out, key| out.value_or_empty(self.table.get(key)));
             }
             Owed::Oldest(key) => match self.table.pop(key) {
                 Some(value) => {
-                    session.reply().value(Some(&value));
+                    session.reply().value(&value);
                     session.note_pop(key, Some(value));
                 }
                 None => self.wait(client, Interest::Turn, vec![key.clone()], owed),

@@ -5,7 +5,6 @@
 
 mod admit;
 mod apply;
-mod send_queue;
 mod session;
 mod table;
 mod waits;
@@ -14,9 +13,7 @@ use std::collections::VecDeque;
 
 use ringlet_work::handshake::{Refusal, Secret};
 
-pub use send_queue::SendQueue;
-
-use crate::protocol::{Decoded, Dialect, Malformed, Request};
+use crate::protocol::{Decoded, Dialect, Key, Malformed, Request, SendQueue};
 use admit::Stage;
 use session::Session;
 use table::Table;
@@ -28,6 +25,9 @@ const OUTBOX_BYTES: usize = 256 << 10;
 const STRANGER_ROOM: usize = 64;
 /// What a request may hold however full the server is, so that reads and deletes still work.
 const LEAST_ROOM: usize = 1 << 20;
+
+/// Long values are shared with the table, so that many readers of one cost no memory.
+pub type Replies = SendQueue<table::Value, 256>;
 
 /// Names an open connection. The numbers are small, and are used again after a close.
 pub type ClientId = usize;
@@ -115,18 +115,20 @@ impl Machine {
             if self.shake_hands(client, input)? {
                 continue;
             }
-            let Some(decoded) = self.decode(client, input)? else { continue };
-            let whole = matches!(decoded, Decoded::Whole(_));
-            let (Decoded::Whole(request) | Decoded::Dropped(request)) = decoded;
+            let (request, dropped) = match self.decode(client, input)? {
+                Some(Decoded::Whole(request)) => (request, None),
+                Some(Decoded::Dropped(request, key)) => (request, Some(key)),
+                None => continue,
+            };
             if let Some(request) = self.admit(client, request)? {
-                self.answer(client, request, whole)?;
+                self.answer(client, request, dropped)?;
             }
         }
         Ok(())
     }
 
     /// What the client has yet to be sent.
-    pub fn send_queue(&mut self, client: ClientId) -> &mut SendQueue {
+    pub fn send_queue(&mut self, client: ClientId) -> &mut Replies {
         &mut self.sessions[client].send_queue
     }
 
@@ -151,8 +153,13 @@ impl Machine {
         decoded
     }
 
-    /// Carries out a request if it is `whole`, and tells the client of a refusal as best it can.
-    fn answer(&mut self, client: ClientId, request: Request, whole: bool) -> Result<(), Violation> {
+    /// Carries out a request unless it was `dropped`, and tells the client of a refusal as best it can.
+    fn answer(
+        &mut self,
+        client: ClientId,
+        request: Request,
+        dropped: Option<Key>,
+    ) -> Result<(), Violation> {
         self.check_turn(client, &request)?;
         self.pass_turn_on(client, Some(&request));
         let has_reply = request.has_reply();
@@ -164,10 +171,9 @@ impl Machine {
         if has_reply && request != Request::Cancel && session.report_deferred() {
             return Ok(());
         }
-        let outcome = if whole {
-            self.apply(client, request)
-        } else {
-            Err(self.table.full(request.keys().next().map_or(&[], |key| key)))
+        let outcome = match dropped {
+            Some(key) => Err(self.table.full(&key)),
+            None => self.apply(client, request),
         };
         let Err(refusal) = outcome else { return Ok(()) };
         let session = &mut self.sessions[client];

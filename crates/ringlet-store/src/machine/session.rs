@@ -1,6 +1,6 @@
 //! What the server remembers of one connection.
 
-use super::SendQueue;
+use super::Replies;
 use super::admit::Stage;
 use super::table::{Refusal, Value};
 use crate::protocol::{Decoder, Dialect, Key, Status};
@@ -10,7 +10,7 @@ pub(super) struct Session {
     pub stage: Stage,
     pub dialect: Dialect,
     pub decoder: Decoder,
-    pub send_queue: SendQueue,
+    pub send_queue: Replies,
     /// Whether writes have come since the last reply.
     pub unconfirmed: bool,
     /// The queue whose push woke this client, which is expected to pop it next.
@@ -22,13 +22,13 @@ pub(super) struct Session {
 }
 
 impl Session {
-    pub fn status(&mut self, status: Status) -> &mut SendQueue {
+    pub fn status(&mut self, status: Status) -> &mut Replies {
         self.unconfirmed = false;
         self.send_queue.raw(&[status as u8])
     }
 
     /// Starts a reply that carries a result.
-    pub fn reply(&mut self) -> &mut SendQueue {
+    pub fn reply(&mut self) -> &mut Replies {
         match self.dialect {
             Dialect::Torch => &mut self.send_queue,
             Dialect::Ringlet => self.status(Status::Done),

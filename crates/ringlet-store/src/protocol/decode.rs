@@ -9,7 +9,7 @@
 
 use std::mem;
 
-use super::{MAX_KEY_BYTES, MAX_KEYS, MAX_VALUE_BYTES, Request, op};
+use super::{Key, MAX_KEY_BYTES, MAX_KEYS, MAX_VALUE_BYTES, Request, op};
 
 /// Why a stream cannot be read any further.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -28,8 +28,8 @@ pub enum Malformed {
 pub enum Decoded {
     /// All of it.
     Whole(Request),
-    /// It outgrew its room. Only its kind and first key remain; its values are empty.
-    Dropped(Request),
+    /// It outgrew its room. Only its kind and its first key remain.
+    Dropped(Request, Key),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -218,6 +218,7 @@ impl Partial {
     }
 
     fn finish(mut self) -> Decoded {
+        let dropped = self.dropped.then(|| self.parts.pop().unwrap_or_default());
         let mut parts = mem::take(&mut self.parts).into_iter();
         let pairs = parts.len().div_ceil(2);
         let mut part = || parts.next().unwrap_or_default();
@@ -246,7 +247,10 @@ impl Partial {
             op::TAKE => Request::Take(part()),
             opcode => unreachable!("`fields` refuses the opcode {opcode}"),
         };
-        if self.dropped { Decoded::Dropped(request) } else { Decoded::Whole(request) }
+        match dropped {
+            Some(key) => Decoded::Dropped(request, key),
+            None => Decoded::Whole(request),
+        }
     }
 }
 

@@ -18,9 +18,11 @@
 
 mod decode;
 mod encode;
+mod send_queue;
 
 pub use decode::{Decoded, Decoder, Malformed};
 pub use encode::Frame;
+pub use send_queue::SendQueue;
 
 use std::time::Duration;
 
@@ -126,28 +128,6 @@ impl<V> Request<V> {
     pub fn has_reply(&self) -> bool {
         use Request::{Append, MultiSet, Push, Requeue, Set, Validate};
         !matches!(self, Validate(_) | Set(..) | Append(..) | MultiSet(_) | Push(..) | Requeue)
-    }
-
-    /// The keys that it names.
-    pub fn keys(&self) -> impl Iterator<Item = &Key> {
-        use Request::*;
-        let (keys, pairs): (&[Key], &[(Key, V)]) = match self {
-            Set(key, _)
-            | CompareSet(key, ..)
-            | Get(key)
-            | Add(key, _)
-            | Delete(key)
-            | Append(key, _)
-            | Push(key, _)
-            | Pop(key)
-            | QueueLen(key)
-            | Barrier(key, _)
-            | Take(key) => (std::slice::from_ref(key), &[]),
-            Check(keys) | Wait(keys) | MultiGet(keys) | Fetch(keys) => (keys, &[]),
-            MultiSet(pairs) => (&[], pairs),
-            Validate(_) | NumKeys | Cancel | Ping(_) | ListKeys | Requeue => (&[], &[]),
-        };
-        keys.iter().chain(pairs.iter().map(|(key, _)| key))
     }
 }
 

@@ -1,6 +1,6 @@
 //! One client's socket, and what is known of its readiness.
 
-use std::io::{ErrorKind, IoSlice, Read, Write};
+use std::io::{ErrorKind, Read};
 use std::mem;
 use std::net::SocketAddr;
 use std::time::Instant;
@@ -12,8 +12,6 @@ use crate::machine::{ClientId, Machine, Violation};
 
 /// A turn stops writing once it has sent this much.
 const WRITE_BYTES: usize = 1 << 20;
-/// The most pieces that one system call sends.
-const PIECES: usize = 64;
 
 pub(super) struct Connection {
     pub socket: Socket,
@@ -94,12 +92,8 @@ impl Connection {
         let send_queue = machine.send_queue(client);
         let mut sent = 0;
         while self.writable && !send_queue.is_empty() && sent < WRITE_BYTES {
-            let pieces: Vec<_> = send_queue.pieces().take(PIECES).map(IoSlice::new).collect();
-            match (&self.socket).write_vectored(&pieces) {
-                Ok(len) => {
-                    send_queue.advance(len);
-                    sent += len;
-                }
+            match send_queue.write_to(&self.socket) {
+                Ok(len) => sent += len,
                 Err(error) if error.kind() == ErrorKind::WouldBlock => self.writable = false,
                 // Nobody will read it. The writes that did arrive are still to be applied.
                 Err(_) => {

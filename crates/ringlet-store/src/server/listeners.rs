@@ -10,7 +10,6 @@ use std::os::fd::OwnedFd;
 use ringlet_sys::host::{label, resolve};
 use ringlet_sys::socket::{Address, Socket};
 
-use crate::error::{Error, Result};
 use crate::protocol::KEEPALIVE;
 
 /// A port picked for a name's first address may be taken on its second.
@@ -26,9 +25,8 @@ pub struct Listeners {
 
 impl Listeners {
     /// Listens on the addresses of `host` that belong to this machine. Port 0 picks a free one.
-    pub fn bind(host: &str, port: u16) -> Result<Self> {
-        let failed = |source| Error::Listen { address: label(host, port), source };
-        let addresses = resolve(host, port).map_err(failed)?;
+    pub fn bind(host: &str, port: u16) -> io::Result<Self> {
+        let addresses = resolve(host, port)?;
         let widened = is_misconfigured(host, &addresses);
         if widened {
             log::warn!(
@@ -44,14 +42,12 @@ impl Listeners {
                 sockets = attempt();
             }
         }
-        sockets.and_then(|sockets| Self::new(host, sockets)).map_err(failed)
+        Self::new(host, sockets?)
     }
 
     /// Takes over a TCP socket that is bound already.
-    pub fn adopt(host: &str, descriptor: OwnedFd) -> Result<Self> {
-        let failed = |source| Error::Listen { address: "the given descriptor".into(), source };
-        let socket = Socket::listen_on(descriptor).map_err(failed)?;
-        Self::new(host, vec![socket]).map_err(failed)
+    pub fn adopt(host: &str, descriptor: OwnedFd) -> io::Result<Self> {
+        Self::new(host, vec![Socket::listen_on(descriptor)?])
     }
 
     fn new(host: &str, sockets: Vec<Socket>) -> io::Result<Self> {

@@ -14,7 +14,6 @@ use ringlet_work::setting;
 
 pub use listeners::Listeners;
 
-use crate::error::{Error, Result};
 use crate::machine::Machine;
 use event_loop::EventLoop;
 
@@ -49,9 +48,13 @@ pub struct Server {
 
 impl Server {
     /// Starts serving on a thread of its own.
-    pub fn start(listeners: Listeners, options: ServerOptions) -> Result<Self> {
-        let address = listeners.address.clone();
-        Self::spawn(listeners, options).map_err(|source| Error::Listen { address, source })
+    pub fn start(listeners: Listeners, options: ServerOptions) -> io::Result<Self> {
+        let machine = Machine::new(options.max_bytes, options.token, &ringlet_sys::random()?);
+        let port = listeners.port;
+        let (event_loop, stop) = EventLoop::new(listeners, machine)?;
+        let thread =
+            thread::Builder::new().name("ringlet-store".into()).spawn(|| event_loop.run())?;
+        Ok(Self { port, stop, thread: Some(thread), generation: fork::generation() })
     }
 
     /// The port that it listens on.
@@ -63,15 +66,6 @@ impl Server {
     pub fn is_running(&self) -> bool {
         self.generation == fork::generation()
             && self.thread.as_ref().is_some_and(|thread| !thread.is_finished())
-    }
-
-    fn spawn(listeners: Listeners, options: ServerOptions) -> io::Result<Self> {
-        let machine = Machine::new(options.max_bytes, options.token, &ringlet_sys::random()?);
-        let port = listeners.port;
-        let (event_loop, stop) = EventLoop::new(listeners, machine)?;
-        let thread =
-            thread::Builder::new().name("ringlet-store".into()).spawn(|| event_loop.run())?;
-        Ok(Self { port, stop, thread: Some(thread), generation: fork::generation() })
     }
 }
 

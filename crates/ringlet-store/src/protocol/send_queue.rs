@@ -1,37 +1,37 @@
-//! The replies that a client has yet to be sent.
+//! The requests or the replies that have yet to be sent.
 
 use std::collections::VecDeque;
+use std::io::{self, IoSlice, Write};
+use std::ops::Deref;
 
-use super::table::Value;
-
-/// A longer value is shared with the table, so that many readers of it cost no memory.
-const COPIED_BYTES: usize = 256;
+/// The most pieces that one system call sends.
+const PIECES: usize = 64;
 
 #[derive(Debug)]
-enum Chunk {
+enum Chunk<V> {
     Own(Vec<u8>),
-    Shared(Value),
+    Shared(V),
 }
 
-impl Chunk {
+impl<V: Deref<Target: AsRef<[u8]>>> Chunk<V> {
     fn bytes(&self) -> &[u8] {
         match self {
             Self::Own(bytes) => bytes,
-            Self::Shared(value) => value,
+            Self::Shared(value) => (**value).as_ref(),
         }
     }
 }
 
-/// Bytes for one client, in order.
+/// Bytes in order. A value of over `COPIED` bytes is sent from where it lies, through a `V`.
 #[derive(Debug, Default)]
-pub struct SendQueue {
-    chunks: VecDeque<Chunk>,
+pub struct SendQueue<V, const COPIED: usize> {
+    chunks: VecDeque<Chunk<V>>,
     /// How much of the first chunk is gone.
     sent: usize,
     len: usize,
 }
 
-impl SendQueue {
+impl<V: Clone + Deref<Target: AsRef<[u8]>>, const COPIED: usize> SendQueue<V, COPIED> {
     /// The number of bytes waiting.
     pub fn len(&self) -> usize {
         self.len
@@ -46,6 +46,12 @@ impl SendQueue {
     pub fn pieces(&self) -> impl Iterator<Item = &[u8]> {
         let mut skip = self.sent;
         self.chunks.iter().map(move |chunk| &chunk.bytes()[std::mem::take(&mut skip)..])
+    }
+
+    /// Sends what one write takes, and returns its length.
+    pub fn write_to(&mut self, mut socket: impl Write) -> io::Result<usize> {
+        let pieces: Vec<_> = self.pieces().take(PIECES).map(IoSlice::new).collect();
+        socket.write_vectored(&pieces).inspect(|&sent| self.advance(sent))
     }
 
     /// Forgets the first `count` waiting bytes.
@@ -63,7 +69,7 @@ impl SendQueue {
         }
     }
 
-    pub(super) fn raw(&mut self, bytes: &[u8]) -> &mut Self {
+    pub(crate) fn raw(&mut self, bytes: &[u8]) -> &mut Self {
         if bytes.is_empty() {
             return self;
         }
@@ -73,7 +79,7 @@ impl SendQueue {
         match self.chunks.back_mut() {
             Some(Chunk::Own(last)) if !in_flight => last.extend_from_slice(bytes),
             _ => {
-                let mut own = Vec::with_capacity(bytes.len().max(64));
+                let mut own = Vec::with_capacity(bytes.len().max(256));
                 own.extend_from_slice(bytes);
                 self.chunks.push_back(Chunk::Own(own));
             }
@@ -81,29 +87,30 @@ impl SendQueue {
         self
     }
 
-    pub(super) fn number(&mut self, number: i64) -> &mut Self {
+    pub(crate) fn number(&mut self, number: i64) -> &mut Self {
         self.raw(&number.to_le_bytes())
     }
 
-    pub(super) fn count(&mut self, count: usize) -> &mut Self {
+    pub(crate) fn count(&mut self, count: usize) -> &mut Self {
         self.raw(&(count as u64).to_le_bytes())
     }
 
-    pub(super) fn field(&mut self, bytes: &[u8]) -> &mut Self {
+    pub(crate) fn field(&mut self, bytes: &[u8]) -> &mut Self {
         self.count(bytes.len()).raw(bytes)
     }
 
-    /// An absent value goes out as an empty one.
-    pub(super) fn value(&mut self, value: Option<&Value>) -> &mut Self {
-        match value {
-            None => self.count(0),
-            Some(value) if value.len() <= COPIED_BYTES => self.field(value),
-            Some(value) => {
-                self.count(value.len());
-                self.len += value.len();
-                self.chunks.push_back(Chunk::Shared(value.clone()));
-                self
-            }
+    pub(crate) fn value(&mut self, value: &V) -> &mut Self {
+        let bytes = (**value).as_ref();
+        if bytes.len() <= COPIED {
+            return self.field(bytes);
         }
+        self.count(bytes.len()).len += bytes.len();
+        self.chunks.push_back(Chunk::Shared(value.clone()));
+        self
+    }
+
+    /// An absent value goes out as an empty one.
+    pub(crate) fn value_or_empty(&mut self, value: Option<&V>) -> &mut Self {
+        if let Some(value) = value { self.value(value) } else { self.count(0) }
     }
 }
