@@ -3,6 +3,7 @@
 import math
 from datetime import timedelta
 
+import numpy as np
 import pytest
 import torch.distributed as dist
 
@@ -39,6 +40,23 @@ def test_an_option_and_its_variable_mean_the_same(option, typed, meant, monkeypa
         assert in_force()[option] == meant
 
 
+def test_options_beat_our_variables_which_beat_gloos(monkeypatch):
+    monkeypatch.delenv("RINGLET_SOCKET_IFNAME", raising=False)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "a")
+    assert in_force()["socket_ifname"] == "a"
+    monkeypatch.setenv("RINGLET_SOCKET_IFNAME", "b")
+    assert in_force()["socket_ifname"] == "b"
+    assert in_force(socket_ifname="c")["socket_ifname"] == "c"
+
+
+def test_a_bad_value_names_its_source_and_what_is_allowed(monkeypatch):
+    with pytest.raises(ValueError, match=r'^the option `transport` is "ib", but must be auto or'):
+        in_force(transport="ib")
+    monkeypatch.setenv("RINGLET_TRANSPORT", "udp")
+    with pytest.raises(ValueError, match=r'^RINGLET_TRANSPORT is "udp", but must be auto or tcp$'):
+        in_force()
+
+
 def test_a_variable_that_is_not_utf8_is_not_taken_for_unset(monkeypatch):
     monkeypatch.setenv("RINGLET_TRANSPORT", "tcp\udca0")
     with pytest.raises(ValueError, match="RINGLET_TRANSPORT"):
@@ -54,6 +72,15 @@ def test_a_blank_in_a_backend_string_is_named(backend, monkeypatch):
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
 
     run_processes(1, main)
+
+
+@pytest.mark.parametrize(("op", "result"), [("SUM", 8), (" Max ", 6), ("b_or", 6), ("B-AND", 2)])
+def test_an_op_is_a_choice(op, result):
+    def main(rank):
+        ringlet.connect().all_reduce(array := np.array([2 + 4 * rank]), op)
+        return array[0]
+
+    assert ringlet.run_threads(2, main) == [result] * 2
 
 
 def test_timeouts():

@@ -83,6 +83,15 @@ def test_a_posted_receive_outlasts_the_group_timeout(world):
     world.run(2, main)
 
 
+def test_mpis_any_tag_is_refused_at_once(world):
+    def main(rank):
+        for call in (dist.recv, dist.irecv, dist.send):
+            with pytest.raises(ValueError, match="`tag` is -1, but there is no wildcard"):
+                call(blank(1), 1 - rank, tag=-1)
+
+    world.run(2, main)
+
+
 def test_messages_match_by_tag_and_keep_their_order_within_one(world):
     rng = random.Random(0)
     counts = [0, 1, 100, 8000, 8193, 70_000]

@@ -76,7 +76,7 @@ def test_every_rank_learns_who_is_missing(store, threads):
     store.wait(["ringlet/start"])
     leader = threads.submit(meet, store.port, 0, 4, timedelta(seconds=2))
     for rank in (leader, follower):
-        with pytest.raises(dist.DistStoreError, match=r"2 of 4 ranks came \(missing: 1, 3\)"):
+        with pytest.raises(dist.DistStoreError, match=r"2 of 4 ranks came \(missing: ranks 1, 3\)"):
             rank.result()
 
 

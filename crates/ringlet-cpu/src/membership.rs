@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use ringlet_call::{RankInfo, stable_hash};
-use ringlet_work::{CallSite, Deadline, Error, Interrupt, Rank, Result, Spin, TICK, Waiter, fork};
+use ringlet_sys::fork;
+use ringlet_work::{CallSite, Deadline, Error, Interrupt, Rank, Result, Spin, TICK, Waiter};
 
 pub(crate) use crate::control::FailureDetector;
 use crate::control::{Channel, Connector, GroupId, GroupState, Loss, Node, Peer, Protocol, Stall};

@@ -52,22 +52,12 @@ impl Settings {
 
     /// The defaults, overridden by the environment, overridden by `options`.
     pub fn resolve(options: &[(String, String)]) -> Result<Self> {
-        Self::resolve_in(options, |name| Some(std::env::var_os(name)?.to_string_lossy().into()))
-    }
-
-    fn resolve_in(
-        options: &[(String, String)],
-        environment: impl Fn(&str) -> Option<String>,
-    ) -> Result<Self> {
-        let variable = |name: &str| environment(name).filter(|text| !text.trim().is_empty());
         let mut settings = Self::default();
-        settings.node.socket_ifname = variable("GLOO_SOCKET_IFNAME");
-        settings.node.host_label = variable("_RINGLET_TEST_HOST");
+        settings.node.host_label = setting::variable("_RINGLET_TEST_HOST", |text| Ok(text.into()))?;
+        setting::variable("GLOO_SOCKET_IFNAME", |text| settings.set("socket_ifname", text))?;
         for name in Self::NAMES {
-            let source = format!("RINGLET_{}", name.to_uppercase());
-            if let Some(text) = variable(&source) {
-                setting::parse(&source, &text, |text| settings.set(name, text))?;
-            }
+            let variable = format!("RINGLET_{}", name.to_uppercase());
+            setting::variable(&variable, |text| settings.set(name, text))?;
         }
         for (name, text) in options {
             setting::parse(&format!("the option `{name}`"), text, |text| settings.set(name, text))?;
@@ -135,41 +125,16 @@ fn parse_ports(text: &str) -> Option<RangeInclusive<u16>> {
 mod tests {
     use super::*;
 
-    fn resolve(options: &[(&str, &str)], environment: &[(&str, &str)]) -> Result<Settings> {
-        let options: Vec<_> = options.iter().map(|&(k, v)| (k.into(), v.into())).collect();
-        let lookup = |name: &str| environment.iter().find(|(k, _)| *k == name).map(|e| e.1.into());
-        Settings::resolve_in(&options, lookup)
-    }
-
-    #[test]
-    fn options_beat_our_variables_which_beat_gloos() {
-        let gloo = ("GLOO_SOCKET_IFNAME", "a");
-        let ours = ("RINGLET_SOCKET_IFNAME", "b");
-        let ifname = |settings: Result<Settings>| settings.unwrap().node.socket_ifname.unwrap();
-        assert_eq!(ifname(resolve(&[], &[gloo])), "a");
-        assert_eq!(ifname(resolve(&[], &[gloo, ours])), "b");
-        assert_eq!(ifname(resolve(&[("socket_ifname", "c")], &[gloo, ours])), "c");
-    }
-
-    #[test]
-    fn a_bad_value_names_its_source_and_what_is_allowed() {
-        let error = resolve(&[], &[("RINGLET_TRANSPORT", "udp")]).unwrap_err();
-        assert_eq!(error.to_string(), r#"RINGLET_TRANSPORT is "udp", but must be auto or tcp"#);
-    }
-
     #[test]
     fn the_values_that_are_printed_can_be_typed_in() {
-        let set = [
-            ("RINGLET_SOCKET_IFNAME", "a"),
-            ("RINGLET_PORT_RANGE", "7-9"),
-            ("RINGLET_SLOT_SIZE", "1K"),
-            ("RINGLET_WARN_AFTER", "off"),
-        ];
-        for settings in [Settings::default(), resolve(&[], &set).unwrap()] {
-            let values = settings.values();
-            let options: Vec<_> =
-                Settings::NAMES.into_iter().zip(values.iter().map(String::as_str)).collect();
-            assert_eq!(resolve(&options, &set), Ok(settings));
+        let resolve = |values: [String; 6]| {
+            Settings::resolve(
+                &Settings::NAMES.map(String::from).into_iter().zip(values).collect::<Vec<_>>(),
+            )
+        };
+        let set = resolve(["tcp", "a, b", "7:9", "1min", "1K", "never"].map(String::from)).unwrap();
+        for settings in [Settings::default(), set] {
+            assert_eq!(resolve(settings.values()), Ok(settings));
         }
     }
 

@@ -3,7 +3,7 @@
 //! The address comes from the routing table, never from what the host's own name resolves to,
 //! which is often 127.0.1.1. Nothing here sends a packet to a peer.
 
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::ops::RangeInclusive;
 
@@ -33,7 +33,12 @@ pub fn choose(
     store_host: Option<&str>,
     remote_peers: &[IpAddr],
 ) -> Result<Choice> {
-    choose_on(&Kernel, interface, store_host, remote_peers)
+    let addresses =
+        host::addresses().map_err(|cause| Error::system("list the network interfaces", cause));
+    let resolve = |host: &str| host::resolve(host, ANY_PORT).unwrap_or_default();
+    let network =
+        Network { resolve, route, addresses, default_interfaces: host::default_interfaces };
+    choose_on(network, interface, store_host, remote_peers)
 }
 
 /// A listener on `ip` alone, with its address: on the first free one of `ports`, else on any port.
@@ -57,34 +62,31 @@ pub fn open_listener(
 }
 
 /// What the choice depends on, so that tests can describe any host.
-trait Network {
-    fn resolve(&self, host: &str) -> Vec<SocketAddr>;
-    /// The source address of a packet to `destination`.
-    fn route(&self, destination: SocketAddr) -> Option<IpAddr>;
-    /// Each address with the name of its interface.
-    fn addresses(&self) -> io::Result<Vec<(String, IpAddr)>>;
+struct Network {
+    resolve: fn(&str) -> Vec<SocketAddr>,
+    route: fn(SocketAddr) -> Option<IpAddr>,
+    /// Each address with the name of its interface. A failure matters only if they are needed.
+    addresses: Result<Vec<(String, IpAddr)>>,
     /// The interfaces that default routes leave by, best first.
-    fn default_interfaces(&self) -> Vec<String>;
+    default_interfaces: fn() -> Vec<String>,
 }
 
 fn choose_on(
-    network: &impl Network,
+    network: Network,
     interface: Option<&str>,
     store_host: Option<&str>,
     remote_peers: &[IpAddr],
 ) -> Result<Choice> {
-    let routed = by_route(network, store_host, remote_peers);
+    let routed = by_route(&network, store_host, remote_peers);
     let names = setting::list(interface.unwrap_or(""));
-    let addresses =
-        || network.addresses().map_err(|cause| Error::system("list the network interfaces", cause));
     if !names.is_empty() {
-        return by_name(&addresses()?, &names, routed.map(|choice| choice.ip));
+        return by_name(&network.addresses?, &names, routed.map(|choice| choice.ip));
     }
     if let Some(choice) = routed {
         return Ok(choice);
     }
-    let addresses = addresses()?;
-    let by_default = network.default_interfaces().into_iter().find_map(|name| {
+    let addresses = network.addresses?;
+    let by_default = (network.default_interfaces)().into_iter().find_map(|name| {
         let ip = best_of(&addresses, &name, None)?;
         Some(Choice { ip, why: format!("the default route, on {name}") })
     });
@@ -101,10 +103,10 @@ fn choose_on(
     }))
 }
 
-fn by_route(network: &impl Network, store_host: Option<&str>, peers: &[IpAddr]) -> Option<Choice> {
-    let source = |to| network.route(to).filter(|ip| is_portable(*ip));
+fn by_route(network: &Network, store_host: Option<&str>, peers: &[IpAddr]) -> Option<Choice> {
+    let source = |to| (network.route)(to).filter(|ip| is_portable(*ip));
     let host = store_host?;
-    let ip = network.resolve(host).into_iter().find_map(source)?;
+    let ip = (network.resolve)(host).into_iter().find_map(source)?;
     let to_store = Some(Choice { ip, why: format!("the route to the store's host, {host}") });
     if !ip.is_loopback() {
         return to_store;
@@ -150,52 +152,35 @@ fn is_portable(ip: IpAddr) -> bool {
 /// Routing needs a port, and any will do.
 const ANY_PORT: u16 = 9;
 
-struct Kernel;
-
-impl Network for Kernel {
-    fn resolve(&self, host: &str) -> Vec<SocketAddr> {
-        host::resolve(host, ANY_PORT).unwrap_or_default()
-    }
-
-    fn route(&self, mut destination: SocketAddr) -> Option<IpAddr> {
-        destination.set_ip(destination.ip().to_canonical());
-        let any: IpAddr = match destination {
-            SocketAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
-            SocketAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
-        };
-        // Connecting a datagram socket only looks the route up.
-        let socket = UdpSocket::bind((any, 0)).ok()?;
-        socket.connect(destination).ok()?;
-        Some(socket.local_addr().ok()?.ip())
-    }
-
-    fn addresses(&self) -> io::Result<Vec<(String, IpAddr)>> {
-        host::addresses()
-    }
-
-    fn default_interfaces(&self) -> Vec<String> {
-        host::default_interfaces()
-    }
+/// The source address of a packet to `destination`.
+fn route(mut destination: SocketAddr) -> Option<IpAddr> {
+    destination.set_ip(destination.ip().to_canonical());
+    let any: IpAddr = match destination {
+        SocketAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+        SocketAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+    };
+    // Connecting a datagram socket only looks the route up.
+    let socket = UdpSocket::bind((any, 0)).ok()?;
+    socket.connect(destination).ok()?;
+    Some(socket.local_addr().ok()?.ip())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// Has loopback, `eth0` with the default route, `ib0`, and `ll0` with a link-local address.
-    struct Host;
-
     fn ip(text: &str) -> IpAddr {
         text.parse().unwrap()
     }
 
-    impl Network for Host {
-        fn resolve(&self, host: &str) -> Vec<SocketAddr> {
+    /// Has loopback, `eth0` with the default route, `ib0`, and `ll0` with a link-local address.
+    fn network() -> Network {
+        fn resolve(host: &str) -> Vec<SocketAddr> {
             let found = if host == "myself" { Ok(ip("127.0.1.1")) } else { host.parse() };
             found.into_iter().map(|ip| (ip, ANY_PORT).into()).collect()
         }
 
-        fn route(&self, to: SocketAddr) -> Option<IpAddr> {
+        fn route(to: SocketAddr) -> Option<IpAddr> {
             let table = [
                 ("127.", "127.0.0.1"),
                 ("192.0.2.", "192.0.2.1"),
@@ -207,25 +192,21 @@ mod tests {
             table.iter().find(|(net, _)| to.starts_with(net)).map(|(_, source)| ip(source))
         }
 
-        fn addresses(&self) -> io::Result<Vec<(String, IpAddr)>> {
-            let all = [
-                ("lo", "127.0.0.1"),
-                ("eth0", "192.0.2.1"),
-                ("ib0", "2001:db8::1"),
-                ("ib0", "198.51.100.1"),
-                ("ll0", "fe80::1"),
-            ];
-            Ok(all.map(|(name, address)| (name.to_owned(), ip(address))).to_vec())
-        }
-
-        fn default_interfaces(&self) -> Vec<String> {
-            vec!["ll0".into(), "eth0".into()]
-        }
+        let all = [
+            ("lo", "127.0.0.1"),
+            ("eth0", "192.0.2.1"),
+            ("ib0", "2001:db8::1"),
+            ("ib0", "198.51.100.1"),
+            ("ll0", "fe80::1"),
+        ];
+        let addresses = Ok(all.map(|(name, address)| (name.to_owned(), ip(address))).to_vec());
+        let default_interfaces = || vec!["ll0".into(), "eth0".into()];
+        Network { resolve, route, addresses, default_interfaces }
     }
 
     fn chosen(interface: Option<&str>, store: Option<&str>, peers: &[&str]) -> String {
         let peers: Vec<_> = peers.iter().map(|peer| ip(peer)).collect();
-        choose_on(&Host, interface, store, &peers).unwrap().ip.to_string()
+        choose_on(network(), interface, store, &peers).unwrap().ip.to_string()
     }
 
     #[test]
@@ -264,7 +245,7 @@ mod tests {
     #[test]
     fn an_unusable_interface_lists_the_others() {
         for names in ["eth9", "ll0,eth9", "ll0"] {
-            let error = choose_on(&Host, Some(names), None, &[]).unwrap_err().to_string();
+            let error = choose_on(network(), Some(names), None, &[]).unwrap_err().to_string();
             assert!(error.contains("one of: lo (127.0.0.1), eth0 (192.0.2.1), ib0"), "{error}");
         }
     }

@@ -9,6 +9,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use ringlet_call::{OpSpec, OpType, ReduceOp};
+use ringlet_work::setting::choice;
 
 use crate::call::{Argument, Arguments};
 use crate::communicator::{Communicator, Mode};
@@ -26,8 +27,10 @@ fn ops() -> impl Iterator<Item = ReduceOp> {
 
 #[inline]
 fn op_named(name: &str) -> PyResult<ReduceOp> {
-    let known = ops().find(|op| op.name().eq_ignore_ascii_case(name.trim_ascii()));
-    known.ok_or_else(|| no_such_op(format_args!("'{name}'")))
+    let known = ops().find(|op| op.name().eq_ignore_ascii_case(name));
+    // The parser allocates, so the usual spellings are tried first.
+    let parsed = || ops().find(|op| choice(name, &[op.name()]).is_ok());
+    known.or_else(parsed).ok_or_else(|| no_such_op(format_args!("'{name}'")))
 }
 
 #[cold]

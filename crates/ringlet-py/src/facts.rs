@@ -9,7 +9,7 @@ use pyo3::types::PyTuple;
 use ringlet_cpu::Settings;
 use ringlet_kernels::ReduceOp;
 use ringlet_net::address;
-use ringlet_work::Error;
+use ringlet_work::{Error, Rank, RankList};
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("OPS", PyTuple::new(module.py(), ReduceOp::ALL.map(ReduceOp::name))?)?;
@@ -19,6 +19,7 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(count_interrupts, module)?)?;
     module.add_function(wrap_pyfunction!(choose_address, module)?)?;
     module.add_function(wrap_pyfunction!(listen, module)?)?;
+    module.add_function(wrap_pyfunction!(name_ranks, module)?)?;
     crate::setting::register(module)
 }
 
@@ -38,6 +39,13 @@ fn usable_cores() -> usize {
 #[pyfunction]
 fn count_interrupts() -> u64 {
     ringlet_sys::sigint::count_interrupts()
+}
+
+/// Such as `rank 3` or `ranks 0-7, 9, 10`, as in the engine's errors.
+#[pyfunction]
+fn name_ranks(mut ranks: Vec<Rank>) -> String {
+    ranks.sort_unstable();
+    RankList(&ranks).to_string()
 }
 
 /// The address that a rank would give its peers, and why.

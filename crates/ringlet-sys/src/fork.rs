@@ -8,7 +8,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::io;
-use std::ops::{Deref, DerefMut};
+use std::ops::Deref;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
@@ -78,13 +78,6 @@ impl<T: AsFd> Guarded<T> {
         guarded.insert(inner.as_fd().as_raw_fd());
         Ok(Self(std::mem::ManuallyDrop::new(inner)))
     }
-
-    /// Guards a descriptor that is open already.
-    pub fn new(inner: T) -> Self {
-        generation();
-        registry().insert(inner.as_fd().as_raw_fd());
-        Self(std::mem::ManuallyDrop::new(inner))
-    }
 }
 
 impl<T: AsFd> Drop for Guarded<T> {
@@ -108,11 +101,5 @@ impl<T: AsFd> Deref for Guarded<T> {
 
     fn deref(&self) -> &T {
         &self.0
-    }
-}
-
-impl<T: AsFd> DerefMut for Guarded<T> {
-    fn deref_mut(&mut self) -> &mut T {
-        &mut self.0
     }
 }

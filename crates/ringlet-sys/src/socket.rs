@@ -75,7 +75,7 @@ impl Socket {
 
     /// Listens on a TCP socket that is bound already.
     pub fn listen_on(bound: OwnedFd) -> io::Result<Self> {
-        let socket = Guarded::new(socket2::Socket::from(bound));
+        let socket = Guarded::open(|| Ok(socket2::Socket::from(bound)))?;
         socket.set_nonblocking(true)?;
         socket.set_cloexec(true)?;
         socket.set_tcp_nodelay(true)?;

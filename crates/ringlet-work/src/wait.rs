@@ -47,11 +47,6 @@ impl Deadline {
     pub fn expired(&self) -> bool {
         self.remaining().is_zero()
     }
-
-    /// How long to sleep before the next look around.
-    pub fn next_sleep(&self) -> Duration {
-        self.remaining().min(TICK)
-    }
 }
 
 /// The pauses between looks at something that can only be polled. Each is shortened at random by

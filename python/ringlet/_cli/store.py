@@ -35,7 +35,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """Serve until SIGTERM or SIGINT."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    _allow_all_descriptors()
+    # Each client takes a descriptor, and the usual soft limit is 1,024.
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     stops: list[int] = []
     for number in _STOP_SIGNALS:
         signal.signal(number, lambda number, _: stops.append(number))
@@ -51,10 +54,3 @@ def run(arguments: argparse.Namespace) -> int:
         time.sleep(_CHECK_SECONDS)
     server.close()
     return 0 if stops else 1
-
-
-def _allow_all_descriptors() -> None:
-    """Each client takes one, and the usual soft limit is 1,024."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

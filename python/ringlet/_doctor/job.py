@@ -12,9 +12,9 @@ from typing import Any
 from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.rendezvous import rendezvous
 
+from ringlet._core import name_ranks
 from ringlet._doctor import reach, self_test
 from ringlet._doctor.facts import Findings, choose_address
-from ringlet._format import name_ranks
 
 _TIMEOUT = timedelta(minutes=2)
 _ADVICE = (

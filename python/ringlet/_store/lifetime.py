@@ -43,7 +43,8 @@ def track_holders() -> None:
     """Give the constructors that take a store, as their signatures say, pybind11's `keep_alive`."""
     for kind in vars(c10d).values():
         constructor = vars(kind).get("__init__") if isinstance(kind, type) else None
-        if constructor and f": {c10d.__name__}.Store" in (constructor.__doc__ or ""):
+        takes_store = f": {c10d.__name__}.Store" in (constructor.__doc__ or "")
+        if constructor and (takes_store or kind is dist.PrefixStore):
             kind.__init__ = _holding(constructor)
     dist.PrefixStore.clone = _holding(dist.PrefixStore.clone)  # type: ignore[method-assign]
 

@@ -11,18 +11,19 @@ The server may outlive a job, or a process group, so each start gets a new prefi
 import os
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from urllib.parse import parse_qsl, urlsplit
 
 import torch.distributed as dist
 from torch.distributed.constants import default_pg_timeout
 
+from ringlet._core import name_ranks
+from ringlet._options import Duration
 from ringlet._store import hosting
 from ringlet._store.torch_store import Store
 
 _QUEUE = "ringlet/start"
-_NAMED_RANKS = 16
 _RETRY_SECONDS = 0.05
 
 
@@ -31,8 +32,8 @@ def handler(
 ) -> Iterator[tuple[Store, int, int]]:
     """Yield the store, the rank and the world size. Rank 0 serves, unless a server is there."""
     host, port, rank, size = _parse(url)
-    init_arguments = _Meeting(host, port, size, timeout)
-    yield init_arguments.lead() if rank == 0 else init_arguments.join(rank), rank, size
+    rendezvous = _Rendezvous(host, port, size, timeout)
+    yield rendezvous.lead() if rank == 0 else rendezvous.join(rank), rank, size
     raise RuntimeError("ringlet:// cannot rendezvous again; call init_process_group anew")
 
 
@@ -56,7 +57,7 @@ def _number(name: str, query: dict[str, str]) -> int:
     return int(text)
 
 
-class _Meeting:
+class _Rendezvous:
     _store: Store
 
     def __init__(self, host: str, port: int, size: int, timeout: timedelta) -> None:
@@ -78,27 +79,27 @@ class _Meeting:
         job = self._ask_for_job()
         self._store.append(job + "came", f" {rank}")
         self._store.queue_push(_QUEUE, f"{job} {rank} {self._size}")
-        outcome = self._await(job + "verdict")
+        outcome = self._in_time(self._store._client.get, job + "verdict")
         if outcome is None:
             outcome = self._too_few({0, *map(int, self._store.get(job + "came").split())})
         return self._conclude(job, outcome)
 
     def _ask_for_job(self) -> str:
         reply_key = f"ringlet/{secrets.token_hex(8)}"
-        timeout = self._timeout
+        timeout: Duration = self._timeout
         while True:
             self._store = Store._of(self._host, self._port, timeout, None)
             self._store.set_timeout(self._timeout)
             try:
                 self._store.queue_push(_QUEUE, reply_key)
-                job = self._await(reply_key)
+                job = self._in_time(self._store._client.get, reply_key)
                 break
             except dist.DistNetworkError:
                 # That may have been the last group's server, which rank 0 was about to drop.
                 if not self._time_left():
                     raise
                 time.sleep(_RETRY_SECONDS)
-                timeout = timedelta(seconds=self._time_left())
+                timeout = self._time_left()
         if job is None:
             raise dist.DistStoreError(self._timed_out("rank 0 did not come"))
         self._store.delete_key(reply_key)
@@ -108,13 +109,10 @@ class _Meeting:
         """Return what went wrong, or nothing."""
         came = {0}
         while len(came) < self._size:
-            try:
-                message = self._store._client.queue_pop(_QUEUE, True, self._time_left())
-            except dist.DistStoreError:
-                if self._time_left():
-                    raise
+            message = self._in_time(self._store._client.queue_pop, _QUEUE, True)
+            if message is None:
                 return self._too_few(came)
-            name, *report = message.decode().split()
+            name, *report = message.split()
             if not report:
                 self._store.set(name, job)
             elif name == job:
@@ -126,9 +124,9 @@ class _Meeting:
                 came.add(rank)
         return ""
 
-    def _await(self, key: str) -> str | None:
+    def _in_time(self, call: Callable[..., bytes], *arguments: object) -> str | None:
         try:
-            return self._store._client.get(key, self._time_left()).decode()
+            return call(*arguments, self._time_left()).decode()
         except dist.DistStoreError:
             if self._time_left():
                 raise
@@ -145,9 +143,8 @@ class _Meeting:
         return max(0.0, self._deadline - time.monotonic())
 
     def _too_few(self, came: set[int]) -> str:
-        missing = [str(rank) for rank in range(self._size) if rank not in came]
-        names = ", ".join(missing[:_NAMED_RANKS] + ["..."] * (len(missing) > _NAMED_RANKS))
-        return self._timed_out(f"{len(came)} of {self._size} ranks came (missing: {names})")
+        missing = name_ranks([rank for rank in range(self._size) if rank not in came])
+        return self._timed_out(f"{len(came)} of {self._size} ranks came (missing: {missing})")
 
     def _timed_out(self, what: str) -> str:
         return (

@@ -4,7 +4,6 @@ import os
 import sys
 from collections.abc import Callable, Iterable
 from datetime import timedelta
-from types import SimpleNamespace
 from typing import Any, Self
 
 import torch.distributed as dist
@@ -23,12 +22,12 @@ DEFAULT_TIMEOUT = timedelta(seconds=300)
 # torch cannot hold a timeout that has no end.
 _LONGEST_SECONDS = 100 * 365 * 86400
 
-_EXCEPTIONS = SimpleNamespace(
-    timeout=dist.DistStoreError,
-    network=dist.DistNetworkError,
-    refused=dist.DistStoreError,
-    queue_empty=dist.QueueEmptyError,
-)
+_EXCEPTIONS = {
+    TimeoutError: dist.DistStoreError,
+    ConnectionError: dist.DistNetworkError,
+    RuntimeError: dist.DistStoreError,
+    IndexError: dist.QueueEmptyError,
+}
 
 
 class Store(_Base):  # type: ignore[misc]
@@ -106,23 +105,22 @@ class Store(_Base):  # type: ignore[misc]
         return store
 
     def _connect(self, host: str, port: int, timeout: Duration, server: StoreServer | None) -> None:
-        port = server.port if server else port
         limit = timedelta(seconds=min(seconds(timeout), _LONGEST_SECONDS))
-        self._adopt(StoreClient(host, port, limit, exceptions=_EXCEPTIONS), limit, server)
+        client = StoreClient(host, server.port if server else port, limit, exceptions=_EXCEPTIONS)
+        self._adopt(client, limit, server)
 
-    def _adopt(self, client: StoreClient, timeout: timedelta, server: StoreServer | None) -> None:
+    def _adopt(self, client: StoreClient, timeout: timedelta, server: StoreServer | None) -> Self:
         _Base.__init__(self)
         self.set_timeout(timeout)
-        self._client = client
-        self._server = server
+        self._client, self._server = client, server
         if server:
             lifetime.track_holders()
+        return self
 
     def _under(self, prefix: str) -> Self:
         """A clone with `prefix` in front of its keys."""
-        store = type(self).__new__(type(self))
-        store._adopt(self._client.clone(prefix, self.timeout), self.timeout, self._server)
-        return store
+        client = self._client.clone(prefix, self.timeout)
+        return type(self).__new__(type(self))._adopt(client, self.timeout, self._server)
 
     def __del__(self, _is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not _is_finalizing() and hasattr(self, "_client"):

@@ -8,8 +8,8 @@ from typing import Generic, TypeVar
 import torch
 
 from ringlet import _autoload, _core
+from ringlet._core import name_ranks
 from ringlet._errors import AbortedError, Error, PeerLostError
-from ringlet._format import name_ranks
 from ringlet._options import Duration, Options, make_config
 from ringlet._threads import stuck_threads
 from ringlet._threads.rank import Rank
@@ -192,7 +192,7 @@ class World(Generic[_T]):
         late = [number for number, ranks in awaited.items() if not ranks] or list(awaited)
         lines = [f"run_threads: {name_ranks(late)} did not end within {limit:g}s; see `timeout=`"]
         for number in sorted(awaited, key=lambda number: number not in late)[:_SHOWN_STACKS]:
-            doing = f"waits for {name_ranks(awaited[number])}" if awaited[number] else "is"
+            doing = f"waits for {name_ranks([*awaited[number]])}" if awaited[number] else "is"
             lines += [f"rank {number} {doing} at:", stuck_threads.stack_of(self._threads[number])]
         return make_error("PeerTimeoutError", "\n".join(lines), late)
 

@@ -1,13 +1,13 @@
 //! `StoreClient`.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::prelude::*;
+use pyo3::types::PyDict;
 use ringlet_store::{Call, CallDeadline, Client, Error, Result, token_from_env};
 use ringlet_work::UNINTERRUPTED;
 
-use super::convert::{self, Exceptions, Text, Texts};
+use super::convert::{self, Text, Texts, exception};
 use crate::frontend::wait;
 use crate::setting::duration;
 
@@ -17,12 +17,11 @@ type Timeout<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
 /// takes a timeout that replaces the client's for that call.
 ///
 /// It raises `TimeoutError`, `ConnectionError`, `RuntimeError` for a refusal and `IndexError`
-/// for an empty queue, or else the classes that `exceptions` has as its attributes `timeout`,
-/// `network`, `refused` and `queue_empty`.
+/// for an empty queue, or else the classes to which `exceptions` maps these.
 #[pyclass(frozen, module = "ringlet._core")]
 pub struct StoreClient {
     client: Client,
-    exceptions: Arc<Exceptions>,
+    exceptions: Py<PyDict>,
     timeout: Duration,
     #[pyo3(get)]
     host: String,
@@ -39,7 +38,7 @@ impl StoreClient {
     ) -> PyResult<T> {
         let timeout = timeout.map_or(Ok(self.timeout), duration)?;
         wait(py, |interrupt| call(self.client.call(CallDeadline::new(timeout, interrupt))))?
-            .map_err(|error| self.exceptions.convert(py, &self.host, self.port, &error))
+            .map_err(|error| exception(self.exceptions.bind(py), &self.host, self.port, &error))
     }
 }
 
@@ -67,13 +66,13 @@ methods! {
             host: String,
             port: i64,
             #[pyo3(from_py_with = duration)] timeout: Duration,
-            exceptions: Option<Exceptions>,
+            exceptions: Option<Py<PyDict>>,
         ) -> PyResult<Self> {
             let (port, token) = (convert::port(port)?, token_from_env());
-            let exceptions = Arc::new(exceptions.unwrap_or_else(|| Exceptions::built_in(py)));
+            let exceptions = exceptions.unwrap_or_else(|| PyDict::new(py).unbind());
             let connect = |deadline: CallDeadline| Client::connect(&host, port, token, deadline);
             let client = wait(py, |interrupt| connect(CallDeadline::new(timeout, interrupt)))?
-                .map_err(|error| exceptions.convert(py, &host, port, &error))?;
+                .map_err(|error| exception(exceptions.bind(py), &host, port, &error))?;
             Ok(Self { client, exceptions, timeout, host, port })
         }
 
@@ -81,7 +80,7 @@ methods! {
         #[pyo3(signature = (prefix, timeout=None))]
         fn clone(&self, py: Python<'_>, prefix: &str, timeout: Timeout) -> PyResult<Self> {
             let client = self.call(py, timeout, |call| call.duplicate(prefix.as_bytes()))?;
-            let (exceptions, host) = (self.exceptions.clone(), self.host.clone());
+            let (exceptions, host) = (self.exceptions.clone_ref(py), self.host.clone());
             Ok(Self { client, exceptions, host, ..*self })
         }
 

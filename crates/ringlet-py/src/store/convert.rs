@@ -2,12 +2,13 @@
 
 use std::ops::Deref;
 
+use pyo3::PyTypeInfo;
 use pyo3::exceptions::{
     PyConnectionError, PyIndexError, PyRuntimeError, PyTimeoutError, PyTypeError, PyValueError,
 };
 use pyo3::prelude::*;
 use pyo3::pybacked::{PyBackedBytes, PyBackedStr};
-use pyo3::types::{PyList, PyString, PyType};
+use pyo3::types::{PyDict, PyList, PyString};
 use ringlet_store::Error;
 use ringlet_sys::host::label;
 
@@ -70,40 +71,22 @@ fn wrong_type(expected: &str, object: &Bound<'_, PyAny>) -> PyErr {
     }
 }
 
-/// The classes to raise, so that the torch adapter can have torch's without catching ours.
-#[derive(FromPyObject)]
-pub struct Exceptions {
-    timeout: Py<PyType>,
-    network: Py<PyType>,
-    refused: Py<PyType>,
-    queue_empty: Py<PyType>,
-}
-
-impl Exceptions {
-    pub fn built_in(py: Python<'_>) -> Self {
-        Self {
-            timeout: py.get_type::<PyTimeoutError>().unbind(),
-            network: py.get_type::<PyConnectionError>().unbind(),
-            refused: py.get_type::<PyRuntimeError>().unbind(),
-            queue_empty: py.get_type::<PyIndexError>().unbind(),
+/// The built-in exception for `error`, or the class that `classes` has in its place.
+pub fn exception(classes: &Bound<'_, PyDict>, host: &str, port: u16, error: &Error) -> PyErr {
+    use Error::*;
+    let built_in = match error {
+        Silent(_) | Missing { .. } | TooFew { .. } => PyTimeoutError::type_object,
+        Unreachable { .. } | Lost(_) | LostByTorch(_) | Restarted | Malformed(_) => {
+            PyConnectionError::type_object
         }
-    }
-
-    pub fn convert(&self, py: Python<'_>, host: &str, port: u16, error: &Error) -> PyErr {
-        use Error::*;
-        let class = match error {
-            Silent(_) | Missing { .. } | TooFew { .. } => &self.timeout,
-            Unreachable { .. } | Lost(_) | LostByTorch(_) | Restarted | Malformed(_) => {
-                &self.network
-            }
-            Denied(_) | Refused(_) | TooLarge { .. } | Unpaired { .. } | Interrupted => {
-                &self.refused
-            }
-            QueueEmpty(_) => &self.queue_empty,
-        };
-        let message = format!("the store at {}: {error}", label(host, port));
-        PyErr::from_type(class.bind(py).clone(), message)
-    }
+        Denied(_) | Refused(_) | TooLarge { .. } | Unpaired { .. } | Interrupted => {
+            PyRuntimeError::type_object
+        }
+        QueueEmpty(_) => PyIndexError::type_object,
+    }(classes.py());
+    let class = classes.get_item(&built_in).ok().flatten().and_then(|class| class.cast_into().ok());
+    let message = format!("the store at {}: {error}", label(host, port));
+    PyErr::from_type(class.unwrap_or(built_in), message)
 }
 
 pub fn port(number: i64) -> PyResult<u16> {

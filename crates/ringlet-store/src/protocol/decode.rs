@@ -94,7 +94,7 @@ struct Partial {
     fields: &'static [Field],
     done: usize,
     total: usize,
-    /// A length, a count or a fixed field, and how much of it has come.
+    /// The last length, count or fixed field, and how much of the next has come.
     number: [u8; 8],
     number_len: usize,
     /// The bytes still to come of a key or value whose length is known.
@@ -151,25 +151,16 @@ impl Partial {
         complete
     }
 
-    fn number<const N: usize>(&self) -> [u8; N] {
-        std::array::from_fn(|index| self.number[index])
-    }
-
     fn read_size(
         &mut self,
         input: &mut &[u8],
         what: &'static str,
         limit: usize,
     ) -> Result<Option<usize>, Malformed> {
-        let bytes = match input.split_first_chunk() {
-            Some((&whole, rest)) if self.number_len == 0 => {
-                *input = rest;
-                whole
-            }
-            _ if self.read_number(size_of::<u64>(), input) => self.number(),
-            _ => return Ok(None),
-        };
-        match u64::from_le_bytes(bytes) {
+        if !self.read_number(size_of::<u64>(), input) {
+            return Ok(None);
+        }
+        match u64::from_le_bytes(self.number) {
             claimed if claimed > limit as u64 => Err(Malformed::Limit { what, claimed, limit }),
             size => Ok(Some(size as usize)),
         }
@@ -221,13 +212,14 @@ impl Partial {
         let dropped = self.dropped.then(|| self.parts.pop().unwrap_or_default());
         let mut parts = mem::take(&mut self.parts).into_iter();
         let pairs = parts.len().div_ceil(2);
+        let number = i64::from_le_bytes(self.number);
         let mut part = || parts.next().unwrap_or_default();
         let request = match self.opcode {
-            op::VALIDATE => Request::Validate(u32::from_le_bytes(self.number())),
+            op::VALIDATE => Request::Validate(number as u32),
             op::SET => Request::Set(part(), part()),
             op::COMPARE_SET => Request::CompareSet(part(), part(), part()),
             op::GET => Request::Get(part()),
-            op::ADD => Request::Add(part(), i64::from_le_bytes(self.number())),
+            op::ADD => Request::Add(part(), number),
             op::CHECK => Request::Check(parts.collect()),
             op::WAIT => Request::Wait(parts.collect()),
             op::NUM_KEYS => Request::NumKeys,
@@ -236,12 +228,12 @@ impl Partial {
             op::MULTI_GET => Request::MultiGet(parts.collect()),
             op::MULTI_SET => Request::MultiSet((0..pairs).map(|_| (part(), part())).collect()),
             op::CANCEL => Request::Cancel,
-            op::PING => Request::Ping(u32::from_le_bytes(self.number())),
+            op::PING => Request::Ping(number as u32),
             op::PUSH => Request::Push(part(), part()),
             op::POP => Request::Pop(part()),
             op::QUEUE_LEN => Request::QueueLen(part()),
             op::LIST_KEYS => Request::ListKeys,
-            op::BARRIER => Request::Barrier(part(), i64::from_le_bytes(self.number())),
+            op::BARRIER => Request::Barrier(part(), number),
             op::REQUEUE => Request::Requeue,
             op::FETCH => Request::Fetch(parts.collect()),
             op::TAKE => Request::Take(part()),

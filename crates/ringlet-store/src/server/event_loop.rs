@@ -100,19 +100,13 @@ impl EventLoop {
     }
 
     fn wait(&mut self, events: &mut Events) -> io::Result<()> {
-        let timeout = self.timeout();
+        let to_accept = self.accept_at.map(|at| at.saturating_duration_since(Instant::now()));
+        let timeout = if self.line.is_empty() { to_accept } else { Some(Duration::ZERO) };
         let arrived = || self.poll.poll(events, Some(Duration::ZERO)).is_ok() && !events.is_empty();
         if timeout.is_none() && self.spinner.restart().until(arrived) {
             return Ok(());
         }
         self.poll.poll(events, timeout)
-    }
-
-    fn timeout(&self) -> Option<Duration> {
-        if !self.line.is_empty() {
-            return Some(Duration::ZERO);
-        }
-        self.accept_at.map(|at| at.saturating_duration_since(Instant::now()))
     }
 
     fn note(&mut self, client: ClientId, event: &Event) {
