@@ -1,41 +1,12 @@
 from collections.abc import Callable, Iterable, Sequence
 from socket import socket
-from typing import Any, Literal, Self, TypeAlias, final, overload
+from typing import Any, Literal, Self, TypeAlias, Unpack, final, overload
 
 from typing_extensions import disjoint_base
 
+from ringlet._arrays.keywords import Async, Sync
 from ringlet._errors import Error
 from ringlet._options import Duration
-
-__all__ = [
-    "OPS",
-    "RENDEZVOUS_KEY",
-    "ArrayApi",
-    "Communicator",
-    "Completions",
-    "CudaLibraries",
-    "Frontend",
-    "Gate",
-    "GroupConfig",
-    "OpSpec",
-    "Operation",
-    "StoreClient",
-    "StoreServer",
-    "View",
-    "Work",
-    "__version__",
-    "choose_address",
-    "count_interrupts",
-    "instruction_set",
-    "listen",
-    "name_ranks",
-    "parse_bool",
-    "parse_choice",
-    "parse_list",
-    "parse_size",
-    "seconds",
-    "usable_cores",
-]
 
 __version__: str
 OPS: tuple[str, ...]
@@ -201,7 +172,6 @@ class Communicator:
 _Array: TypeAlias = Any
 # A share for each rank: one array to cut evenly, a list of arrays, or `(array, rows_of_each)`.
 _Parts: TypeAlias = Any
-_Stream: TypeAlias = Any
 _Devices: TypeAlias = Sequence[str] | None
 _Op: TypeAlias = Literal["sum", "avg", "product", "min", "max", "band", "bor", "bxor"]
 
@@ -209,126 +179,44 @@ _Op: TypeAlias = Literal["sum", "avg", "product", "min", "max", "band", "bor", "
 class ArrayApi:
     def __new__(cls, comm: Communicator, /, *_for_subclass: object) -> Self: ...
     @overload
-    def all_reduce(
-        self,
-        array: _Array,
-        op: _Op = "sum",
-        *,
-        async_op: Literal[False] = False,
-        stream: _Stream = None,
-    ) -> None: ...
+    def all_reduce(self, array: _Array, op: _Op = "sum", **kw: Unpack[Sync]) -> None: ...
     @overload
-    def all_reduce(
-        self, array: _Array, op: _Op = "sum", *, async_op: Literal[True], stream: _Stream = None
-    ) -> Work: ...
+    def all_reduce(self, array: _Array, op: _Op = "sum", **kw: Unpack[Async]) -> Work: ...
     @overload
-    def reduce(
-        self,
-        array: _Array,
-        root: int,
-        op: _Op = "sum",
-        *,
-        async_op: Literal[False] = False,
-        stream: _Stream = None,
-    ) -> None: ...
+    def reduce(self, array: _Array, root: int, op: _Op = "sum", **kw: Unpack[Sync]) -> None: ...
     @overload
-    def reduce(
-        self,
-        array: _Array,
-        root: int,
-        op: _Op = "sum",
-        *,
-        async_op: Literal[True],
-        stream: _Stream = None,
-    ) -> Work: ...
+    def reduce(self, array: _Array, root: int, op: _Op = "sum", **kw: Unpack[Async]) -> Work: ...
     @overload
-    def broadcast(
-        self, array: _Array, root: int, *, async_op: Literal[False] = False, stream: _Stream = None
-    ) -> None: ...
+    def broadcast(self, array: _Array, root: int, **kw: Unpack[Sync]) -> None: ...
     @overload
-    def broadcast(
-        self, array: _Array, root: int, *, async_op: Literal[True], stream: _Stream = None
-    ) -> Work: ...
+    def broadcast(self, array: _Array, root: int, **kw: Unpack[Async]) -> Work: ...
     @overload
-    def all_gather(
-        self, out: _Parts, part: _Array, *, async_op: Literal[False] = False, stream: _Stream = None
-    ) -> None: ...
+    def all_gather(self, out: _Parts, part: _Array, **kw: Unpack[Sync]) -> None: ...
     @overload
-    def all_gather(
-        self, out: _Parts, part: _Array, *, async_op: Literal[True], stream: _Stream = None
-    ) -> Work: ...
+    def all_gather(self, out: _Parts, part: _Array, **kw: Unpack[Async]) -> Work: ...
     @overload
     def reduce_scatter(
-        self,
-        part: _Array,
-        whole: _Parts,
-        op: _Op = "sum",
-        *,
-        async_op: Literal[False] = False,
-        stream: _Stream = None,
+        self, part: _Array, whole: _Parts, op: _Op = "sum", **kw: Unpack[Sync]
     ) -> None: ...
     @overload
     def reduce_scatter(
-        self,
-        part: _Array,
-        whole: _Parts,
-        op: _Op = "sum",
-        *,
-        async_op: Literal[True],
-        stream: _Stream = None,
+        self, part: _Array, whole: _Parts, op: _Op = "sum", **kw: Unpack[Async]
     ) -> Work: ...
     @overload
-    def all_to_all(
-        self,
-        out: _Parts,
-        whole: _Parts,
-        *,
-        async_op: Literal[False] = False,
-        stream: _Stream = None,
-    ) -> None: ...
+    def all_to_all(self, out: _Parts, whole: _Parts, **kw: Unpack[Sync]) -> None: ...
     @overload
-    def all_to_all(
-        self, out: _Parts, whole: _Parts, *, async_op: Literal[True], stream: _Stream = None
-    ) -> Work: ...
+    def all_to_all(self, out: _Parts, whole: _Parts, **kw: Unpack[Async]) -> Work: ...
     @overload
-    def gather(
-        self,
-        out: _Parts | None,
-        part: _Array,
-        root: int,
-        *,
-        async_op: Literal[False] = False,
-        stream: _Stream = None,
-    ) -> None: ...
+    def gather(self, out: _Parts | None, part: _Array, root: int, **kw: Unpack[Sync]) -> None: ...
     @overload
-    def gather(
-        self,
-        out: _Parts | None,
-        part: _Array,
-        root: int,
-        *,
-        async_op: Literal[True],
-        stream: _Stream = None,
-    ) -> Work: ...
+    def gather(self, out: _Parts | None, part: _Array, root: int, **kw: Unpack[Async]) -> Work: ...
     @overload
     def scatter(
-        self,
-        part: _Array,
-        whole: _Parts | None,
-        root: int,
-        *,
-        async_op: Literal[False] = False,
-        stream: _Stream = None,
+        self, part: _Array, whole: _Parts | None, root: int, **kw: Unpack[Sync]
     ) -> None: ...
     @overload
     def scatter(
-        self,
-        part: _Array,
-        whole: _Parts | None,
-        root: int,
-        *,
-        async_op: Literal[True],
-        stream: _Stream = None,
+        self, part: _Array, whole: _Parts | None, root: int, **kw: Unpack[Async]
     ) -> Work: ...
     @overload
     def barrier(self, *, async_op: Literal[False] = False) -> None: ...

@@ -6,8 +6,6 @@ from collections.abc import Iterable
 class Error(RuntimeError):
     """A call failed for a reason other than its arguments. `ranks` are the ranks at fault."""
 
-    __module__ = "ringlet"
-
     def __init__(self, message: str = "", ranks: Iterable[int] = ()) -> None:
         super().__init__(message)
         self.ranks = list(ranks)
@@ -20,31 +18,25 @@ class Error(RuntimeError):
 class MismatchError(Error):
     """The ranks did not make the same call. `ranks` differ from the most common one."""
 
-    __module__ = "ringlet"
-
 
 class PeerLostError(Error):
     """`ranks` have died, left or fallen out of reach, and a call needed them."""
-
-    __module__ = "ringlet"
 
 
 class PeerTimeoutError(Error):
     """`ranks` did not come in time."""
 
-    __module__ = "ringlet"
-
 
 class AbortedError(Error):
     """The group was aborted, interrupted or destroyed, by the rank in `ranks`."""
-
-    __module__ = "ringlet"
 
 
 CLASSES: dict[str, type[Error]] = {
     kind.__name__: kind
     for kind in (Error, MismatchError, PeerLostError, PeerTimeoutError, AbortedError)
 }
+for _kind in CLASSES.values():
+    _kind.__module__ = "ringlet"
 
 
 def make_error(kind: str, message: str, ranks: list[int]) -> Error:

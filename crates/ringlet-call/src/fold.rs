@@ -55,8 +55,7 @@ impl Fold {
 
         // SAFETY: no source is a slice of the output, and no span is used while this one lives.
         match (output.and_then(|out| unsafe { out.as_mut_slice() }), copy) {
-            (Some(out), Some(copy)) => reducer.reduce_and_copy(out, copy, &sources, terms.factors),
-            (Some(out), None) => reducer.reduce(out, &sources, terms.factors),
+            (Some(out), copy) => reducer.reduce_and_copy(out, copy, &sources, terms.factors),
             (None, copy) => {
                 let result = copy.unwrap_or_else(|| {
                     self.result.resize(len, 0);

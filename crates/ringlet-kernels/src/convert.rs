@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::marker::PhantomData;
+use std::ops::Range;
 
 use bytemuck::pod_read_unaligned as read;
 
@@ -116,26 +117,21 @@ impl<V: Vector, From: Format, To: Format> Routine for Cast<V, From, To> {
         let whole = args.count / V::LANES * V::LANES;
         // SAFETY: both ranges lie within `count`, and each is a whole number of its vectors.
         unsafe {
-            cast_range::<V, From, To>(args, 0, whole);
-            cast_range::<Scalar, From, To>(args, whole, args.count);
+            cast_range::<V, From, To>(args, 0..whole);
+            cast_range::<Scalar, From, To>(args, whole..args.count);
         }
     }
 }
 
 #[inline(always)]
-unsafe fn cast_range<V: Vector, From: Format, To: Format>(
-    args: &Elements,
-    start: usize,
-    end: usize,
-) {
+unsafe fn cast_range<V: Vector, From: Format, To: Format>(args: &Elements, range: Range<usize>) {
     let Elements { src, dst, .. } = *args;
-    let (from, to) = (From::default(), To::default());
-    for index in (start..end).step_by(V::LANES) {
+    for index in range.step_by(V::LANES) {
         // SAFETY: the caller promises a whole vector of elements at `index`.
         unsafe {
-            let value: V = from.load(src.add(index * From::SIZE));
+            let value: V = From::load(src.add(index * From::SIZE));
             let value = value.replace(value.is_nan(), value.and(SIGN).or(NAN));
-            to.store(value, dst.add(index * To::SIZE));
+            To::store(value, dst.add(index * To::SIZE));
         }
     }
 }

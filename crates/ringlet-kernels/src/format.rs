@@ -8,31 +8,31 @@ use crate::vector::Vector;
 ///
 /// The CPU must have `V`'s instructions, and a pointer must be valid for as many elements as the
 /// vectors have lanes. A NaN that is stored must have no payload.
-pub(crate) trait Format: Copy + Default {
+pub(crate) trait Format: Copy {
     /// Bytes in an element.
     const SIZE: usize;
 
-    unsafe fn load<V: Vector>(self, src: *const u8) -> V;
-    unsafe fn store<V: Vector>(self, value: V, dst: *mut u8);
+    unsafe fn load<V: Vector>(src: *const u8) -> V;
+    unsafe fn store<V: Vector>(value: V, dst: *mut u8);
 
     /// Loads `N` vectors, with the elements in any order that [`Self::store_block`] undoes.
     #[inline(always)]
-    unsafe fn load_block<V: Vector, const N: usize>(self, src: *const u8) -> [V; N] {
+    unsafe fn load_block<V: Vector, const N: usize>(src: *const u8) -> [V; N] {
         // SAFETY: the caller's promise covers `N` vectors.
         unsafe {
             let mut block = [V::splat(0); N];
             for (i, vector) in block.iter_mut().enumerate() {
-                *vector = self.load(src.add(i * V::LANES * Self::SIZE));
+                *vector = Self::load(src.add(i * V::LANES * Self::SIZE));
             }
             block
         }
     }
 
     #[inline(always)]
-    unsafe fn store_block<V: Vector, const N: usize>(self, block: [V; N], dst: *mut u8) {
+    unsafe fn store_block<V: Vector, const N: usize>(block: [V; N], dst: *mut u8) {
         for (i, &vector) in block.iter().enumerate() {
             // SAFETY: the caller's promise covers `N` vectors.
-            unsafe { self.store(vector, dst.add(i * V::LANES * Self::SIZE)) };
+            unsafe { Self::store(vector, dst.add(i * V::LANES * Self::SIZE)) };
         }
     }
 }
@@ -40,20 +40,20 @@ pub(crate) trait Format: Copy + Default {
 macro_rules! format_of {
     ($name:ident, $size:literal, |$src:ident| $load:expr, |$value:ident, $dst:ident| $store:expr
         $(, $($methods:tt)*)?) => {
-        #[derive(Clone, Copy, Default)]
+        #[derive(Clone, Copy)]
         pub(crate) struct $name;
 
         impl Format for $name {
             const SIZE: usize = $size;
 
             #[inline(always)]
-            unsafe fn load<V: Vector>(self, $src: *const u8) -> V {
+            unsafe fn load<V: Vector>($src: *const u8) -> V {
                 // SAFETY: the caller's promise.
                 unsafe { $load }
             }
 
             #[inline(always)]
-            unsafe fn store<V: Vector>(self, $value: V, $dst: *mut u8) {
+            unsafe fn store<V: Vector>($value: V, $dst: *mut u8) {
                 // SAFETY: the caller's promise.
                 unsafe { $store }
             }
@@ -77,11 +77,11 @@ format_of! {
 
     /// Splits full-width loads into even and odd elements, which moves nothing between lanes.
     #[inline(always)]
-    unsafe fn load_block<V: Vector, const N: usize>(self, src: *const u8) -> [V; N] {
+    unsafe fn load_block<V: Vector, const N: usize>(src: *const u8) -> [V; N] {
         const { assert!(N == 1 || N.is_multiple_of(2)) };
         // SAFETY: the caller's promise covers `N` vectors of elements, which is `N / 2` of pairs.
         unsafe {
-            let mut block = [self.load(src); N];
+            let mut block = [Self::load(src); N];
             for i in 0..N / 2 {
                 let pairs = V::load_u32(src.add(i * V::LANES * 4));
                 (block[2 * i], block[2 * i + 1]) = (pairs.shl(16), pairs.and(0xffff_0000));
@@ -91,11 +91,11 @@ format_of! {
     }
 
     #[inline(always)]
-    unsafe fn store_block<V: Vector, const N: usize>(self, block: [V; N], dst: *mut u8) {
+    unsafe fn store_block<V: Vector, const N: usize>(block: [V; N], dst: *mut u8) {
         // SAFETY: as in `load_block`.
         unsafe {
             if N == 1 {
-                self.store(block[0], dst);
+                Self::store(block[0], dst);
             }
             for i in 0..N / 2 {
                 V::pack_bf16(block[2 * i], block[2 * i + 1]).store_u32(dst.add(i * V::LANES * 4));

@@ -75,24 +75,11 @@ impl InstructionSet {
     }
 
     /// "avx512", "avx2", "neon" or "baseline".
-    pub fn name(self) -> &'static str {
-        match self.0 {
-            Level::Baseline => "baseline",
-            #[cfg(target_arch = "x86_64")]
-            Level::Avx2 => "avx2",
-            #[cfg(target_arch = "x86_64")]
-            Level::Avx512 => "avx512",
-            #[cfg(target_arch = "aarch64")]
-            Level::Neon => "neon",
-        }
+    pub fn name(self) -> String {
+        format!("{:?}", self.0).to_lowercase()
     }
 
     pub(crate) fn level(self) -> Level {
         self.0
     }
-}
-
-/// The name of the instruction set that the kernels run on.
-pub fn instruction_set() -> &'static str {
-    InstructionSet::best().name()
 }

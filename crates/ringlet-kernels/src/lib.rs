@@ -26,7 +26,7 @@ mod vector;
 pub use convert::{narrow, to_f64, widen};
 pub use copy::Cache;
 pub use dtype::DType;
-pub use instruction_set::{InstructionSet, instruction_set};
+pub use instruction_set::InstructionSet;
 pub use op::ReduceOp;
 pub use reducer::{Reducer, Source, Unsupported};
 pub use sign::{conjugate, negate};

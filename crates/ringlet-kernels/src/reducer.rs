@@ -119,22 +119,17 @@ impl Reducer {
     /// [`ReduceOp::PremulSum`] has not one factor a source.
     #[inline]
     pub fn reduce(&self, dst: &mut [u8], sources: &[Source<'_>], factors: &[f64]) {
-        self.run(dst, None, sources, factors);
+        self.reduce_and_copy(dst, None, sources, factors);
     }
 
-    /// Like [`Self::reduce`], and stores the result in `copy` too, in the same pass.
-    #[inline]
+    /// Like [`Self::reduce`], and stores the result in any `copy` too, in the same pass.
     pub fn reduce_and_copy(
         &self,
         dst: &mut [u8],
-        copy: &mut [u8],
+        copy: Option<&mut [u8]>,
         sources: &[Source<'_>],
         factors: &[f64],
     ) {
-        self.run(dst, Some(copy), sources, factors);
-    }
-
-    fn run(&self, dst: &mut [u8], copy: Option<&mut [u8]>, sources: &[Source], factors: &[f64]) {
         let Self { dtype, op, instructions, .. } = *self;
         // The size of every type that can be reduced is a power of two.
         assert!(dst.len() & (dtype.size() - 1) == 0, "the destination ends within an element");

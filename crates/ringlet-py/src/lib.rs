@@ -15,24 +15,36 @@ mod store;
 mod torch_api;
 mod work;
 
-use pyo3::prelude::*;
+#[pyo3::pymodule]
+mod _core {
+    use pyo3::prelude::*;
+    use pyo3::types::PyTuple;
+    use ringlet_kernels::ReduceOp;
 
-#[pymodule]
-fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
-    logging::install();
-    facts::register(module)?;
-    module.add_class::<array::View>()?;
-    module.add_class::<array_api::ArrayApi>()?;
-    module.add_class::<call::OpSpec>()?;
-    module.add_class::<communicator::Communicator>()?;
-    module.add_class::<communicator::GroupConfig>()?;
-    module.add_class::<cuda::CudaLibraries>()?;
-    module.add_class::<frontend::Frontend>()?;
-    module.add_class::<torch_api::Gate>()?;
-    module.add_class::<torch_api::Operation>()?;
-    module.add_class::<work::Completions>()?;
-    module.add_class::<work::Work>()?;
-    store::register(module)?;
-    Ok(())
+    #[pymodule_export]
+    use crate::{
+        array::View,
+        array_api::ArrayApi,
+        call::OpSpec,
+        communicator::{Communicator, GroupConfig},
+        cuda::CudaLibraries,
+        facts::{
+            choose_address, count_interrupts, instruction_set, listen, name_ranks, usable_cores,
+        },
+        frontend::Frontend,
+        setting::{parse_bool, parse_choice, parse_list, parse_size, seconds},
+        store::{StoreClient, StoreServer},
+        torch_api::{Gate, Operation},
+        work::{Completions, Work},
+    };
+
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        crate::logging::install();
+        module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+        module.add("OPS", PyTuple::new(module.py(), ReduceOp::ALL.map(ReduceOp::name))?)?;
+        module.add("RENDEZVOUS_KEY", ringlet_cpu::RENDEZVOUS_KEY)?;
+        // Nobody imports `*` from here, and the stub would have to repeat the list.
+        module.delattr("__all__")
+    }
 }

@@ -48,12 +48,10 @@ pub(crate) fn flush(py: Python<'_>) {
         return;
     }
     // Never wait: in a forked child the lock may be held for ever.
-    let Some(lines) = QUEUE.lines.try_lock().map(|mut lines| {
-        QUEUE.has_lines.store(false, Relaxed);
-        std::mem::take(&mut *lines)
-    }) else {
-        return;
-    };
+    let Some(mut queued) = QUEUE.lines.try_lock() else { return };
+    QUEUE.has_lines.store(false, Relaxed);
+    let lines = std::mem::take(&mut *queued);
+    drop(queued);
     for (level, line) in lines {
         let method = match level {
             Level::Error => "error",

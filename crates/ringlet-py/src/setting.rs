@@ -8,42 +8,34 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDelta, PyString};
 use ringlet_work::setting::{self, Parsed};
 
-pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_function(wrap_pyfunction!(parse_bool, module)?)?;
-    module.add_function(wrap_pyfunction!(parse_choice, module)?)?;
-    module.add_function(wrap_pyfunction!(parse_list, module)?)?;
-    module.add_function(wrap_pyfunction!(parse_size, module)?)?;
-    module.add_function(wrap_pyfunction!(seconds, module)?)
-}
-
 /// The setting `name`, typed as `text`.
 fn parse<T>(name: &str, text: &str, by: impl FnOnce(&str) -> Parsed<T>) -> PyResult<T> {
     setting::parse(name, text, by).map_err(|error| PyValueError::new_err(error.to_string()))
 }
 
 #[pyfunction]
-fn parse_bool(name: &str, text: &str) -> PyResult<bool> {
+pub(crate) fn parse_bool(name: &str, text: &str) -> PyResult<bool> {
     parse(name, text, setting::boolean)
 }
 
 #[pyfunction]
-fn parse_choice(name: &str, text: &str, names: Vec<String>) -> PyResult<String> {
+pub(crate) fn parse_choice(name: &str, text: &str, names: Vec<String>) -> PyResult<String> {
     Ok(names[parse(name, text, |text| setting::choice(text, &names))?].clone())
 }
 
 #[pyfunction]
-fn parse_list(text: &str) -> Vec<&str> {
+pub(crate) fn parse_list(text: &str) -> Vec<&str> {
     setting::list(text)
 }
 
 #[pyfunction]
-fn parse_size(name: &str, text: &str) -> PyResult<usize> {
+pub(crate) fn parse_size(name: &str, text: &str) -> PyResult<usize> {
     parse(name, text, setting::size)
 }
 
 /// A timeout in seconds. One too long to count is infinite.
 #[pyfunction]
-fn seconds(#[pyo3(from_py_with = duration)] timeout: Duration) -> f64 {
+pub(crate) fn seconds(#[pyo3(from_py_with = duration)] timeout: Duration) -> f64 {
     if timeout == Duration::MAX { f64::INFINITY } else { timeout.as_secs_f64() }
 }
 

@@ -1,11 +1,11 @@
 """`ringlet.Communicator`: its messages, splits and lifetime. Its collectives are in its base."""
 
 import array as stdlib_array
-from types import TracebackType
-from typing import Any, Literal, Self, overload
+from typing import Any, Self, Unpack, overload
 
 from ringlet import _core, _lifetime
-from ringlet._arrays.cuda import FRONTEND, Stream
+from ringlet._arrays.cuda import FRONTEND
+from ringlet._arrays.keywords import Async, Stream, Sync
 from ringlet._core import Work
 from ringlet._options import Options, make_config
 
@@ -40,12 +40,7 @@ class Communicator(_core.ArrayApi):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *exc_info: object) -> None:
         self.close()
 
     @property
@@ -59,25 +54,9 @@ class Communicator(_core.ArrayApi):
         return self._comm.size
 
     @overload
-    def send(
-        self,
-        array: Any,
-        dst: int,
-        tag: int = 0,
-        *,
-        async_op: Literal[False] = False,
-        stream: Stream = None,
-    ) -> None: ...
+    def send(self, array: Any, dst: int, tag: int = 0, **kw: Unpack[Sync]) -> None: ...
     @overload
-    def send(
-        self,
-        array: Any,
-        dst: int,
-        tag: int = 0,
-        *,
-        async_op: Literal[True],
-        stream: Stream = None,
-    ) -> Work: ...
+    def send(self, array: Any, dst: int, tag: int = 0, **kw: Unpack[Async]) -> Work: ...
     def send(
         self, array: Any, dst: int, tag: int = 0, *, async_op: bool = False, stream: Stream = None
     ) -> Work | None:
@@ -85,24 +64,10 @@ class Communicator(_core.ArrayApi):
         return self._comm.submit(_SEND, array, dst, tag, bool(async_op), stream)
 
     @overload
-    def recv(
-        self,
-        array: Any,
-        src: int | None = None,
-        tag: int = 0,
-        *,
-        async_op: Literal[False] = False,
-        stream: Stream = None,
-    ) -> int: ...
+    def recv(self, array: Any, src: int | None = None, tag: int = 0, **kw: Unpack[Sync]) -> int: ...
     @overload
     def recv(
-        self,
-        array: Any,
-        src: int | None = None,
-        tag: int = 0,
-        *,
-        async_op: Literal[True],
-        stream: Stream = None,
+        self, array: Any, src: int | None = None, tag: int = 0, **kw: Unpack[Async]
     ) -> Work: ...
     def recv(
         self,

@@ -9,10 +9,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 from ringlet import _core
+from ringlet._arrays.keywords import Stream
 from ringlet._errors import make_error
-
-Stream: TypeAlias = Any
-"""A CUDA stream of CuPy, of torch or with `__cuda_stream__`, or a `CUstream` as an integer."""
 
 _GetStream: TypeAlias = Callable[[], int]
 _DEFAULT_STREAM = 0

@@ -40,11 +40,6 @@ def make_world() -> Any:
     return world
 
 
-def make_store() -> Any:
-    """A store in memory, for all ranks. Only groups of other backends meet through it."""
-    return _native.HashStore()
-
-
 def prepare_thread(world: Any) -> None:
     """Set up what torch keeps for each thread, on one that is to act for a rank."""
     # A device's autograd thread would serve all ranks, and so wait for itself in a collective.

@@ -13,7 +13,7 @@ from ringlet._errors import AbortedError, Error, PeerLostError
 from ringlet._options import Duration, Options, make_config
 from ringlet._threads import stuck_threads
 from ringlet._threads.rank import Rank
-from ringlet._threads.torch_state import ISOLATION, make_store
+from ringlet._threads.torch_state import ISOLATION
 from ringlet._torch import compat
 from ringlet._torch.frontend import FRONTEND, make_error
 
@@ -53,7 +53,8 @@ class World(Generic[_T]):
         self._fn = fn
         self._options = options
         self._ranks = [Rank(comm) for comm in _core.Communicator.for_threads(FRONTEND, config)]
-        self._store = make_store()
+        # Only groups of other backends meet through it.
+        self._store = torch.distributed.HashStore()
         self._threads: list[threading.Thread] = []
         self._results: dict[int, _T] = {}
         self._failures: dict[int, BaseException] = {}

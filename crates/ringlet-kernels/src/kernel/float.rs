@@ -17,10 +17,9 @@ pub(super) const EXTREME: u8 = 3;
 /// Folds `N` vectors at a time.
 #[derive(Clone, Copy)]
 pub(super) struct Float<V, F, const N: usize, const OP: u8> {
-    format: F,
     scale: Scale,
     flip: u32,
-    vector: PhantomData<V>,
+    types: PhantomData<(V, F)>,
 }
 
 /// What becomes of a sum. The numbers are float32 bits.
@@ -44,18 +43,6 @@ impl Scale {
     }
 }
 
-/// `array::map` takes a closure, which would not be compiled for the kernel's instruction set.
-macro_rules! map {
-    ($block:expr, |$vector:ident| $body:expr) => {{
-        let mut block = $block;
-        for slot in &mut block {
-            let $vector = *slot;
-            *slot = $body;
-        }
-        block
-    }};
-}
-
 impl<V: Vector, F: Format, const N: usize, const OP: u8> Kernel for Float<V, F, N, OP> {
     type Block = [V; N];
     const BYTES: usize = N * V::LANES * F::SIZE;
@@ -64,21 +51,20 @@ impl<V: Vector, F: Format, const N: usize, const OP: u8> Kernel for Float<V, F, 
     #[inline(always)]
     fn new(&KernelSpec { op, divisor, .. }: &KernelSpec) -> Self {
         Self {
-            format: F::default(),
             scale: if op == ReduceOp::Avg {
                 Scale::dividing_by(divisor as f32)
             } else {
                 Scale::Keep
             },
             flip: if op == ReduceOp::Max { SIGN } else { 0 },
-            vector: PhantomData,
+            types: PhantomData,
         }
     }
 
     #[inline(always)]
     unsafe fn load(self, src: *const u8) -> [V; N] {
         // SAFETY: the caller's promise.
-        let block: [V; N] = unsafe { self.format.load_block(src) };
+        let block: [V; N] = unsafe { F::load_block(src) };
         if OP == EXTREME { map!(block, |x| x.xor(self.flip)) } else { block }
     }
 
@@ -121,6 +107,6 @@ impl<V: Vector, F: Format, const N: usize, const OP: u8> Kernel for Float<V, F, 
     #[inline(always)]
     unsafe fn store(self, block: [V; N], dst: *mut u8) {
         // SAFETY: the caller's promise. `finish` has left no NaN with a payload.
-        unsafe { self.format.store_block(block, dst) }
+        unsafe { F::store_block(block, dst) }
     }
 }

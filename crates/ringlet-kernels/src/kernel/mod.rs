@@ -1,6 +1,18 @@
 //! The inner loop of every reduction, and the table that picks one for a type and an op.
 #![allow(unsafe_code)]
 
+/// `array::map` takes a closure, which would not be compiled for the kernel's instruction set.
+macro_rules! map {
+    ($block:expr, |$item:ident| $body:expr) => {{
+        let mut block = $block;
+        for slot in &mut block {
+            let $item = *slot;
+            *slot = $body;
+        }
+        block
+    }};
+}
+
 mod complex;
 mod float;
 mod plain;

@@ -6,6 +6,7 @@ use std::marker::PhantomData;
 
 use bytemuck::Pod;
 
+use super::complex::product;
 use super::{Kernel, KernelSpec};
 use crate::{DType, ReduceOp};
 
@@ -46,19 +47,12 @@ impl<T: Pod, R: ElementOp<T>, const N: usize> Kernel for Plain<T, R, N> {
     #[inline(always)]
     unsafe fn load(self, src: *const u8) -> [T; N] {
         // SAFETY: the caller's promise, and any bits are a `T`.
-        let mut block = unsafe { src.cast::<[T; N]>().read_unaligned() };
-        for value in &mut block {
-            *value = self.0.enter(*value);
-        }
-        block
+        map!(unsafe { src.cast::<[T; N]>().read_unaligned() }, |x| self.0.enter(x))
     }
 
     #[inline(always)]
-    fn premultiply(self, mut block: [T; N], factors: &[f64], source: usize) -> [T; N] {
-        for value in &mut block {
-            *value = self.0.premultiply(*value, factors, source);
-        }
-        block
+    fn premultiply(self, block: [T; N], factors: &[f64], source: usize) -> [T; N] {
+        map!(block, |x| self.0.premultiply(x, factors, source))
     }
 
     #[inline(always)]
@@ -70,11 +64,8 @@ impl<T: Pod, R: ElementOp<T>, const N: usize> Kernel for Plain<T, R, N> {
     }
 
     #[inline(always)]
-    fn finish(self, mut block: [T; N]) -> [T; N] {
-        for value in &mut block {
-            *value = self.0.leave(*value);
-        }
-        block
+    fn finish(self, block: [T; N]) -> [T; N] {
+        map!(block, |x| self.0.leave(x))
     }
 
     #[inline(always)]
@@ -111,7 +102,7 @@ declare! {
 
 macro_rules! element_op {
     ($name:ident<$t:ty>($spec:pat => $state:expr), |$a:ident, $b:ident| $combine:expr
-        $(, $step:ident |$this:pat, $x:ident| $body:expr)*) => {
+        $(, $step:ident |$this:pat, $x:ident| $body:expr)* $(; $method:item)?) => {
         impl ElementOp<$t> for $name {
             #[inline(always)]
             fn new($spec: &KernelSpec) -> Self {
@@ -128,6 +119,8 @@ macro_rules! element_op {
                 let Self($this) = self;
                 $body
             })*
+
+            $($method)?
         }
     };
 }
@@ -175,30 +168,16 @@ element_op!(Extreme<f64>(spec => u64::from(spec.op == ReduceOp::Max) << 63),
     enter |mask, x| f64::from_bits(x.to_bits() ^ mask),
     leave |mask, x| one_nan(f64::from_bits(x.to_bits() ^ mask)));
 
-impl ElementOp<f64> for PremulSum {
-    #[inline(always)]
-    fn new(_: &KernelSpec) -> Self {
-        Self(())
-    }
-
+element_op!(PremulSum<f64>(_ => ()), |a, b| a + b, leave |(), x| one_nan(x);
     #[inline(always)]
     fn premultiply(self, value: f64, factors: &[f64], source: usize) -> f64 {
         value * factors[source]
     }
-
-    #[inline(always)]
-    fn combine(self, earlier: f64, later: f64) -> f64 {
-        earlier + later
-    }
-
-    #[inline(always)]
-    fn leave(self, value: f64) -> f64 {
-        one_nan(value)
-    }
-}
+);
+element_op!(Product<[f64; 2]>(_ => ()), |a, b| product(a, b), leave |(), x| x.map(one_nan));
 
 /// Replaces any NaN with the quiet one that has no sign and no payload.
 #[inline(always)]
-pub(super) fn one_nan(value: f64) -> f64 {
+fn one_nan(value: f64) -> f64 {
     f64::from_bits(if value.is_nan() { 0x7ff8 << 48 } else { value.to_bits() })
 }

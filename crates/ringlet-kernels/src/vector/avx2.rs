@@ -11,16 +11,12 @@ impl Vector for Avx2 {
     const LANES: usize = 8;
     type Mask = __m256i;
 
-    #[target_feature(enable = "avx2,f16c")]
-    unsafe fn run<R: Routine>(args: &R::Args<'_>) {
-        // SAFETY: the caller's promise.
-        unsafe { R::run(args) }
-    }
-
-    #[inline(always)]
-    unsafe fn splat(bits: u32) -> Self {
-        // SAFETY: the caller's promise.
-        Self(unsafe { _mm256_set1_epi32(bits.cast_signed()) })
+    primitives! {
+        features = "avx2,f16c";
+        splat(x) => _mm256_set1_epi32(x.cast_signed());
+        replace(a, mask, b) => _mm256_blendv_epi8(a, b, mask);
+        equals(a, b) => _mm256_cmpeq_epi32(a, b);
+        exceeds(a, b) => _mm256_cmpgt_epi32(a, b);
     }
 
     transfers! {
@@ -65,24 +61,6 @@ impl Vector for Avx2 {
         Self(unsafe {
             _mm256_sub_epi16(kept.0, _mm256_cmpgt_epi16(excess.0, _mm256_setzero_si256()))
         })
-    }
-
-    #[inline(always)]
-    fn equals(self, value: u32) -> __m256i {
-        // SAFETY: `self` exists, so the CPU has the instructions.
-        unsafe { _mm256_cmpeq_epi32(self.0, value.like(self).0) }
-    }
-
-    #[inline(always)]
-    fn exceeds(self, value: u32) -> __m256i {
-        // SAFETY: `self` exists, so the CPU has the instructions.
-        unsafe { _mm256_cmpgt_epi32(self.0, value.like(self).0) }
-    }
-
-    #[inline(always)]
-    fn replace(self, mask: __m256i, other: impl IntoVector<Self>) -> Self {
-        // SAFETY: `self` exists, so the CPU has the instructions.
-        Self(unsafe { _mm256_blendv_epi8(self.0, other.like(self).0, mask) })
     }
 
     #[inline(always)]

@@ -11,16 +11,12 @@ impl Vector for Avx512 {
     const LANES: usize = 16;
     type Mask = __mmask16;
 
-    #[target_feature(enable = "avx512f,avx512bw,avx512dq")]
-    unsafe fn run<R: Routine>(args: &R::Args<'_>) {
-        // SAFETY: the caller's promise.
-        unsafe { R::run(args) }
-    }
-
-    #[inline(always)]
-    unsafe fn splat(bits: u32) -> Self {
-        // SAFETY: the caller's promise.
-        Self(unsafe { _mm512_set1_epi32(bits.cast_signed()) })
+    primitives! {
+        features = "avx512f,avx512bw,avx512dq";
+        splat(x) => _mm512_set1_epi32(x.cast_signed());
+        replace(a, mask, b) => _mm512_mask_blend_epi32(mask, a, b);
+        equals(a, b) => _mm512_cmpeq_epi32_mask(a, b);
+        exceeds(a, b) => _mm512_cmpgt_epi32_mask(a, b);
     }
 
     transfers! {
@@ -53,24 +49,6 @@ impl Vector for Avx512 {
             let (a, b) = (floats(a), floats(b));
             bits(_mm512_or_ps(_mm512_min_ps(a, b), _mm512_min_ps(b, a)))
         };
-    }
-
-    #[inline(always)]
-    fn equals(self, value: u32) -> __mmask16 {
-        // SAFETY: `self` exists, so the CPU has the instructions.
-        unsafe { _mm512_cmpeq_epi32_mask(self.0, value.like(self).0) }
-    }
-
-    #[inline(always)]
-    fn exceeds(self, value: u32) -> __mmask16 {
-        // SAFETY: `self` exists, so the CPU has the instructions.
-        unsafe { _mm512_cmpgt_epi32_mask(self.0, value.like(self).0) }
-    }
-
-    #[inline(always)]
-    fn replace(self, mask: __mmask16, other: impl IntoVector<Self>) -> Self {
-        // SAFETY: `self` exists, so the CPU has the instructions.
-        Self(unsafe { _mm512_mask_blend_epi32(mask, self.0, other.like(self).0) })
     }
 
     #[inline(always)]

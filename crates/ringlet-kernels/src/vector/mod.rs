@@ -14,6 +14,40 @@ macro_rules! lanewise {
     )*};
 }
 
+/// Defines the methods of [`Vector`] that each have a shape of their own, in the same way.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! primitives {
+    (features = $features:literal; splat($bits:ident) => $splat:expr;
+     replace($old:ident, $mask:ident, $new:ident) => $replace:expr;
+     $($compare:ident($a:ident, $b:ident) => $truth:expr;)*) => {
+        #[target_feature(enable = $features)]
+        unsafe fn run<R: Routine>(args: &R::Args<'_>) {
+            // SAFETY: the caller's promise.
+            unsafe { R::run(args) }
+        }
+
+        #[inline(always)]
+        unsafe fn splat($bits: u32) -> Self {
+            // SAFETY: the caller's promise.
+            Self(unsafe { $splat })
+        }
+
+        #[inline(always)]
+        fn replace(self, $mask: Self::Mask, other: impl IntoVector<Self>) -> Self {
+            let ($old, $new) = (self.0, other.like(self).0);
+            // SAFETY: `self` exists, so the CPU has the instructions.
+            Self(unsafe { $replace })
+        }
+
+        $(#[inline(always)]
+        fn $compare(self, value: u32) -> Self::Mask {
+            let ($a, $b) = (self.0, value.like(self).0);
+            // SAFETY: `self` exists, so the CPU has the instructions.
+            unsafe { $truth }
+        })*
+    };
+}
+
 /// Defines the loads and stores of [`Vector`], from expressions over a pointer and a raw register.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! transfers {

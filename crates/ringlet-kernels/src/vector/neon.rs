@@ -12,16 +12,12 @@ impl Vector for Neon {
     const LANES: usize = 4;
     type Mask = uint32x4_t;
 
-    #[target_feature(enable = "neon")]
-    unsafe fn run<R: Routine>(args: &R::Args<'_>) {
-        // SAFETY: the caller's promise.
-        unsafe { R::run(args) }
-    }
-
-    #[inline(always)]
-    unsafe fn splat(bits: u32) -> Self {
-        // SAFETY: the caller's promise.
-        Self(unsafe { vdupq_n_u32(bits) })
+    primitives! {
+        features = "neon";
+        splat(x) => vdupq_n_u32(x);
+        replace(a, mask, b) => vbslq_u32(mask, b, a);
+        equals(a, b) => vceqq_u32(a, b);
+        exceeds(a, b) => vcgtq_u32(a, b);
     }
 
     transfers! {
@@ -65,24 +61,6 @@ impl Vector for Neon {
         fmul(a, b) => bits(vmulq_f32(floats(a), floats(b)));
         fdiv(a, b) => bits(vdivq_f32(floats(a), floats(b)));
         fmin(a, b) => bits(vminq_f32(floats(a), floats(b)));
-    }
-
-    #[inline(always)]
-    fn equals(self, value: u32) -> uint32x4_t {
-        // SAFETY: `self` exists, so the CPU has the instructions.
-        unsafe { vceqq_u32(self.0, value.like(self).0) }
-    }
-
-    #[inline(always)]
-    fn exceeds(self, value: u32) -> uint32x4_t {
-        // SAFETY: `self` exists, so the CPU has the instructions.
-        unsafe { vcgtq_u32(self.0, value.like(self).0) }
-    }
-
-    #[inline(always)]
-    fn replace(self, mask: uint32x4_t, other: impl IntoVector<Self>) -> Self {
-        // SAFETY: `self` exists, so the CPU has the instructions.
-        Self(unsafe { vbslq_u32(mask, other.like(self).0, self.0) })
     }
 
     #[inline(always)]

@@ -7,7 +7,7 @@ mod values;
 
 use std::io::Write;
 
-use ringlet_kernels::{DType, InstructionSet, instruction_set};
+use ringlet_kernels::{DType, InstructionSet};
 
 /// The elements that are nearest to `values`. A complex element takes two.
 fn elements(dtype: DType, values: &[f64]) -> Vec<u8> {
@@ -21,5 +21,5 @@ fn the_fastest_instruction_set_is_the_default() {
     let names: Vec<_> = InstructionSet::available().map(InstructionSet::name).collect();
     // Not `eprintln!`, whose output a passing test hides.
     writeln!(std::io::stderr(), "instruction sets under test: {}", names.join(", ")).unwrap();
-    assert_eq!((names[0], names[names.len() - 1]), ("baseline", instruction_set()));
+    assert_eq!((&*names[0], &names[names.len() - 1]), ("baseline", &InstructionSet::best().name()));
 }

@@ -97,7 +97,7 @@ fn check(case: Case) {
         let mut dst = Buffer::new(rng, &before);
         if rng.bool() {
             let mut copy = Buffer::new(rng, &vec![GUARD; before.len()]);
-            reducer.reduce_and_copy(dst.bytes(), copy.bytes(), &sources, &factors);
+            reducer.reduce_and_copy(dst.bytes(), Some(copy.bytes()), &sources, &factors);
             copy.assert_holds(&expected, &("copy", instructions, case));
         } else {
             reducer.reduce(dst.bytes(), &sources, &factors);

@@ -115,5 +115,5 @@ fn a_short_source_is_never_read_past_its_end() {
 #[should_panic(expected = "the copy's length")]
 fn a_short_copy_is_never_written_past_its_end() {
     let reducer = Reducer::new(U8, ReduceOp::Sum).unwrap();
-    reducer.reduce_and_copy(&mut [0; 8], &mut [0; 7], &[Source::Destination], &[]);
+    reducer.reduce_and_copy(&mut [0; 8], Some(&mut [0; 7]), &[Source::Destination], &[]);
 }

@@ -4,9 +4,5 @@ mod client;
 mod convert;
 mod server;
 
-use pyo3::prelude::*;
-
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_class::<client::StoreClient>()?;
-    module.add_class::<server::StoreServer>()
-}
+pub(crate) use self::client::StoreClient;
+pub(crate) use self::server::StoreServer;
