@@ -1,6 +1,6 @@
-//! NCCL's name for a reduction, or the reason that it has none.
+//! NCCL's names for a call's type and op, or the reason that it cannot make the call.
 
-use ringlet_call::{Call, DType, Factor, ReduceOp};
+use ringlet_call::{Call, DType, Factor, OpType, ReduceOp};
 use ringlet_work::{Error, Result};
 
 use crate::ffi::{Operator, raw};
@@ -23,8 +23,15 @@ impl Arithmetic {
 
     /// For `call`, on a GPU of this major compute capability.
     pub(crate) fn of(call: &Call, capability: i32) -> Result<Self> {
-        let Some(op) = call.op() else { return Ok(Self::BYTES) };
         let (op_type, dtype) = (call.op_type(), call.dtype());
+        let lacks = |what| Err(Error::Value(format!("{op_type}: NCCL cannot {what}")));
+        if op_type == OpType::AllGatherUnsized {
+            return lacks("reduce a sparse tensor; make it dense, or move it to the CPU");
+        }
+        if op_type == OpType::Recv && call.peer().is_none() {
+            return lacks("receive from any source; name the source, or use a CPU tensor");
+        }
+        let Some(op) = call.op() else { return Ok(Self::BYTES) };
         let refuse = |what: String, remedy| {
             Error::Type(format!("{op_type}: NCCL cannot {what}; {remedy}, or reduce it on the CPU"))
         };
@@ -37,22 +44,19 @@ impl Arithmetic {
             Some(nccl_type) => nccl_type,
             None => return Err(refuse(format!("reduce {dtype}"), "widen the tensor")),
         };
-        let operator = match (op, dtype) {
-            (ReduceOp::Sum | ReduceOp::BOr, DType::Bool) | (ReduceOp::Max, _) => {
-                Operator::Builtin(raw::ncclMax)
-            }
-            (ReduceOp::Product | ReduceOp::BAnd, DType::Bool) | (ReduceOp::Min, _) => {
-                Operator::Builtin(raw::ncclMin)
-            }
-            (ReduceOp::Sum, _) => Operator::Builtin(raw::ncclSum),
-            (ReduceOp::Avg, _) => Operator::Builtin(raw::ncclAvg),
-            (ReduceOp::Product, _) if real == dtype => Operator::Builtin(raw::ncclProd),
-            (ReduceOp::PremulSum, _) => premultiplier(call, real)?,
+        let with = |operator| Self { dtype: nccl_type, unit: real.size(), operator };
+        let builtin = match (op, dtype) {
+            (ReduceOp::Sum | ReduceOp::BOr, DType::Bool) | (ReduceOp::Max, _) => raw::ncclMax,
+            (ReduceOp::Product | ReduceOp::BAnd, DType::Bool) | (ReduceOp::Min, _) => raw::ncclMin,
+            (ReduceOp::Sum, _) => raw::ncclSum,
+            (ReduceOp::Avg, _) => raw::ncclAvg,
+            (ReduceOp::Product, _) if real == dtype => raw::ncclProd,
+            (ReduceOp::PremulSum, _) => return premultiplier(call, real).map(with),
             (ReduceOp::Product | ReduceOp::BAnd | ReduceOp::BOr | ReduceOp::BXor, _) => {
                 return Err(refuse(format!("apply `op` {op} to {dtype}"), "use all_gather"));
             }
         };
-        Ok(Self { dtype: nccl_type, unit: real.size(), operator })
+        Ok(with(Operator::Builtin(builtin)))
     }
 }
 

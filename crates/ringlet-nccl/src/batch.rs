@@ -5,7 +5,6 @@ use ringlet_work::{Error, Result};
 use smallvec::SmallVec;
 
 use crate::arithmetic::Arithmetic;
-use crate::plan::admit;
 use crate::work::Calls;
 
 /// At least one call, all of which have passed their checks.
@@ -22,7 +21,8 @@ pub(crate) struct Batch {
 impl Batch {
     /// Refuses all that can be refused before anything is sent, for a GPU of this `capability`.
     pub(crate) fn new(calls: Calls, capability: i32) -> Result<Self> {
-        let arithmetic = calls.iter().map(|call| admit(call, capability)).collect::<Result<_>>()?;
+        let arithmetic =
+            calls.iter().map(|call| Arithmetic::of(call, capability)).collect::<Result<_>>()?;
         check_messages_to_self(&calls)?;
         let mut metadata = SmallVec::<[CallMetadata; 1]>::new();
         let identity = |call: &Call| (call.op_type(), call.op(), call.peer());

@@ -11,13 +11,12 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use ringlet_call::OpType;
-use ringlet_work::{CallSite, Deadline, Interrupt, Rank, Result, Work};
+use ringlet_work::{Deadline, Interrupt, Rank, Result, Work};
 
 use crate::batch::Batch;
 use crate::engine::Launch;
-use crate::ffi::{Comm, Function, Gpu, OwnedStream, Scratch, Step, Stream};
-use crate::init;
-use crate::plan::{Memcpy, Plan, Planner};
+use crate::ffi::{Comm, Gpu, OwnedStream, Scratch, Step};
+use crate::plan::{Plan, Planner};
 use crate::wait::{poll, run_on_thread};
 use crate::watchdog::Watchdog;
 use crate::work::GpuWork;
@@ -45,7 +44,7 @@ struct LaunchState {
     /// The number of the last collective.
     issued: u64,
     /// The sorts of step that NCCL has connected for.
-    connected: HashSet<(Function, usize)>,
+    connected: HashSet<(OpType, usize)>,
     /// The latest work on the side stream, until a call on another stream has waited for it.
     on_side: Option<Arc<GpuWork>>,
     /// Works of the capture under way. No event tells when their memory may go.
@@ -53,20 +52,14 @@ struct LaunchState {
 }
 
 impl Communicator {
-    /// The communicator of the whole group, or of this rank and `partner`. It waits for the peers.
-    pub(crate) fn open(
-        watchdog: &Watchdog,
-        partner: Option<Rank>,
-        site: &CallSite,
-        interrupt: Interrupt<'_>,
-    ) -> Result<Self> {
+    pub(crate) fn new(gpu: &'static Gpu, comm: Comm, partner: Option<Rank>) -> Result<Self> {
         Ok(Self {
-            comm: init::join(watchdog, partner, site, interrupt)?,
+            comm,
             partner,
             in_a_graph: AtomicBool::new(false),
             work_queue: WorkQueue::default(),
             state: Mutex::default(),
-            side: Arc::new(watchdog.gpu.new_stream()?),
+            side: Arc::new(gpu.new_stream()?),
         })
     }
 
@@ -180,7 +173,7 @@ impl Communicator {
         // SAFETY: the plan's memory is the calls', which the work holds until the GPU is done
         // with it, and the scratch memory, which is freed on this stream after the last copy.
         unsafe {
-            plan.packs.iter().try_for_each(|copy| enqueue_copy(gpu, copy, stream))?;
+            plan.packs.iter().try_for_each(|copy| copy.enqueue(gpu, stream))?;
             if state.needs_connect(&plan.steps) {
                 let (communicator, steps) = (self.clone(), plan.steps);
                 let job = move || {
@@ -192,7 +185,7 @@ impl Communicator {
                 self.comm.enqueue(&plan.steps, stream)?;
             }
             let mut after = plan.own_parts.iter().chain(&plan.unpacks);
-            after.try_for_each(|copy| enqueue_copy(gpu, copy, stream))?;
+            after.try_for_each(|copy| copy.enqueue(gpu, stream))?;
         }
         scratch.free()
     }
@@ -217,22 +210,10 @@ impl LaunchState {
     /// Such a call is made from another thread, so that Ctrl-C ends the wait. A wrong guess costs
     /// only that: the watchdog gets a thread out of NCCL at any fault or timeout.
     fn needs_connect(&mut self, steps: &[Step]) -> bool {
-        let sort = |step: &Step| match step.function {
-            Function::Send | Function::Recv => (step.function, step.peer),
-            _ => (step.function, step.count.ilog2() as usize * 16 + step.dtype as usize),
+        let sort = |step: &Step| match step.op_type {
+            OpType::Send | OpType::Recv => (step.op_type, step.peer),
+            _ => (step.op_type, step.count.ilog2() as usize * 16 + step.dtype as usize),
         };
         steps.iter().filter(|step| self.connected.insert(sort(step))).count() > 0
-    }
-}
-
-/// # Safety
-/// Both sides of the copy are memory of `gpu` until it has run.
-unsafe fn enqueue_copy(gpu: &Gpu, copy: &Memcpy, stream: Stream) -> Result<()> {
-    // SAFETY: the caller's promise.
-    unsafe {
-        match *copy {
-            Memcpy::Flat { to, from, len } => gpu.copy(to, from, len, stream),
-            Memcpy::Strided(ref copy) => copy.enqueue(gpu, stream),
-        }
     }
 }

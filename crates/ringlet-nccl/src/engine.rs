@@ -11,6 +11,7 @@ use ringlet_work::{Deadline, Error, Interrupt, Rank, Result, Work};
 use crate::batch::Batch;
 use crate::communicator::Communicator;
 use crate::ffi::{Gpu, Stream};
+use crate::init;
 use crate::peers::Peers;
 use crate::wait::poll;
 use crate::watchdog::Watchdog;
@@ -133,7 +134,8 @@ impl Engine {
         }
         let watchdog = &self.watchdog;
         let site = watchdog.peers.site(call);
-        let communicator = Communicator::open(watchdog, partner, &site, interrupt)
+        let communicator = init::join(watchdog, partner, &site, interrupt)
+            .and_then(|comm| Communicator::new(watchdog.gpu, comm, partner))
             .map_err(|error| watchdog.fail_call(error, site, partner))?;
         Ok(slot.insert(watchdog.adopt(communicator)?).clone())
     }

@@ -20,5 +20,5 @@ mod work;
 mod work_queue;
 
 pub use engine::{Engine, Launch, Pending};
-pub use ffi::{Gpu, Libraries, Search, Stream, raw};
+pub use ffi::{Gpu, Libraries, Stream, raw};
 pub use peers::{Completion, Peers};

@@ -74,26 +74,17 @@ impl<const N: usize> OobBuffer<N> {
     }
 }
 
-/// Starts to compare the call that `metadata` stands for with what the other ranks called.
+/// Starts to compare the call that `metadata` stands for with what the other ranks called. The two
+/// ends of a message tell each other its size and type.
 pub(crate) fn compare(
     peers: &dyn Peers,
     metadata: CallMetadata,
     unbatched: bool,
     timeout: Duration,
 ) -> Result<Completion> {
-    match metadata.peer.filter(|_| metadata.op_type.is_message()) {
-        Some(peer) => compare_message(peers, &metadata, peer, unbatched),
-        None => peers.compare(metadata, timeout),
-    }
-}
-
-/// Each end tells the other its size and type.
-fn compare_message(
-    peers: &dyn Peers,
-    metadata: &CallMetadata,
-    peer: Rank,
-    unbatched: bool,
-) -> Result<Completion> {
+    let Some(peer) = metadata.peer.filter(|_| metadata.op_type.is_message()) else {
+        return peers.compare(metadata, timeout);
+    };
     let count = metadata.bytes.checked_div(metadata.dtype.size()).unwrap_or(0);
     let claim = format!("{count} elements of {}", metadata.dtype);
     let mut ours = [b' '; 64];

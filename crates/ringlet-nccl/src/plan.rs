@@ -14,18 +14,11 @@ use ringlet_work::{Error, Rank, Result};
 use smallvec::SmallVec;
 
 use crate::arithmetic::Arithmetic;
-use crate::ffi::{Function, Scratch, Step, StridedCopy};
+use crate::ffi::{Memcpy, Scratch, Step, StridedCopy};
 
 /// On one rank, NCCL 2.28 scales with a block for each this many bytes, 32 at most, and can lose
 /// the remainder of dividing the count among them. A multiple has none, and less is one block.
 const SINGLE_RANK_BLOCK: usize = 16 << 10;
-
-/// A copy within the GPU's memory.
-#[derive(Debug)]
-pub(crate) enum Memcpy {
-    Flat { to: usize, from: usize, len: usize },
-    Strided(Box<StridedCopy>),
-}
 
 /// What to enqueue, in the order of the fields.
 #[derive(Debug, Default)]
@@ -34,20 +27,6 @@ pub(crate) struct Plan {
     pub(crate) steps: SmallVec<[Step; 1]>,
     pub(crate) own_parts: Vec<Memcpy>,
     pub(crate) unpacks: Vec<Memcpy>,
-}
-
-/// Refuses what NCCL cannot do, and says how it does the rest.
-pub(crate) fn admit(call: &Call, capability: i32) -> Result<Arithmetic> {
-    let refuse = |what| Err(Error::Value(format!("{}: NCCL cannot {what}", call.op_type())));
-    match (call.op_type(), call.peer()) {
-        (OpType::AllGatherUnsized, _) => {
-            refuse("reduce a sparse tensor; make it dense, or move it to the CPU")
-        }
-        (OpType::Recv, None) => {
-            refuse("receive from any source; name the source, or use a CPU tensor")
-        }
-        _ => Arithmetic::of(call, capability),
-    }
 }
 
 /// Adds one call to a plan.
@@ -69,46 +48,40 @@ impl Planner<'_> {
         match call.op_type() {
             OpType::Barrier => {
                 let byte = self.scratch.gpu.spare_byte;
-                self.step(Function::AllReduce, (byte, byte), 1, 0);
+                self.step(OpType::AllReduce, (byte, byte), 1, 0);
             }
-            OpType::AllReduce => self.whole(Function::AllReduce, input.len(), 0)?,
-            OpType::Reduce => self.whole(Function::Reduce, input.len(), peer)?,
-            OpType::Send => self.whole(Function::Send, input.len(), peer)?,
-            OpType::Recv => self.whole(Function::Recv, output.len(), peer)?,
+            OpType::AllReduce | OpType::Reduce | OpType::Send => self.whole(input.len())?,
+            OpType::Recv => self.whole(output.len())?,
             OpType::Broadcast => {
                 let data = if me == peer { self.read(input)? } else { self.write(output)? };
-                self.step(Function::Broadcast, (data, data), call.bytes(), peer);
+                self.step(OpType::Broadcast, (data, data), call.bytes(), peer);
             }
-            OpType::AllGather if call.is_even() => {
-                self.whole(Function::AllGather, input.len(), 0)?
-            }
+            OpType::AllGather if call.is_even() => self.whole(input.len())?,
             OpType::AllGather => {
                 let own = self.read(input)?;
                 for (root, (_, part)) in parts {
                     let to = self.write(part)?;
                     let from = if root == me { own } else { to };
-                    self.step(Function::Broadcast, (from, to), part.len(), root);
+                    self.step(OpType::Broadcast, (from, to), part.len(), root);
                 }
             }
-            OpType::ReduceScatter if call.is_even() => {
-                self.whole(Function::ReduceScatter, output.len(), 0)?;
-            }
+            OpType::ReduceScatter if call.is_even() => self.whole(output.len())?,
             OpType::ReduceScatter => {
                 let own = self.write(output)?;
                 for (root, (part, _)) in parts {
                     let (from, to) = (self.read(part)?, if root == me { own } else { 0 });
-                    self.step(Function::Reduce, (from, to), part.len(), root);
+                    self.step(OpType::Reduce, (from, to), part.len(), root);
                 }
             }
             OpType::Gather | OpType::Scatter | OpType::AllToAll => self.pairwise()?,
-            // `admit` has refused it already; asking again gives that error in place of a panic.
-            OpType::AllGatherUnsized => return admit(call, 0).map(drop),
+            // `Arithmetic::of` has refused it.
+            OpType::AllGatherUnsized => return Err(Error::bug()),
         }
         Ok(())
     }
 
     /// One step, from all of the input to all of the output.
-    fn whole(&mut self, function: Function, len: usize, peer: Rank) -> Result<()> {
+    fn whole(&mut self, len: usize) -> Result<()> {
         let (input, output) = self.call.locations();
         let from = self.read(input)?;
         let to = if output.address().is_none() && output.is_same(&input) {
@@ -116,7 +89,7 @@ impl Planner<'_> {
         } else {
             self.write(output)?
         };
-        self.step(function, (from, to), len, peer);
+        self.step(self.call.op_type(), (from, to), len, self.call.peer().unwrap_or(0));
         Ok(())
     }
 
@@ -128,8 +101,8 @@ impl Planner<'_> {
             let due = call.count_from(peer).map_or(Location::default(), |_| output);
             let (from, to) = (self.read(sent)?, self.write(due)?);
             if peer != call.rank_info().rank {
-                self.step(Function::Send, (from, 0), sent.len(), peer);
-                self.step(Function::Recv, (0, to), due.len(), peer);
+                self.step(OpType::Send, (from, 0), sent.len(), peer);
+                self.step(OpType::Recv, (0, to), due.len(), peer);
             } else if from != to && !sent.is_empty() {
                 self.plan.own_parts.push(Memcpy::Flat { to, from, len: sent.len() });
             }
@@ -138,14 +111,14 @@ impl Planner<'_> {
     }
 
     /// Empty steps are left out, by every rank that would take part in them.
-    fn step(&mut self, function: Function, (send, recv): (usize, usize), len: usize, peer: Rank) {
+    fn step(&mut self, op_type: OpType, (send, recv): (usize, usize), len: usize, peer: Rank) {
         let Arithmetic { dtype, unit, operator } = self.arithmetic;
         let scales_alone = self.call.rank_info().size == 1 && operator.scales();
         let rest = if scales_alone { len % SINGLE_RANK_BLOCK } else { 0 };
         for (start, len) in [(0, len - rest), (len - rest, rest)] {
             if len > 0 {
                 let (send, recv, count) = (send + start, recv + start, len / unit);
-                self.plan.steps.push(Step { function, send, recv, count, dtype, operator, peer });
+                self.plan.steps.push(Step { op_type, send, recv, count, dtype, operator, peer });
             }
         }
     }

@@ -3,8 +3,6 @@
 //! Nothing else between hosts has a frame. Once the fingerprints are unanimous, both ends of a stream
 //! know the length of all that follows.
 
-use std::fmt;
-
 use ringlet_call::Fingerprint;
 
 /// Opens every frame, so that a stream that has lost its place is noticed.
@@ -20,11 +18,13 @@ pub struct Header {
 }
 
 /// Why bytes are not a header.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Malformed {
     /// They begin with these in place of the mark.
+    #[error("the bytes {0:02x?} where a frame should begin")]
     Mark([u8; 4]),
     /// They announce more payload than any collective sends.
+    #[error("a frame of {len} bytes, where the limit is {limit}")]
     TooLong {
         /// The length announced.
         len: u32,
@@ -61,17 +61,6 @@ impl Header {
         }
         let [hash, balance] = [8, 16].map(|at| u64::from_le_bytes(field(bytes, at)));
         Ok(Self { fingerprint: Fingerprint { hash, balance }, len })
-    }
-}
-
-impl fmt::Display for Malformed {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Mark(mark) => write!(f, "the bytes {mark:02x?} where a frame should begin"),
-            Self::TooLong { len, limit } => {
-                write!(f, "a frame of {len} bytes, where the limit is {limit}")
-            }
-        }
     }
 }
 

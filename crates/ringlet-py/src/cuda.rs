@@ -4,7 +4,7 @@
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use ringlet_nccl::{Libraries, Search, Stream};
+use ringlet_nccl::{Libraries, Stream};
 
 use crate::frontend::Frontend;
 
@@ -19,7 +19,7 @@ impl CudaLibraries {
         let candidates = py.import("ringlet._cuda")?.call_method0("candidates")?;
         let [driver, nccl]: [Vec<PathBuf>; 2] = candidates.extract()?;
         // SAFETY: the package gives the names that NVIDIA gives these libraries.
-        frontend.wait(py, |_| unsafe { Libraries::load(&Search { driver, nccl }) }).map(Self)
+        frontend.wait(py, |_| unsafe { Libraries::load(&driver, &nccl) }).map(Self)
     }
 
     /// The ordinal of this thread's GPU.

@@ -18,14 +18,15 @@ pub(super) struct Executor {
 }
 
 /// A transport and the monitor of the call that is using it.
-struct Running<'a, 'w> {
+pub(super) struct Running<'a, 'w> {
     group: &'a Membership,
     collectives: &'a mut dyn Collectives,
     monitor: &'a mut CallMonitor<'w>,
 }
 
 impl Executor {
-    fn running<'a, 'w>(
+    /// Opens the transport, the first time.
+    pub(super) fn running<'a, 'w>(
         &'a mut self,
         group: &'a Membership,
         monitor: &'a mut CallMonitor<'w>,
@@ -36,53 +37,37 @@ impl Executor {
         };
         Ok(Running { group, collectives: collectives.as_mut(), monitor })
     }
+}
 
+impl Running<'_, '_> {
     /// Waits for all members, and checks that their settings let them work together.
-    pub(super) fn init_barrier(
-        &mut self,
-        group: &Membership,
-        monitor: &mut CallMonitor<'_>,
-    ) -> Result<()> {
-        let fingerprint = Fingerprint { hash: stable_hash(group.settings.slot_size), balance: 0 };
-        if self.running(group, monitor)?.agrees(&CollectiveArgs::barrier(fingerprint))? {
+    pub(super) fn init_barrier(&mut self) -> Result<()> {
+        let fingerprint =
+            Fingerprint { hash: stable_hash(self.group.settings.slot_size), balance: 0 };
+        if self.agrees(&CollectiveArgs::barrier(fingerprint))? {
             return Ok(());
         }
         Err(Error::Value(format!(
             "group {:?}: the ranks disagree on `slot_size`; set it alike on all",
-            group.name
+            self.group.name
         )))
     }
 
-    pub(super) fn run(
-        &mut self,
-        group: &Membership,
-        call: &mut Call,
-        work_state: Option<&WorkState>,
-        monitor: &mut CallMonitor<'_>,
-    ) -> Result<()> {
-        let mut running = self.running(group, monitor)?;
+    pub(super) fn run(&mut self, call: &mut Call, work_state: Option<&WorkState>) -> Result<()> {
         let agreed = match call.op_type() {
-            OpType::AllGatherUnsized => running.collect(call, work_state)?,
-            _ if call.overlap() != Overlap::None => running.run_from_copy(call)?,
-            _ => running.agrees(&CollectiveArgs::of(call, &mut Default::default()))?,
+            OpType::AllGatherUnsized => self.collect(call, work_state)?,
+            _ if call.overlap() != Overlap::None => self.run_from_copy(call)?,
+            _ => self.agrees(&CollectiveArgs::of(call, &mut Default::default()))?,
         };
-        if agreed { Ok(()) } else { Err(running.explain(&call.metadata())?) }
+        if agreed { Ok(()) } else { Err(self.explain(&call.metadata())?) }
     }
 
     /// Checks that every rank made the same call, which another engine runs.
-    pub(super) fn compare(
-        &mut self,
-        group: &Membership,
-        call: &CallMetadata,
-        monitor: &mut CallMonitor<'_>,
-    ) -> Result<()> {
-        let mut running = self.running(group, monitor)?;
-        let agreed = running.agrees(&CollectiveArgs::barrier(call.fingerprint))?;
-        if agreed { Ok(()) } else { Err(running.explain(call)?) }
+    pub(super) fn compare(&mut self, call: &CallMetadata) -> Result<()> {
+        let agreed = self.agrees(&CollectiveArgs::barrier(call.fingerprint))?;
+        if agreed { Ok(()) } else { Err(self.explain(call)?) }
     }
-}
 
-impl Running<'_, '_> {
     fn agrees(&mut self, collective: &CollectiveArgs<'_>) -> Result<bool> {
         match self.collectives.run(collective, self.monitor) {
             Err(Exit::Failed(error)) => Err(error),

@@ -105,9 +105,8 @@ impl Queue {
     pub(super) fn init_barrier(&self, interrupt: Interrupt<'_>) -> Result<()> {
         let mut state = self.state.lock();
         let mut monitor = CallMonitor::new(&self.group, "set-up", Some(0), None, interrupt);
-        let outcome =
-            state.executor.get_or_insert_default().init_barrier(&self.group, &mut monitor);
-        outcome.map_err(|error| self.group.fail(error))
+        let running = state.executor.get_or_insert_default().running(&self.group, &mut monitor);
+        running.and_then(|mut it| it.init_barrier()).map_err(|error| self.group.fail(error))
     }
 
     /// Runs `call` here, unless another is ahead of it.
@@ -130,7 +129,7 @@ impl Queue {
         };
         on_start(seq);
         let outcome = self.execute(call.op_type(), seq, options, |monitor| {
-            executor.run(&self.group, call, None, monitor)
+            executor.running(&self.group, monitor)?.run(call, None)
         });
         self.put_back(executor);
         Some(outcome)
@@ -232,11 +231,11 @@ impl Queue {
             let outcome = match task {
                 Task::Run(calls) => calls.into_iter().zip(seq..).try_for_each(|(mut call, seq)| {
                     self.execute(call.op_type(), seq, options, |monitor| {
-                        executor.run(&self.group, &mut call, Some(&work_state), monitor)
+                        executor.running(&self.group, monitor)?.run(&mut call, Some(&work_state))
                     })
                 }),
                 Task::Compare(call) => self.execute(call.op_type, seq, options, |monitor| {
-                    executor.compare(&self.group, &call, monitor)
+                    executor.running(&self.group, monitor)?.compare(&call)
                 }),
             };
             self.put_back(executor);

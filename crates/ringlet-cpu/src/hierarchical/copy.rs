@@ -50,5 +50,6 @@ pub(super) fn pairwise(steps: &mut Steps<'_>, call: &CollectiveArgs<'_>) -> Resu
     let (to_local, from_local) = (take(&mut sends, local_ranks), take(&mut receives, local_ranks));
     steps.across(CollectiveArgs::barrier(Fingerprint::INTERNAL))?;
     steps.within(CollectiveArgs::internal(OpType::AllToAll, &to_local, &from_local))?;
-    steps.swap(&sends, &receives)
+    // All have agreed by now, so any rank may use the network.
+    steps.tcp.swap(&sends, &receives, steps.monitor)
 }

@@ -15,7 +15,7 @@ use ringlet_net::{Tcp, Tuning};
 use ringlet_work::{Error, Monitor, Rank, Result, Spin};
 
 use self::placement::Placement;
-use self::steps::Steps;
+use self::steps::{Phase, Steps};
 use crate::membership::Membership;
 
 /// `open_shm` makes the transport among the given ranks, which are those on this host.
@@ -49,7 +49,8 @@ struct Hierarchical {
 impl Collectives for Hierarchical {
     fn run(&mut self, call: &CollectiveArgs<'_>, monitor: &mut dyn Monitor) -> Result<(), Exit> {
         let Self { placement, tuning, shm, tcp, staging } = self;
-        let steps = &mut Steps::new(placement, shm.as_mut(), tcp, monitor, call.fingerprint);
+        let phase = Phase::Entered(call.fingerprint);
+        let steps = &mut Steps { placement, shm: shm.as_mut(), tcp, monitor, phase };
         match (call.op_type, call.reducer) {
             (OpType::Barrier, _) => Ok(()),
             (OpType::Broadcast, _) => copy::broadcast(steps, call),

@@ -24,30 +24,20 @@ impl Placement {
     pub(super) fn new(host_ids: impl Iterator<Item = usize>, rank: Rank) -> Self {
         let mut hosts: Vec<Vec<Rank>> = Vec::new();
         let mut numbers = HashMap::new();
-        let (mut size, mut host, mut local_rank) = (0, 0, 0);
-        for id in host_ids {
+        for (rank, id) in host_ids.enumerate() {
             let number = *numbers.entry(id).or_insert(hosts.len());
             hosts.resize_with(numbers.len(), Vec::new);
-            if size == rank {
-                (host, local_rank) = (number, hosts[number].len());
-            }
-            hosts[number].push(size);
-            size += 1;
+            hosts[number].push(rank);
         }
-        let cross_ranks: Option<_> =
-            hosts.iter().map(|ranks| ranks.get(local_rank).copied()).collect();
+        let (host, local_rank) = locate(&hosts, rank);
+        let cross_ranks = hosts.iter().map(|ranks| ranks.get(local_rank).copied());
+        let cross_ranks = cross_ranks.collect::<Option<_>>().unwrap_or_default();
         let counts = || hosts.iter().map(Vec::len);
         let (fewest, most) = (counts().min().unwrap_or(1), counts().max().unwrap_or(1));
         // The ranks in rails do all their host's adding, so they must be a fair share of it.
         let rails = if 2 * fewest >= most { fewest } else { 1 };
-        Self {
-            rank_info: RankInfo { rank, size },
-            hosts,
-            host,
-            local_rank,
-            cross_ranks: cross_ranks.unwrap_or_default(),
-            rails,
-        }
+        let rank_info = RankInfo { rank, size: counts().sum() };
+        Self { rank_info, hosts, host, local_rank, cross_ranks, rails }
     }
 
     /// The ranks on this host, this one included.
@@ -57,15 +47,19 @@ impl Placement {
 
     /// The host of `rank`, and its local rank there.
     pub(super) fn locate(&self, rank: Rank) -> (usize, usize) {
-        let mut local_ranks = self.hosts.iter().map(|ranks| ranks.binary_search(&rank)).enumerate();
-        local_ranks
-            .find_map(|(host, local_rank)| Some((host, local_rank.ok()?)))
-            .unwrap_or_default()
+        locate(&self.hosts, rank)
     }
 
     pub(super) fn leads(&self) -> bool {
         self.local_rank == 0
     }
+}
+
+fn locate(hosts: &[Vec<Rank>], rank: Rank) -> (usize, usize) {
+    let mut hosts = hosts.iter().enumerate();
+    hosts
+        .find_map(|(host, ranks)| Some((host, ranks.binary_search(&rank).ok()?)))
+        .unwrap_or_default()
 }
 
 #[cfg(test)]

@@ -20,7 +20,7 @@ use super::placement::Placement;
 
 /// How far the agreement has got.
 #[derive(Clone, Copy)]
-enum Phase {
+pub(super) enum Phase {
     /// With this rank's fingerprint.
     Entered(Fingerprint),
     /// With the merged fingerprint of this host.
@@ -35,23 +35,13 @@ const NO_MATCH: Fingerprint = Fingerprint { hash: 0, balance: 0 };
 
 pub(super) struct Steps<'a> {
     pub(super) placement: &'a Placement,
-    shm: &'a mut dyn Collectives,
-    tcp: &'a mut Tcp,
-    monitor: &'a mut dyn Monitor,
-    phase: Phase,
+    pub(super) shm: &'a mut dyn Collectives,
+    pub(super) tcp: &'a mut Tcp,
+    pub(super) monitor: &'a mut dyn Monitor,
+    pub(super) phase: Phase,
 }
 
-impl<'a> Steps<'a> {
-    pub(super) fn new(
-        placement: &'a Placement,
-        shm: &'a mut dyn Collectives,
-        tcp: &'a mut Tcp,
-        monitor: &'a mut dyn Monitor,
-        fingerprint: Fingerprint,
-    ) -> Self {
-        Self { placement, shm, tcp, monitor, phase: Phase::Entered(fingerprint) }
-    }
-
+impl Steps<'_> {
     /// Runs `step` among this host's ranks, which it numbers by their local ranks.
     pub(super) fn within(&mut self, mut step: CollectiveArgs<'_>) -> Result<(), Exit> {
         if let Phase::Entered(fingerprint) = self.phase {
@@ -103,15 +93,6 @@ impl<'a> Steps<'a> {
     /// agreed, only leaders may.
     pub(super) fn along_rail(&mut self, step: &CollectiveArgs<'_>) -> Result<(), Exit> {
         self.tcp.run_among(&self.placement.cross_ranks, self.placement.host, step, self.monitor)
-    }
-
-    /// Trades parts with ranks on other hosts, directly. Only once agreed.
-    pub(super) fn swap(
-        &mut self,
-        sends: &[Span<'_>],
-        receives: &[SpanMut<'_>],
-    ) -> Result<(), Exit> {
-        self.tcp.swap(sends, receives, self.monitor)
     }
 
     /// Copies the leader's `data` to the other ranks of its host.

@@ -26,27 +26,9 @@ pub(super) fn run(
     let input = call.input();
     let wants_result = call.op_type == OpType::AllReduce || call.root == rounds.rank();
     let output = wants_result.then(|| call.output());
-    if is_small(rounds, input.len()) {
-        add_all(rounds, fold, reducer, input, output)
-    } else {
-        add_slices(rounds, fold, reducer, input, output)
+    if !is_small(rounds, input.len()) {
+        return add_slices(rounds, fold, reducer, input, output);
     }
-}
-
-/// Whether reading every peer's whole input costs less than a second round.
-fn is_small(rounds: &Rounds<'_>, len: usize) -> bool {
-    let round_in_bytes = if rounds.is_oversubscribed() { 256 << 10 } else { 8 << 10 };
-    let peers = rounds.size() - 1;
-    len <= rounds.layout().common && len * peers <= round_in_bytes + 256 * peers
-}
-
-fn add_all(
-    rounds: &mut Rounds<'_>,
-    fold: &mut Fold,
-    reducer: &Reducer,
-    input: Span<'_>,
-    output: Option<SpanMut<'_>>,
-) -> Result<(), Exit> {
     input.read(rounds.open().1.write_common(input.len()));
     rounds.publish(false);
     rounds.wait()?;
@@ -61,6 +43,13 @@ fn add_all(
         fold.run(reducer, terms, output, None);
     }
     Ok(())
+}
+
+/// Whether reading every peer's whole input costs less than a second round.
+fn is_small(rounds: &Rounds<'_>, len: usize) -> bool {
+    let round_in_bytes = if rounds.is_oversubscribed() { 256 << 10 } else { 8 << 10 };
+    let peers = rounds.size() - 1;
+    len <= rounds.layout().common && len * peers <= round_in_bytes + 256 * peers
 }
 
 /// How a message is cut: into `segments`, each of `width` bytes for every rank.

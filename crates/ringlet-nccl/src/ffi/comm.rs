@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use ringlet_call::RankInfo;
+use ringlet_call::{OpType, RankInfo};
 use ringlet_work::{Deadline, Error, Result, UNINTERRUPTED};
 use smallvec::SmallVec;
 
@@ -37,18 +37,6 @@ impl UniqueId {
     }
 }
 
-/// Which NCCL function a step calls.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Function {
-    AllReduce,
-    Reduce,
-    ReduceScatter,
-    Broadcast,
-    AllGather,
-    Send,
-    Recv,
-}
-
 /// How a step reduces.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Operator {
@@ -69,7 +57,8 @@ impl Operator {
 /// The arguments of one NCCL call. Those that its function lacks are ignored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Step {
-    pub(crate) function: Function,
+    /// One that NCCL has a function for.
+    pub(crate) op_type: OpType,
     pub(crate) send: usize,
     pub(crate) recv: usize,
     pub(crate) count: usize,
@@ -165,24 +154,25 @@ impl Comm {
                     premultiply(bytes.as_mut_ptr().cast(), raw::ncclScalarHostImmediate)?
                 }
             };
-            match step.function {
-                Function::AllReduce => {
+            match step.op_type {
+                OpType::AllReduce => {
                     checked!(nccl, ncclAllReduce(send, recv, count, dtype, op, comm, on))
                 }
-                Function::Reduce => {
+                OpType::Reduce => {
                     checked!(nccl, ncclReduce(send, recv, count, dtype, op, peer, comm, on))
                 }
-                Function::ReduceScatter => {
+                OpType::ReduceScatter => {
                     checked!(nccl, ncclReduceScatter(send, recv, count, dtype, op, comm, on))
                 }
-                Function::Broadcast => {
+                OpType::Broadcast => {
                     checked!(nccl, ncclBroadcast(send, recv, count, dtype, peer, comm, on))
                 }
-                Function::AllGather => {
+                OpType::AllGather => {
                     checked!(nccl, ncclAllGather(send, recv, count, dtype, comm, on))
                 }
-                Function::Send => checked!(nccl, ncclSend(send, count, dtype, peer, comm, on)),
-                Function::Recv => checked!(nccl, ncclRecv(recv, count, dtype, peer, comm, on)),
+                OpType::Send => checked!(nccl, ncclSend(send, count, dtype, peer, comm, on)),
+                OpType::Recv => checked!(nccl, ncclRecv(recv, count, dtype, peer, comm, on)),
+                _ => Err(Error::bug()),
             }
         }
     }

@@ -150,13 +150,30 @@ impl Gpu {
         unsafe { checked!(driver, cuEventRecord(pointer(handle), stream.raw()))? };
         Ok(event)
     }
+}
 
+/// A copy within the GPU's memory.
+#[derive(Debug)]
+pub(crate) enum Memcpy {
+    Flat { to: usize, from: usize, len: usize },
+    Strided(Box<strided::StridedCopy>),
+}
+
+impl Memcpy {
     /// # Safety
-    /// Both ranges are this GPU's memory until the copy has run.
-    pub(crate) unsafe fn copy(&self, to: usize, from: usize, len: usize, on: Stream) -> Result<()> {
+    /// Both sides are memory of `gpu` until the copy has run.
+    pub(crate) unsafe fn enqueue(&self, gpu: &Gpu, on: Stream) -> Result<()> {
         // SAFETY: the caller's promise, and a `Stream` is live.
         unsafe {
-            checked!(self.driver(), cuMemcpyDtoDAsync_v2(to as u64, from as u64, len, on.raw()))
+            match *self {
+                Self::Flat { to, from, len } => {
+                    checked!(
+                        gpu.driver(),
+                        cuMemcpyDtoDAsync_v2(to as u64, from as u64, len, on.raw())
+                    )
+                }
+                Self::Strided(ref copy) => copy.enqueue(gpu, on),
+            }
         }
     }
 }

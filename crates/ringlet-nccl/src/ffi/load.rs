@@ -20,16 +20,6 @@ const GET_DRIVER: &str = "Install NVIDIA's driver, for CUDA 12 or newer; in a co
 const GET_NCCL: &str = "Install a CUDA build of torch 2.11 or newer, which brings NCCL, or put \
                         libnccl.so.2 of NCCL 2.28.9 or newer on LD_LIBRARY_PATH.";
 
-/// Where to look for each library: file names or paths, best first. One that the process has
-/// loaded already wins, since two copies of NCCL do not get along.
-#[derive(Clone, Debug)]
-pub struct Search {
-    /// For `libcuda.so.1`.
-    pub driver: Vec<PathBuf>,
-    /// For `libnccl.so.2`.
-    pub nccl: Vec<PathBuf>,
-}
-
 /// The driver and NCCL, loaded for the life of the process.
 pub struct Libraries {
     pub(super) driver: raw::Driver,
@@ -38,19 +28,21 @@ pub struct Libraries {
 }
 
 impl Libraries {
+    /// Takes the file names or paths of each, best first. One that the process has loaded already
+    /// wins, since two copies of NCCL do not get along.
     /// The first search that succeeds settles the libraries for the process.
     ///
     /// # Safety
-    /// What `search` names must be the CUDA driver and NCCL, or have their interface.
-    pub unsafe fn load(search: &Search) -> Result<&'static Self> {
+    /// What they name must be the CUDA driver and NCCL, or have their interface.
+    pub unsafe fn load(driver: &[PathBuf], nccl: &[PathBuf]) -> Result<&'static Self> {
         static LOADED: OnceLock<Libraries> = OnceLock::new();
         if let Some(loaded) = LOADED.get() {
             return loaded.check_process().map(|()| loaded);
         }
         // SAFETY: the caller's promise, and `open` never unloads a library.
         let loaded = unsafe {
-            let nccl = bind_nccl(open("NCCL", &search.nccl, GET_NCCL)?)?;
-            let driver = bind_driver(open("the CUDA driver", &search.driver, GET_DRIVER)?)?;
+            let nccl = bind_nccl(open("NCCL", nccl, GET_NCCL)?)?;
+            let driver = bind_driver(open("the CUDA driver", driver, GET_DRIVER)?)?;
             Self { driver, nccl, generation: fork::generation() }
         };
         Ok(LOADED.get_or_init(|| loaded))

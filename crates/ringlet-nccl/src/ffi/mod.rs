@@ -8,8 +8,8 @@ mod load;
 pub mod raw;
 mod strided;
 
-pub(crate) use comm::{Comm, Function, Operator, Step, UniqueId};
-pub(crate) use gpu::{Event, OwnedStream, Scratch};
+pub(crate) use comm::{Comm, Operator, Step, UniqueId};
+pub(crate) use gpu::{Event, Memcpy, OwnedStream, Scratch};
 pub use gpu::{Gpu, Stream};
-pub use load::{Libraries, Search};
+pub use load::Libraries;
 pub(crate) use strided::StridedCopy;

@@ -11,7 +11,7 @@
 
 use std::cell::Cell;
 
-use ringlet_call::{Exit, Fingerprint, Span, SpanMut, total_len};
+use ringlet_call::{CollectiveArgs, Exit, Fingerprint, Span, SpanMut, total_len};
 use ringlet_work::{Error, Result};
 use smallvec::SmallVec;
 
@@ -21,47 +21,36 @@ use crate::scratch::Lease;
 use crate::task::{all, both, until};
 use crate::wire::Wire;
 
-/// A collective that is small enough to travel with the fingerprints.
+/// A collective that is small enough to travel with the fingerprints. By default it has no data.
 pub(super) trait Piggyback {
     /// The payload for `destination`. It is not changed before the round's sends are done.
-    fn payload(&self, round: &Round, destination: usize) -> Span<'_>;
-
-    /// The length of the payload that `source` must have sent.
-    fn expected_len(&self, round: &Round, source: usize) -> usize;
-
-    /// Takes the round's payloads, in the order of its sources.
-    fn consume(&mut self, round: &Round, payloads: &[&[u8]]);
-}
-
-/// Carries nothing.
-pub(super) struct NoPayload;
-
-impl Piggyback for NoPayload {
-    fn payload(&self, _: &Round, _: usize) -> Span<'_> {
+    fn payload(&self, _round: &Round, _destination: usize) -> Span<'_> {
         Span::default()
     }
 
-    fn expected_len(&self, _: &Round, _: usize) -> usize {
+    /// The length of the payload that `source` must have sent.
+    fn expected_len(&self, _round: &Round, _source: usize) -> usize {
         0
     }
 
-    fn consume(&mut self, _: &Round, _: &[&[u8]]) {}
+    /// Takes the round's payloads, in the order of its sources.
+    fn consume(&mut self, _round: &Round, _payloads: &[&[u8]]) {}
 }
 
+pub(super) struct NoPayload;
+
+impl Piggyback for NoPayload {}
+
 /// A first step that is yet to be taken.
+#[derive(Clone, Copy)]
 pub(super) struct Agreement<'a> {
-    wire: &'a Wire<'a>,
-    fingerprint: Fingerprint,
-    root: usize,
+    pub(super) wire: &'a Wire<'a>,
+    pub(super) call: &'a CollectiveArgs<'a>,
 }
 
 type Frame<'a> = (Fingerprint, Lease<'a>);
 
 impl<'a> Agreement<'a> {
-    pub(super) fn new(wire: &'a Wire<'a>, fingerprint: Fingerprint, root: usize) -> Self {
-        Self { wire, fingerprint, root }
-    }
-
     /// The longest payload of any frame. The more rounds there are, the more a ring would take,
     /// so the more it pays to send whole messages in place of chunks.
     pub(super) fn payload_limit(&self) -> usize {
@@ -83,7 +72,7 @@ impl<'a> Agreement<'a> {
     }
 
     fn rounds(&self) -> SmallVec<[Round; 4]> {
-        butterfly::rounds(self.wire.me, self.wire.hosts, self.wire.tuning.radix, self.root)
+        butterfly::rounds(self.wire.me, self.wire.hosts, self.wire.tuning.radix, self.call.root)
     }
 
     /// Compares the fingerprints alone, and runs `transfer` if they are unanimous.
@@ -95,7 +84,7 @@ impl<'a> Agreement<'a> {
 
     /// Succeeds if the fingerprints are unanimous. `piggyback` has then been through every round.
     pub(super) async fn reach(self, piggyback: &mut dyn Piggyback) -> Result<(), Exit> {
-        let mut fingerprint = self.fingerprint;
+        let mut fingerprint = self.call.fingerprint;
         let mut fits = true;
         for round in &self.rounds() {
             let sender: &dyn Piggyback =

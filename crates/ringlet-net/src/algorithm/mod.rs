@@ -82,11 +82,11 @@ impl Endpoint {
 }
 
 async fn run(wire: &Wire<'_>, call: &CollectiveArgs<'_>) -> Result<(), Exit> {
-    let agreement = Agreement::new(wire, call.fingerprint, call.root);
+    let agreement = Agreement { wire, call };
     match (call.op_type, call.reducer) {
         (OpType::Barrier, _) => agreement.reach(&mut NoPayload).await,
-        (OpType::Broadcast, _) => broadcast(wire, agreement, call).await,
-        (OpType::AllGather, _) => all_gather(wire, agreement, call).await,
+        (OpType::Broadcast, _) => broadcast(agreement).await,
+        (OpType::AllGather, _) => all_gather(agreement).await,
         (op_type, _) if op_type.is_pairwise() => {
             let (sends, receives) = call.by_peer(RankInfo { rank: wire.me, size: wire.hosts });
             let mut parts = Direct { sends, receives, limit: agreement.payload_limit() };
@@ -94,18 +94,12 @@ async fn run(wire: &Wire<'_>, call: &CollectiveArgs<'_>) -> Result<(), Exit> {
             pairwise::swap(wire, &parts.sends, &parts.receives).await;
             Ok(())
         }
-        (op_type, Some(reducer)) if op_type.reduces() => {
-            reduce(wire, agreement, call, Reduction::new(reducer, wire.hosts)).await
-        }
+        (op_type, Some(reducer)) if op_type.reduces() => reduce(agreement, reducer).await,
         (op_type, _) => Err(Error::System(format!("{op_type} is not a collective")).into()),
     }
 }
 
-async fn broadcast(
-    wire: &Wire<'_>,
-    agreement: Agreement<'_>,
-    call: &CollectiveArgs<'_>,
-) -> Result<(), Exit> {
+async fn broadcast(agreement @ Agreement { wire, call }: Agreement<'_>) -> Result<(), Exit> {
     let (output, root) = (call.output(), call.root);
     let data = if wire.me == root { call.input() } else { output.read_only() };
     if data.len() <= agreement.payload_limit() {
@@ -115,11 +109,7 @@ async fn broadcast(
     agreement.then(tree::broadcast(wire, data, output, root)).await
 }
 
-async fn all_gather(
-    wire: &Wire<'_>,
-    agreement: Agreement<'_>,
-    call: &CollectiveArgs<'_>,
-) -> Result<(), Exit> {
+async fn all_gather(agreement @ Agreement { wire, call }: Agreement<'_>) -> Result<(), Exit> {
     let (input, parts) = (call.input(), call.outputs);
     if agreement.carries_blocks_of(parts) {
         parts[wire.me].copy_from(Cache::Keep, input);
@@ -135,15 +125,12 @@ async fn all_gather(
     agreement.then(pairwise::swap(wire, &sends, parts)).await
 }
 
-async fn reduce(
-    wire: &Wire<'_>,
-    agreement: Agreement<'_>,
-    call: &CollectiveArgs<'_>,
-    reduction: Reduction,
-) -> Result<(), Exit> {
+async fn reduce(agreement: Agreement<'_>, reducer: Reducer) -> Result<(), Exit> {
+    let Agreement { wire, call } = agreement;
+    let reduction = Reduction::new(reducer, wire.hosts);
     let (input, output) = (call.input(), call.output());
-    if small_reduce::fits(&agreement, call, &reduction) {
-        return small_reduce::run(wire, agreement, call, reduction).await;
+    if small_reduce::fits(agreement, &reduction) {
+        return small_reduce::run(agreement, reduction).await;
     }
     let chunk = input.len().div_ceil(wire.hosts).next_multiple_of(reduction.whole.dtype().size());
     let chunks = || repeat_n(chunk, wire.hosts);
@@ -156,11 +143,9 @@ async fn reduce(
         OpType::Reduce if reduction.can_chain() && wire.hosts > 1 => {
             return agreement.then(tree::reduce(wire, input, output, call.root, &reduction)).await;
         }
-        OpType::AllReduce if by_ring => {
-            return agreement.then(ring::all_reduce(wire, &inputs, &outputs, &reduction)).await;
-        }
-        OpType::ReduceScatter if by_ring => {
-            return agreement.then(ring::reduce_scatter(wire, &inputs, output, &reduction)).await;
+        OpType::AllReduce | OpType::ReduceScatter if by_ring => {
+            let own = outputs.get(wire.me).copied().unwrap_or(output);
+            return agreement.then(ring::reduce(wire, &inputs, own, &outputs, &reduction)).await;
         }
         OpType::Reduce => Delivery::Root(call.root, &outputs),
         OpType::AllReduce => Delivery::All(&outputs),

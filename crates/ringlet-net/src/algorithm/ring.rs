@@ -20,24 +20,17 @@ use super::{Reduction, longest};
 use crate::task::{Counter, both};
 use crate::wire::Wire;
 
-pub(super) async fn all_reduce(
-    wire: &Wire<'_>,
-    inputs: &[Span<'_>],
-    outputs: &[SpanMut<'_>],
-    reduction: &Reduction,
-) {
-    let chunks = Chunks { first: inputs[wire.behind(1)], inputs, own: outputs[wire.me], outputs };
-    run(wire, 0..2 * (wire.hosts - 1), chunks, Some(reduction)).await
-}
-
-pub(super) async fn reduce_scatter(
+/// A reduce_scatter into `own`. If there are `outputs`, an all_gather into them follows.
+pub(super) async fn reduce(
     wire: &Wire<'_>,
     inputs: &[Span<'_>],
     own: SpanMut<'_>,
+    outputs: &[SpanMut<'_>],
     reduction: &Reduction,
 ) {
-    let chunks = Chunks { first: inputs[wire.behind(1)], inputs, own, outputs: &[] };
-    run(wire, 0..wire.hosts - 1, chunks, Some(reduction)).await
+    let chunks = Chunks { first: inputs[wire.behind(1)], inputs, own, outputs };
+    let halves = if outputs.is_empty() { 1 } else { 2 };
+    run(wire, 0..halves * (wire.hosts - 1), chunks, Some(reduction)).await
 }
 
 pub(super) async fn all_gather(wire: &Wire<'_>, first: Span<'_>, outputs: &[SpanMut<'_>]) {

@@ -9,32 +9,23 @@
 //!   Narrow floats are rounded once, at the end. The output is written after the last send.
 
 use ringlet_call::{
-    CollectiveArgs, Concat, Exit, Fold, OpType, ReduceOp, Reducer, Span, SpanMut, Terms, total_len,
+    Concat, Exit, Fold, OpType, ReduceOp, Reducer, Span, SpanMut, Terms, total_len,
 };
 use ringlet_kernels::{narrow, widen};
 
 use super::agreement::{Agreement, Piggyback};
 use super::butterfly::Round;
 use super::{Reduction, longest};
-use crate::wire::Wire;
 
 /// Whether the reduction is small enough to piggyback.
-pub(super) fn fits(
-    agreement: &Agreement<'_>,
-    call: &CollectiveArgs<'_>,
-    reduction: &Reduction,
-) -> bool {
-    let in_a_frame =
-        if agreement.is_direct() { longest(call.inputs) } else { total_len(call.inputs) };
+pub(super) fn fits(agreement: Agreement<'_>, reduction: &Reduction) -> bool {
+    let inputs = agreement.call.inputs;
+    let in_a_frame = if agreement.is_direct() { longest(inputs) } else { total_len(inputs) };
     reduction.widened(in_a_frame) <= agreement.payload_limit()
 }
 
-pub(super) async fn run(
-    wire: &Wire<'_>,
-    agreement: Agreement<'_>,
-    call: &CollectiveArgs<'_>,
-    reduction: Reduction,
-) -> Result<(), Exit> {
+pub(super) async fn run(agreement: Agreement<'_>, reduction: Reduction) -> Result<(), Exit> {
+    let Agreement { wire, call } = agreement;
     let inputs = Concat::new(call.inputs.iter().copied());
     let (dtype, input, output) = (reduction.whole.dtype(), inputs.span(), call.output());
     let stays_in_place = reduction.can_chain() && agreement.is_direct();

@@ -16,33 +16,24 @@ use super::Reduction;
 use crate::task::pause;
 use crate::wire::Wire;
 
-/// One host's neighbours.
-struct Tree {
-    parent: Option<usize>,
-    children: SmallVec<[usize; 2]>,
-}
-
-impl Tree {
-    fn new(wire: &Wire<'_>, root: usize, len: usize) -> Self {
-        // A chain halves what the busiest host sends, but takes P segments to fill.
-        let arity = if len / wire.tuning.segment >= 2 * wire.hosts { 1 } else { 2 };
-        let (me, host) = (wire.behind(root), |number| (root + number) % wire.hosts);
-        Self {
-            parent: me.checked_sub(1).map(|before| host(before / arity)),
-            children: (arity * me + 1..wire.hosts).take(arity).map(host).collect(),
-        }
-    }
+/// This host's parent and children.
+fn neighbours(wire: &Wire<'_>, root: usize, len: usize) -> (Option<usize>, SmallVec<[usize; 2]>) {
+    // A chain halves what the busiest host sends, but takes P segments to fill.
+    let arity = if len / wire.tuning.segment >= 2 * wire.hosts { 1 } else { 2 };
+    let (me, host) = (wire.behind(root), |number| (root + number) % wire.hosts);
+    let parent = me.checked_sub(1).map(|before| host(before / arity));
+    (parent, (arity * me + 1..wire.hosts).take(arity).map(host).collect())
 }
 
 /// `data` is the root's input, or else `output`.
 pub(super) async fn broadcast(wire: &Wire<'_>, data: Span<'_>, output: SpanMut<'_>, root: usize) {
-    let tree = Tree::new(wire, root, data.len());
+    let (parent, children) = neighbours(wire, root, data.len());
     for offset in (0..data.len()).step_by(wire.tuning.segment) {
         let segment = data.window(offset, wire.tuning.segment);
-        if let Some(parent) = tree.parent {
+        if let Some(parent) = parent {
             wire.receive(parent, output.window(offset, segment.len())).await;
         }
-        for &child in &tree.children {
+        for &child in &children {
             wire.send(child, segment).await;
         }
         pause().await;
@@ -56,21 +47,22 @@ pub(super) async fn reduce(
     root: usize,
     reduction: &Reduction,
 ) {
-    let (tree, segment) = (Tree::new(wire, root, input.len()), wire.tuning.segment);
-    if let (Some(parent), []) = (tree.parent, &tree.children[..]) {
+    let (parent, children) = neighbours(wire, root, input.len());
+    let segment = wire.tuning.segment;
+    if let (Some(parent), []) = (parent, &children[..]) {
         return wire.send(parent, input).await;
     }
-    let mut inbox = wire.scratch.lease(tree.children.len() * segment);
-    let mut sum = wire.scratch.lease(tree.parent.map_or(0, |_| segment));
+    let mut inbox = wire.scratch.lease(children.len() * segment);
+    let mut sum = wire.scratch.lease(parent.map_or(0, |_| segment));
     let mut fold = Fold::default();
     for offset in (0..input.len()).step_by(segment) {
         let own = input.window(offset, segment);
-        for (&child, slot) in tree.children.iter().zip(inbox.chunks_mut(segment)) {
+        for (&child, slot) in children.iter().zip(inbox.chunks_mut(segment)) {
             wire.receive(child, Span::of_mut(&mut slot[..own.len()])).await;
         }
         let others: SmallVec<[_; 2]> = inbox.chunks(segment).map(|s| &s[..own.len()]).collect();
         let terms = Terms { own, own_position: 0, others: &others, factors: &[] };
-        if let Some(parent) = tree.parent {
+        if let Some(parent) = parent {
             let sum = Span::of_mut(&mut sum[..own.len()]);
             fold.run(&reduction.partial, terms, Some(sum), None);
             wire.send(parent, sum.read_only()).await;
