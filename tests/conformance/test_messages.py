@@ -83,11 +83,22 @@ def test_a_posted_receive_outlasts_the_group_timeout(world):
     world.run(2, main)
 
 
-def test_mpis_any_tag_is_refused_at_once(world):
+@pytest.mark.parametrize("fault", [ringlet.PeerTimeoutError, ringlet.PeerLostError])
+def test_mpis_any_tag_is_only_a_tag_and_its_error_says_so(world, fault):
+    failed = FORK.Event()
+
     def main(rank):
-        for call in (dist.recv, dist.irecv, dist.send):
-            with pytest.raises(ValueError, match="`tag` is -1, but there is no wildcard"):
-                call(blank(1), 1 - rank, tag=-1)
+        if rank == 0:
+            dist.send(torch.ones(1), 1, tag=-1)
+            dist.send(torch.ones(1), 1, tag=5)
+            assert fault is ringlet.PeerLostError or failed.wait(60)
+            return
+        dist.recv(inbox := torch.zeros(1), 0, tag=-1)
+        assert inbox.item() == 1
+        limit = timedelta(seconds=0.2 if fault is ringlet.PeerTimeoutError else 60)
+        with pytest.raises(fault, match="`tag` is -1, but there is no wildcard"):
+            dist.irecv(inbox, 0, tag=-1).wait(limit)
+        failed.set()
 
     world.run(2, main)
 

@@ -116,6 +116,23 @@ def test_a_callback_may_wait_for_another_collective(world):
     world.run(2, main)
 
 
+def test_a_call_that_nobody_waits_for_runs_after_many_that_were_awaited_at_once(world):
+    ended = FORK.Event()
+
+    def main(rank):
+        tensor = torch.zeros(1)
+        for _ in range(100):
+            dist.all_reduce(tensor, async_op=True).wait()
+        work = dist.all_reduce(tensor.fill_(1), async_op=True)
+        if rank == 0:
+            assert ended.wait(60)
+        work.wait()
+        ended.set()
+        return tensor.item()
+
+    assert world.run(2, main) == [2, 2]
+
+
 def test_groups_progress_independently(world):
     def main(rank):
         groups = [dist.new_group(), dist.new_group()]

@@ -144,6 +144,25 @@ def test_a_dispatch_mode_sees_every_call(world):
     assert as_with_gloo(world, main)[0][-1] == "c10d::barrier"
 
 
+def test_a_function_mode_sees_every_call(world):
+    class Mode(torch.overrides.TorchFunctionMode):
+        seen = ()
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            is_collective = getattr(function, "__module__", "") == dist.barrier.__module__
+            self.seen += (function.__name__,) * is_collective
+            return function(*args, **kwargs or {})
+
+    def main(rank):
+        steps = list(calls(rank))
+        with Mode() as mode:
+            for _, _, call in steps:
+                call(False)
+        return mode.seen
+
+    assert "all_reduce" in as_with_gloo(world, main)[0]
+
+
 @needs_dispatcher
 def test_a_trace_and_a_transform_see_the_call(world):
     def summed(tensor):

@@ -193,7 +193,7 @@ def test_options_class():
 
 def test_backend_options():
     minute = timedelta(minutes=1)
-    assert compat.timeout_of(compat.BackendOptions("ringlet", minute)) == minute
+    assert compat.BackendOptions("ringlet", minute)._timeout == minute
 
 
 @in_a_process

@@ -74,9 +74,6 @@ impl CallArgs {
     }
 }
 
-/// Taken for an ordinary tag, it would leave a receive waiting.
-const MPI_ANY_TAG: i64 = -1;
-
 /// Fills in a call where it lies: moving one costs as much as checking it.
 struct Checker<'a> {
     spec: &'a OpSpec,
@@ -96,12 +93,6 @@ enum Access {
 impl<'a> Checker<'a> {
     fn fill(&mut self, request: CallArgs) -> Result<()> {
         let OpSpec { op_type, output, input, .. } = self.spec;
-        if request.tag == MPI_ANY_TAG {
-            return Err(self.refuse(
-                "tag",
-                "is -1, but there is no wildcard; give both ends the same tag, from 0 up",
-            ));
-        }
         self.call.tag = request.tag;
         self.call.peer = self.peer(request.peer)?;
         let (reads, writes) =

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use ringlet_call::Call;
 
-use crate::work::{Part, Work};
+use crate::work::Part;
 
 pub(crate) enum Batch {
     /// Each call starts at once, and the end waits for these. torch never ends a batch whose block
@@ -29,12 +29,5 @@ impl Batch {
             }
             parts.push_back(part.clone());
         }
-    }
-
-    /// Holds back calls on the GPU, and gives the Work that they will have.
-    pub(crate) fn defer(&mut self, more: Vec<Call>) -> Work {
-        let Self::Cuda { calls, launched } = self else { return Work::default() };
-        calls.extend(more);
-        Work::deferred(launched.clone())
     }
 }

@@ -117,13 +117,14 @@ impl Communicator {
             (Some(streams), _) if is_barrier => {
                 self.cuda()?.engine.check_device("barrier", Device::Cuda(streams.gpu))?;
                 let beside = CallOptions { async_op: true, ..options };
-                Work::from(self.launch(calls, false, streams, beside)?)
+                Work::from_iter([self.launch(calls, false, streams, beside)?])
             }
             (Some(streams), Device::Cuda(_)) => {
-                if let Some(batch @ Batch::Cuda { .. }) = &mut *self.batch.lock() {
-                    return Ok(batch.defer(calls));
+                if let Some(Batch::Cuda { calls: held, launched }) = &mut *self.batch.lock() {
+                    held.extend(calls);
+                    return Ok(Work::deferred(launched.clone()));
                 }
-                return self.launch(calls, false, streams, options).map(Work::from);
+                return Ok(Work::from_iter([self.launch(calls, false, streams, options)?]));
             }
             (None, Device::Cuda(_)) => return Err(no_backend("cuda")),
             (_, Device::Cpu) if self.devices.cpu || is_barrier => self.start(calls, options)?,
@@ -144,7 +145,7 @@ impl Communicator {
         if let Some(batch) = self.batch.lock().as_mut().filter(|_| options.async_op) {
             batch.follow(&part);
         }
-        Ok(part.into())
+        Ok(Work::from_iter([part]))
     }
 
     fn launch(
@@ -188,7 +189,7 @@ impl Communicator {
             (Some(Batch::Cuda { calls, launched }), Some(streams)) if !calls.is_empty() => {
                 let options = CallOptions { async_op: true, wait, streams: Some(streams) };
                 let part = self.launch(calls, true, streams, options)?;
-                Ok(launched.get_or_init(|| part).clone().into())
+                Ok(Work::from_iter([launched.get_or_init(|| part).clone()]))
             }
             _ => Ok(Work::default()),
         }

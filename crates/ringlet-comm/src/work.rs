@@ -50,12 +50,6 @@ pub struct Work {
     deferred: Option<Arc<OnceLock<Arc<Part>>>>,
 }
 
-impl From<Arc<Part>> for Work {
-    fn from(part: Arc<Part>) -> Self {
-        Self { parts: [part].into(), deferred: None }
-    }
-}
-
 impl FromIterator<Arc<Part>> for Work {
     fn from_iter<I: IntoIterator<Item = Arc<Part>>>(parts: I) -> Self {
         Self { parts: parts.into_iter().collect(), deferred: None }

@@ -2,18 +2,19 @@
 
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use pyo3::exceptions::{PyBaseException, PyException, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use ringlet_call::{Call, Device};
 use ringlet_comm::{CallOptions, Devices, Record, Streams};
 use ringlet_cpu::{Group, Settings, WaitOptions};
-use ringlet_work::{Error, Interrupt};
+use ringlet_work::{Error, Interrupt, UNINTERRUPTED};
 
 use crate::array::Hold;
 use crate::call::{Argument, Arguments, OpSpec, Reader};
 use crate::cuda::{self, CudaLibraries};
-use crate::frontend::Frontend;
+use crate::frontend::{Frontend, without_panic};
 use crate::rendezvous::PyStore;
 use crate::setting::duration;
 use crate::work::Work;
@@ -64,6 +65,8 @@ pub(crate) struct Mode<'a, 'py> {
 pub(crate) struct Communicator {
     comm: ringlet_comm::Communicator,
     frontend: Py<Frontend>,
+    /// Is given the outputs of each call in the open batch.
+    on_outputs: Mutex<Option<Py<PyAny>>>,
 }
 
 /// Both kinds, unless some are named.
@@ -77,7 +80,14 @@ impl Communicator {
         Self {
             comm: ringlet_comm::Communicator::new(group, devices),
             frontend: frontend.clone_ref(py),
+            on_outputs: Mutex::default(),
         }
+    }
+
+    pub(crate) fn tell_batch(&self, outputs: &Bound<'_, PyAny>) -> PyResult<()> {
+        let on_outputs =
+            self.on_outputs.lock().as_ref().map(|tell| tell.bind(outputs.py()).clone());
+        on_outputs.map_or(Ok(()), |tell| tell.call1((outputs,)).map(drop))
     }
 
     fn wait<T: Send>(
@@ -141,10 +151,20 @@ impl Communicator {
             _ => mode.gpu,
         };
         let Mode { async_op, timeout, .. } = mode;
-        self.with_streams(py, gpu, arguments, mode.stream, |streams, interrupt| {
+        let only_queues = async_op
+            && gpu.or(self.comm.gpu()).is_none()
+            && calls.iter().all(|call| !call.op_type().is_message());
+        let submit = |streams: Option<&Streams>, interrupt: Interrupt<'_>| {
             let wait = WaitOptions { timeout, interrupt };
             self.comm.submit(calls, CallOptions { async_op, wait, streams })
-        })
+        };
+        if !only_queues {
+            return self.with_streams(py, gpu, arguments, mode.stream, submit);
+        }
+        // That takes less time than letting go of the GIL.
+        let work = without_panic(|| submit(None, UNINTERRUPTED));
+        let work = work.map_err(|error| self.frontend.get().exception(py, &error))?;
+        Ok(Work { work, frontend: self.frontend.clone_ref(py), wait_streams: None })
     }
 
     /// Runs `make` with the streams that the front end uses on `gpu`, if there is one.
@@ -320,12 +340,19 @@ impl Communicator {
     }
 
     /// Opens a batch of the calls on the GPU, or of those on the CPU, in place of any that is open.
-    fn start_batch(&self, py: Python<'_>, cuda: bool) -> PyResult<()> {
+    fn start_batch(
+        &self,
+        py: Python<'_>,
+        cuda: bool,
+        on_outputs: Option<Py<PyAny>>,
+    ) -> PyResult<()> {
+        let _earlier = std::mem::replace(&mut *self.on_outputs.lock(), on_outputs);
         self.wait(py, |_| self.comm.start_batch(cuda))
     }
 
     /// One Work for all the batch's calls. With no batch, one that has ended.
     fn end_batch(&self, py: Python<'_>) -> PyResult<Work> {
+        let _ended = self.on_outputs.lock().take();
         let gpu = self.wait(py, |_| self.comm.batch_gpu())?;
         self.with_streams(py, gpu, &Arguments::default(), None, |streams, interrupt| {
             self.comm.end_batch(streams, WaitOptions { timeout: None, interrupt })

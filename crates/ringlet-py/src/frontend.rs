@@ -60,11 +60,14 @@ impl Frontend {
         py: Python<'_>,
         body: impl FnOnce(Interrupt<'_>) -> Result<T, Error> + Send,
     ) -> PyResult<T> {
-        let outcome = wait(py, |interrupt| {
-            catch_unwind(AssertUnwindSafe(|| body(interrupt))).unwrap_or_else(|_| Err(Error::bug()))
-        });
+        let outcome = wait(py, |interrupt| without_panic(|| body(interrupt)));
         outcome?.map_err(|error| self.exception(py, &error))
     }
+}
+
+#[inline]
+pub(crate) fn without_panic<T>(body: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
+    catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|_| Err(Error::bug()))
 }
 
 /// Runs `body` without the GIL. At each of its ticks, signal handlers run and log lines go out; an

@@ -1,18 +1,16 @@
 //! The part of the torch adapter that every call passes, where Python would cost as much as the
 //! call. The adapter hands it all that it knows of torch.
 
-use std::time::Duration;
-
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple, PyType};
 use ringlet_call::ReduceOp;
+use smallvec::SmallVec;
 
 use crate::call::{Argument, Arguments, OpSpec};
 use crate::communicator::{Communicator, Mode};
 use crate::setting::duration;
-use crate::work::Work;
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -67,46 +65,63 @@ impl Gate {
 /// A method of torch's ProcessGroup. Its arguments are the output, the input, and then its options,
 /// after any split sizes; or for a message its peer, if it names one, and its tag.
 #[pyclass(frozen, module = "ringlet._core")]
-pub(crate) struct Operation {
-    spec: ringlet_call::OpSpec,
+pub(crate) struct Operation(Row);
+
+/// The attributes of a row of the adapter's table.
+#[derive(FromPyObject)]
+struct Row {
+    spec: Py<OpSpec>,
     /// Each operand comes in a list.
     listed: bool,
     /// Those lists have an entry for each of several calls.
     coalesced: bool,
     /// The hash of each of torch's reduce ops, in the order of [`ReduceOp::ALL`].
     op_hashes: Vec<isize>,
+    /// Its instances get the `inner` Work and the `outputs`.
+    work_class: Py<PyAny>,
     /// `(op, tensor) -> factor`, for PREMUL_SUM.
     factor_of: Py<PyAny>,
     /// Is told of outputs on the CPU.
     on_write: Option<Py<PyAny>>,
+    /// `(comm, args) -> Work | None`, for a call that is refused here.
+    otherwise: Option<Py<PyAny>>,
     no_timeout: Py<PyAny>,
 }
 
 #[pymethods]
 impl Operation {
     #[new]
-    #[pyo3(signature = (spec, *, listed, coalesced, op_hashes, factor_of, on_write))]
-    fn new(
-        spec: &Bound<'_, OpSpec>,
-        listed: bool,
-        coalesced: bool,
-        op_hashes: Vec<isize>,
-        factor_of: Py<PyAny>,
-        on_write: Option<Py<PyAny>>,
-    ) -> PyResult<Self> {
-        let no_timeout = Duration::ZERO.into_pyobject(spec.py())?.into_any().unbind();
-        let spec = spec.get().0.clone();
-        Ok(Self { spec, listed, coalesced, op_hashes, factor_of, on_write, no_timeout })
+    fn new(row: Row) -> Self {
+        Self(row)
     }
 
-    /// Gives the call's Work and its outputs; or `None`, if it was blocking and not coalesced.
+    /// Gives the call's Work; or `None`, if it was blocking and not coalesced.
     fn run<'py>(
+        &self,
+        comm: &Bound<'py, Communicator>,
+        args: &Bound<'py, PyTuple>,
+    ) -> PyResult<Option<Object<'py>>> {
+        self.0.call(comm.get(), args).or_else(|refusal| {
+            let other =
+                self.0.otherwise.as_ref().map(|other| other.bind(args.py()).call1((comm, args)));
+            other.transpose()?.filter(|work| !work.is_none()).map(Some).ok_or(refusal)
+        })
+    }
+}
+
+impl Row {
+    fn spec(&self) -> &ringlet_call::OpSpec {
+        &self.spec.get().0
+    }
+
+    fn call<'py>(
         &self,
         comm: &Communicator,
         args: &Bound<'py, PyTuple>,
-    ) -> PyResult<Option<(Work, Bound<'py, PyList>)>> {
-        let (py, op_type) = (args.py(), self.spec.op_type);
-        let count = 1 + usize::from(!self.spec.output.is_empty() && !self.spec.input.is_empty());
+    ) -> PyResult<Option<Object<'py>>> {
+        let (py, op_type) = (args.py(), self.spec().op_type);
+        let count =
+            1 + usize::from(!self.spec().output.is_empty() && !self.spec().input.is_empty());
         let (first, last) = (args.get_item(0)?, args.get_item(args.len() - 1)?);
         let sides = [first.clone(), args.get_item(count - 1)?];
         let (mut shared, mut mode, mut op) = (Arguments::default(), Mode::default(), None);
@@ -135,7 +150,7 @@ impl Operation {
         let work = if self.coalesced {
             let describe = |[output, input]: [Object<'py>; 2]| {
                 let factor = factor_of(&output)?;
-                comm.describe(py, &self.spec, &with(shared, &output, &input, factor.as_ref()))
+                comm.describe(py, self.spec(), &with(shared, &output, &input, factor.as_ref()))
             };
             let calls = self.pairs(&sides)?.into_iter().map(describe).collect::<PyResult<_>>()?;
             Some(comm.submit_calls(py, calls, &shared, mode)?)
@@ -144,7 +159,7 @@ impl Operation {
             let rows = |index| (args.len() == count + 3).then(|| args.get_item(index)).transpose();
             let (output, input) = (self.operand(output, rows(2)?)?, self.operand(input, rows(3)?)?);
             let factor = factor_of(&output)?;
-            comm.call(py, &self.spec, &with(shared, &output, &input, factor.as_ref()), mode)?
+            comm.call(py, self.spec(), &with(shared, &output, &input, factor.as_ref()), mode)?
         };
 
         let is_written = shared.peer.is_none_or(|root| root as usize == comm.rank());
@@ -152,18 +167,22 @@ impl Operation {
         if work.is_none() && on_write.is_none() {
             return Ok(None);
         }
-        let outputs = PyList::empty(py);
-        flatten(first, &outputs)?;
-        if let (Some(on_write), Some(output)) = (on_write, outputs.iter().next())
+        let mut outputs = SmallVec::new();
+        flatten(first, &mut outputs);
+        let (output, outputs) = (outputs.first().cloned(), PyList::new(py, outputs)?);
+        if let (Some(on_write), Some(output)) = (on_write, output)
             && output.getattr(intern!(py, "is_cpu"))?.is_truthy()?
         {
             on_write.bind(py).call1((&outputs,))?;
         }
-        Ok(work.map(|work| (work, outputs)))
+        let Some(inner) = work else { return Ok(None) };
+        comm.tell_batch(&outputs)?;
+        let work = self.work_class.bind(py).call0()?;
+        work.setattr(intern!(py, "inner"), inner)?;
+        work.setattr(intern!(py, "outputs"), outputs)?;
+        Ok(Some(work))
     }
-}
 
-impl Operation {
     fn operand<'py>(&self, given: Object<'py>, rows: Option<Object<'py>>) -> PyResult<Object<'py>> {
         match rows {
             Some(rows) if rows.len()? > 0 => Ok(PyTuple::new(rows.py(), [given, rows])?.into_any()),
@@ -171,11 +190,11 @@ impl Operation {
             _ => match given.len()? {
                 1 => given.cast::<PyList>()?.get_item(0),
                 // What only the root has.
-                0 if self.spec.op_type.is_rooted() => Ok(given),
+                0 if self.spec().op_type.is_rooted() => Ok(given),
                 count => Err(PyValueError::new_err(format!(
                     "{}: a list of operands has {count} entries, but a rank passes exactly one; \
                      use the coalesced form for several tensors",
-                    self.spec.op_type
+                    self.spec().op_type
                 ))),
             },
         }
@@ -188,7 +207,7 @@ impl Operation {
             outputs if outputs.len() == inputs.len() => Ok(outputs),
             outputs => Err(PyValueError::new_err(format!(
                 "{}: `outputs` has {} entries, but `inputs` {}",
-                self.spec.op_type,
+                self.spec().op_type,
                 outputs.len(),
                 inputs.len()
             ))),
@@ -214,9 +233,9 @@ fn with<'a, 'py>(
     Arguments { output: Some(output), input: Some(input), factor, ..shared }
 }
 
-fn flatten<'py>(operand: Object<'py>, tensors: &Bound<'py, PyList>) -> PyResult<()> {
-    match operand.cast::<PyList>() {
-        Ok(list) => list.iter().try_for_each(|item| flatten(item, tensors)),
-        Err(_) => tensors.append(operand),
+fn flatten<'py>(operand: Object<'py>, tensors: &mut SmallVec<[Object<'py>; 2]>) {
+    match operand.cast_exact::<PyList>() {
+        Ok(list) => list.iter().for_each(|item| flatten(item, tensors)),
+        Err(_) => tensors.push(operand),
     }
 }

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 import torch
+from torch.distributed.constants import default_pg_timeout
 
 from ringlet import _autoload, _core
 from ringlet._core import name_ranks
@@ -49,7 +50,7 @@ class World(Generic[_T]):
             raise TypeError(f"`fn` is {fn!r}, but must be a function that takes the rank")
         if compat.creator_of("ringlet") is None:
             _autoload.register()
-        config = make_config("0", range(size), compat.default_timeout(), options)
+        config = make_config("0", range(size), default_pg_timeout, options)
         self._fn = fn
         self._options = options
         self._ranks = [Rank(comm) for comm in _core.Communicator.for_threads(FRONTEND, config)]

@@ -13,7 +13,6 @@ from ringlet._options import Options, inherit, make_config
 from ringlet._torch import compat
 from ringlet._torch.frontend import FRONTEND
 from ringlet._torch.operations import BARRIER, Operation
-from ringlet._torch.sparse import SparseSum
 from ringlet._torch.work import Work, wrap
 
 _places = itertools.count()
@@ -43,39 +42,21 @@ class Adapter:
         self._unannounced: list[tuple[Operation, tuple[Any, ...], Work]] = []
         _lifetime.close_at_exit(comm)
 
-    def perform(self, operation: Operation, args: tuple[Any, ...]) -> Work | None:
-        """Make a call from its full arguments. A blocking one may have no Work."""
-        try:
-            started = operation.run(self.comm, args)
-        except (TypeError, ValueError):
-            if operation.name != "allreduce" or [t.is_sparse for t in args[0]] != [True]:
-                raise
-        else:
-            if started is None:
-                return None
-            # As `wrap`, whose frame a small call would feel.
-            work = Work()
-            work.inner, work.outputs = started
-            if self._batch_outputs is not None:
-                self._batch_outputs.update(zip(_places, work.outputs, strict=False))
-            return work
-        return SparseSum.start(self.comm, args[0][0], args[1].reduceOp)
-
-    def post(self, operation: Operation, args: tuple[Any, ...]) -> Work | None:
-        """As `perform`, for a message on a torch that does not say where its batches are."""
+    def post(self, operation: Operation, args: tuple[Any, ...]) -> Any:
+        """Start a message, on a torch that does not say where its batches are."""
         is_cuda = self._batch_outputs is None and all(tensor.is_cuda for tensor in args[0])
         if not is_cuda or (place := compat.place_in_unannounced_batch()) is None:
-            return self.perform(operation, args)
+            return operation.run(self.comm, args)
         index, length = place
         self._unannounced[index:] = [(operation, args, work := wrap(None, list(args[0])))]
         if index + 1 == length:
             messages, self._unannounced = self._unannounced, []
-            self.comm.start_batch(cuda=True)
+            self.comm.start_batch(True, None)
             try:
                 for operation, args, each in messages:
-                    each.inner, _ = operation.run(self.comm, args)  # type: ignore[misc]
+                    each.inner = operation.run(self.comm, args).inner
             except BaseException:
-                self.comm.start_batch(cuda=False)  # drops the messages
+                self.comm.start_batch(False, None)  # drops the messages
                 raise
             finally:
                 self.comm.end_batch()
@@ -92,7 +73,7 @@ class Adapter:
         if device.type == "cuda" and "cuda" in self.devices:
             gpu = self.comm.gpu if device.index is None else device.index
             gpu = torch.cuda.current_device() if gpu is None else gpu
-        timeout = opts.timeout if opts.timeout > timedelta(0) else None
+        timeout = opts.timeout if opts.timeout > Operation.no_timeout else None
         started = self.comm.submit(BARRIER, async_op=opts.asyncOp, timeout=timeout, gpu=gpu)
         return started and wrap(started, [])
 
@@ -103,8 +84,10 @@ class Adapter:
             self.comm.connect_gpu(device.index)
 
     def start_coalescing(self, device: torch.device) -> None:
-        self.comm.start_batch(cuda=device.type == "cuda")
-        self._batch_outputs = weakref.WeakValueDictionary()
+        outputs = self._batch_outputs = weakref.WeakValueDictionary()
+        self.comm.start_batch(
+            device.type == "cuda", lambda more: outputs.update(zip(_places, more, strict=False))
+        )
 
     def end_coalescing(self) -> Work:
         """One Work for all that was started since `start_coalescing`."""

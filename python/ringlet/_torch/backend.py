@@ -65,7 +65,7 @@ class Backend(compat.BackendBase):  # type: ignore[misc]
     def split(self, store: object, ranks: list[int], opts: Any) -> "Backend":
         if self.adapter.comm.rank not in ranks:
             raise ValueError("a split of a shrunk group must place every rank; use `new_group`")
-        adapter = self.adapter.split(ranks, opts.group_name, compat.timeout_of(opts), None)
+        adapter = self.adapter.split(ranks, opts.group_name, opts._timeout, None)
         return Backend(adapter, self._device.type)
 
     def shrink(self, excluded: list[int], flags: int = 0, options: object = None) -> "Backend":
@@ -102,7 +102,7 @@ class Backend(compat.BackendBase):  # type: ignore[misc]
 
 def _offer(name: str, operation: Operation) -> None:
     def method(self: Backend, *args: Any) -> Any:
-        return dispatch.hand_up(self.adapter.perform(operation, args))
+        return dispatch.hand_up(operation.run(self.adapter.comm, args))
 
     compat.hide_from_compiler(method)
     setattr(Backend, name, method)

@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -220,19 +219,6 @@ def name_group(group: Any, name: str, description: str) -> None:
     group._set_group_desc(description)
 
 
-def timeout_of(options: Any) -> timedelta:
-    timeout: timedelta = options._timeout
-    return timeout
-
-
-def start_coalescing(group: Any, device: torch.device) -> None:
-    group._start_coalescing(device)
-
-
-def end_coalescing(group: Any, device: torch.device) -> Any:
-    return group._end_coalescing(device)
-
-
 def backend_type(backend: str) -> Any:
     return dist.Backend.backend_type_map.get(backend, dist.ProcessGroup.BackendType.CUSTOM)
 
@@ -255,10 +241,6 @@ def make_backend(backend: str, request: Any, store: dist.Store, options: object)
         settings.global_ranks_in_group = request.global_ranks_in_group
         return nccl(store, rank, size, settings)
     raise ValueError(f"ringlet cannot share a group with {backend!r} on this release of torch")
-
-
-def default_timeout() -> timedelta:
-    return c10d.default_pg_timeout
 
 
 @private_names("DDP's built-in FP16_COMPRESS hook fails; use `fp16_compress_hook`")

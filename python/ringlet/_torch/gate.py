@@ -1,7 +1,7 @@
 """The gate: a call skips torch's dispatcher only if nothing could see that it did.
 
 Here is what may be watching the process. `_core.Gate` adds what may watch a tensor: a subclass,
-and autograd. A group adds its hooks.
+and autograd. A group adds its hooks. Function modes see a call before it comes here.
 """
 
 import torch
@@ -15,9 +15,8 @@ _REGISTRY = "_C._distributed_c10d._allow_inflight_collective_as_graph_input"
 OBSERVERS = (
     "autograd._profiler_enabled",
     "_C._len_torch_dispatch_stack",
-    "_C._is_torch_function_mode_enabled",
     "_C._are_functorch_transforms_active",
-    "_C._is_tracing",
+    *(["_C._is_tracing"] if hasattr(torch.jit, "trace") else []),
     _REGISTRY,
 )
 

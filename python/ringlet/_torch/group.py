@@ -25,6 +25,9 @@ _Base: Any = dist.ProcessGroup
 class Group(compat.GroupBase):  # type: ignore[misc]
     """`others` is torch's own group, with the backends of the device types in `other_types`."""
 
+    # What every call reads.
+    __slots__ = ("__dict__", "_comm", "_has_hooks", "_other_types")
+
     def __init__(
         self,
         store: dist.Store,
@@ -35,7 +38,7 @@ class Group(compat.GroupBase):  # type: ignore[misc]
         rank_info = adapter.comm.rank, adapter.comm.size
         # torch 2.11 cannot construct a subclass with a store.
         super().__init__(*((store, *rank_info) if compat.HAS_PYTHON_BACKEND else rank_info))
-        self._adapter = adapter
+        self._adapter, self._comm = adapter, adapter.comm
         self._store = store
         self._recorder: Any = None
         self._others = others
@@ -86,17 +89,17 @@ class Group(compat.GroupBase):  # type: ignore[misc]
         if "cpu" in self._other_types:
             self._others.monitored_barrier(timeout, wait_all_ranks=wait_all_ranks)
         else:
-            monitored_barrier(self._adapter.comm, timeout, wait_all_ranks)
+            monitored_barrier(self._comm, timeout, wait_all_ranks)
 
     def start_coalescing(self, device: torch.device) -> None:
         if device.type in self._other_types:
-            compat.start_coalescing(self._others, device)
+            self._others._start_coalescing(device)
         else:
             self._adapter.start_coalescing(device)
 
     def end_coalescing(self, device: torch.device) -> Any:
         if device.type in self._other_types:
-            return compat.end_coalescing(self._others, device)
+            return self._others._end_coalescing(device)
         return self._adapter.end_coalescing()
 
     _start_coalescing, _end_coalescing = start_coalescing, end_coalescing
@@ -136,12 +139,12 @@ class Group(compat.GroupBase):  # type: ignore[misc]
         return super().register_post_hook(*args, **kwargs)
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._adapter.comm.set_timeout(timeout)
+        self._comm.set_timeout(timeout)
         if self._other_types:
             self._others.set_timeout(timeout)
 
     def abort(self) -> None:
-        self._adapter.comm.abort("abort() was called")
+        self._comm.abort("abort() was called")
         if self._other_types:
             self._others.abort()
 
@@ -149,12 +152,12 @@ class Group(compat.GroupBase):  # type: ignore[misc]
         recorder, self._recorder = self._recorder, None
         if recorder is not None:
             recorder.remove()
-        self._adapter.comm.close()
+        self._comm.close()
         if self._other_types:
             self._others.shutdown()
 
     def _get_sequence_number_for_group(self) -> int:
-        return self._adapter.comm.issued()
+        return self._comm.issued()
 
     def _belongs_to_others(self, arguments: Sequence[Any]) -> bool:
         devices = {tensor.device.type for tensor in _tensors_in(arguments)}
@@ -190,7 +193,7 @@ def _offer(name: str, operation: Operation) -> None:
     base, full_form = getattr(_Base, name), operation.forms[0]
     arity, last = len(full_form), operation.options or int
     operands = 2 if "input" in full_form[1] else 1
-    perform = Adapter.perform if operation.options or compat.HAS_PYTHON_BACKEND else Adapter.post
+    run, is_posted = operation.run, not (operation.options or compat.HAS_PYTHON_BACKEND)
     # Its callers in C++ would crash on None.
     ended = wrap(None, []) if operation.name == "all_to_all_single" else None
 
@@ -199,13 +202,14 @@ def _offer(name: str, operation: Operation) -> None:
             return base(self._others, *args, **kwargs)
         if kwargs or len(args) != arity or type(args[-1]) is not last:
             args = full_arguments(operation, args, kwargs)
-        if not self._has_hooks and gate.is_open(args, operands):
-            return perform(self._adapter, operation, args) or ended
-        if compat.reaches_backend(name) and gate.can_dispatch(name, _tensors_in(args[:operands])):
-            with dispatch.catching_works() as caught:
-                return dispatch.own_work(base(self, *args), caught)
-        work = perform(self._adapter, operation, tuple(_unwrapped(args)))
-        if work is not None and gate.registers_works():
+        if is_observed := self._has_hooks or not gate.is_open(args, operands):
+            tensors = _tensors_in(args[:operands])
+            if compat.reaches_backend(name) and gate.can_dispatch(name, tensors):
+                with dispatch.catching_works() as caught:
+                    return dispatch.own_work(base(self, *args), caught)
+            args = tuple(_unwrapped(args))
+        work = self._adapter.post(operation, args) if is_posted else run(self._comm, args)
+        if is_observed and work is not None and gate.registers_works():
             compat.register_work(work)
         return work or ended
 

@@ -1,5 +1,6 @@
 """torch's name and arguments for each operation. Group and Backend both offer these."""
 
+from datetime import timedelta
 from typing import Any
 
 from torch.autograd.graph import increment_version
@@ -7,11 +8,12 @@ from torch.distributed import ReduceOp
 
 from ringlet import _core
 from ringlet._core import OpSpec
-from ringlet._torch import compat
+from ringlet._torch import compat, private
 from ringlet._torch.cuda import premul_factor
+from ringlet._torch.sparse import start_if_sparse
+from ringlet._torch.work import Work
 
-# A ReduceOp hashes to its kind's value, in a tenth of the time that asking for that takes.
-_OP_HASHES = [getattr(ReduceOp.RedOpType, name).value for name in _core.OPS]
+_increment_version = private.find("_C._increment_version", "calls are slower") or increment_version
 
 BARRIER = OpSpec("barrier")
 OPERATIONS: dict[str, "Operation"] = {}
@@ -23,20 +25,22 @@ class Operation:
     Each `[]` is a level of list. `versions` marks where Gloo tells autograd that it has written.
     """
 
+    # `_core.Operation` reads these, and those that are set below.
+    op_hashes = tuple(getattr(ReduceOp.RedOpType, name).value for name in _core.OPS)
+    """A ReduceOp hashes to its kind's value, in a tenth of the time that asking for that takes."""
+    work_class, factor_of, no_timeout = Work, staticmethod(premul_factor), timedelta(0)
+
     def __init__(
         self, name: str, spec: OpSpec, options: str, forms: str, *, versions: bool = False
     ) -> None:
-        self.name = name
+        self.name, self.spec = name, spec
         self.options: Any = compat.options_class(options) if options else None
         self.forms = [form.split() for form in forms.split("|")]
-        self.run = _core.Operation(
-            spec,
-            listed=self.forms[0][0].endswith("]") and name != "alltoall",
-            coalesced=name.endswith("_coalesced"),
-            op_hashes=_OP_HASHES,
-            factor_of=premul_factor,
-            on_write=increment_version if versions else None,
-        ).run
+        self.listed = self.forms[0][0].endswith("]") and name != "alltoall"
+        self.coalesced = name.endswith("_coalesced")
+        self.on_write = _increment_version if versions else None
+        self.otherwise = start_if_sparse if name == "allreduce" else None
+        self.run = _core.Operation(self).run
         OPERATIONS[name] = self
 
 

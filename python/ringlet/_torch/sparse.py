@@ -4,6 +4,7 @@ import threading
 import weakref
 import zlib
 from datetime import timedelta
+from typing import Any
 
 import torch
 from torch.distributed import ReduceOp
@@ -22,17 +23,21 @@ _DTYPES = {
 _latest: "weakref.WeakValueDictionary[int, SparseSum]" = weakref.WeakValueDictionary()
 
 
+def start_if_sparse(comm: _core.Communicator, args: tuple[Any, Any]) -> Work | None:
+    """`args` are those of torch's `allreduce`."""
+    tensors, opts = args
+    if [getattr(tensor, "is_sparse", False) for tensor in tensors] != [True]:
+        return None
+    tensor = compat.complex_behind(tensors[0])
+    # The entries are read now, so an earlier sum into the same tensor has to end first.
+    if (earlier := _latest.get(id(tensor))) is not None:
+        earlier.wait()
+    work = _latest[id(tensor)] = SparseSum(comm, tensor, opts.reduceOp)
+    return work
+
+
 class SparseSum(Work):
     """Starts the exchange. The tensor is replaced when it ends, whether or not anyone waits."""
-
-    @classmethod
-    def start(cls, comm: _core.Communicator, tensor: torch.Tensor, op: ReduceOp) -> "SparseSum":
-        tensor = compat.complex_behind(tensor)
-        # The entries are read now, so an earlier sum into the same tensor has to end first.
-        if (earlier := _latest.get(id(tensor))) is not None:
-            earlier.wait()
-        work = _latest[id(tensor)] = cls(comm, tensor, op)
-        return work
 
     def __init__(self, comm: _core.Communicator, tensor: torch.Tensor, op: ReduceOp) -> None:
         name = op.op.name

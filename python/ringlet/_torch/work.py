@@ -17,7 +17,9 @@ _future_lock = threading.Lock()
 
 
 class Work(compat.WorkBase):  # type: ignore[misc]
-    """It has no constructor, which would add a tenth to a small call: see `wrap`."""
+    """`_core.Operation` and `wrap` fill it in. A constructor would add a tenth to a small call."""
+
+    __slots__ = ("__dict__", "inner", "outputs")
 
     inner: _core.Work
     outputs: list[torch.Tensor]
@@ -28,8 +30,8 @@ class Work(compat.WorkBase):  # type: ignore[misc]
     def wait(self, timeout: timedelta | float | None = None) -> bool:
         # To torch, a timeout of zero means none.
         self.inner.wait(timeout or None)
-        if (registered := self.registered) is not None:
-            self.registered = None
+        if self.registered is not None:
+            registered, self.registered = self.registered, None
             registered.synchronize()  # which takes it out of the registry
         return True
 

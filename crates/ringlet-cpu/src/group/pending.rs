@@ -13,9 +13,11 @@ use crate::monitor::CallMonitor;
 use crate::p2p::P2p;
 use crate::work_state::WorkState;
 
+const MPI_ANY_TAG: i64 = -1;
+
 enum Origin {
     Collective { queue: Arc<Queue>, seq: u64 },
-    Message { p2p: Arc<P2p>, peer: Option<Rank> },
+    Message { p2p: Arc<P2p>, peer: Option<Rank>, tag: i64 },
 }
 
 /// An operation in flight, or its outcome. Dropping this does not stop it.
@@ -36,10 +38,10 @@ impl Pending {
     }
 
     pub(super) fn post(p2p: &Arc<P2p>, message: Call) -> Result<Self> {
-        let (op_type, peer) = (message.op_type(), message.peer());
+        let (op_type, peer, tag) = (message.op_type(), message.peer(), message.tag());
         let work_state = Arc::new(WorkState::default());
         p2p.post(message.into(), work_state.clone())?;
-        Ok(Self { origin: Origin::Message { p2p: p2p.clone(), peer }, op_type, work_state })
+        Ok(Self { origin: Origin::Message { p2p: p2p.clone(), peer, tag }, op_type, work_state })
     }
 
     fn group(&self) -> &Membership {
@@ -94,21 +96,25 @@ impl Pending {
     /// operation goes on, and can be awaited again.
     pub fn wait(&self, options: WaitOptions<'_>) -> Result<()> {
         self.group().check_process()?;
-        if let Some(outcome) = self.work().outcome() {
+        if let (Origin::Collective { queue, .. }, None) = (&self.origin, options.timeout)
+            && let Some(outcome) = queue.help_until(&self.work_state, options.interrupt)?
+        {
+            return outcome;
+        }
+        if let Some(outcome) = self.poll() {
             return outcome;
         }
         match &self.origin {
             Origin::Collective { queue, seq } => self.await_collective(queue, *seq, options),
-            Origin::Message { p2p, peer } => p2p.wait(self.work(), self.op_type, *peer, options),
+            Origin::Message { p2p, peer, tag } => {
+                let outcome = p2p.wait(self.work(), self.op_type, *peer, options);
+                if *tag == MPI_ANY_TAG { outcome.map_err(explain_any_tag) } else { outcome }
+            }
         }
     }
 
     fn await_collective(&self, queue: &Queue, seq: u64, options: WaitOptions<'_>) -> Result<()> {
         let WaitOptions { timeout, interrupt } = options;
-        match timeout {
-            None => queue.help_until(&self.work_state, interrupt)?,
-            Some(_) => queue.wake_worker(),
-        }
         // With no timeout here, that of the running call bounds this wait.
         let limit = timeout.unwrap_or(Duration::MAX);
         match self.work().wait(Deadline::after(limit), interrupt) {
@@ -122,4 +128,14 @@ impl Pending {
             }
         }
     }
+}
+
+fn explain_any_tag(mut error: Error) -> Error {
+    const HINT: &str = "`tag` is -1, but there is no wildcard: give both ends the same tag";
+    match &mut error {
+        Error::PeerTimeout { doing, .. } => doing.insert(0, HINT.into()),
+        Error::PeerLost { how, .. } => *how += &format!("\n  {HINT}"),
+        _ => {}
+    }
+    error
 }

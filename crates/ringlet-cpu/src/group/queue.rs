@@ -24,10 +24,12 @@ use crate::membership::Membership;
 use crate::monitor::CallMonitor;
 use crate::work_state::WorkState;
 
-/// How often the worker looks for a job that it was not woken for.
+/// How often the worker looks for a job that it was not woken for. It takes one at its second look.
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 /// A caller that waits this soon has done nothing that the call could have overlapped.
-const AT_ONCE: Duration = Duration::from_micros(20);
+const AT_ONCE: Duration = Duration::from_micros(50);
+/// Reading the clock twice would be a tenth of a small call. A prime, so no loop hides from it.
+const TIMED: u64 = 7;
 /// From this size on a call takes longer than waking the worker.
 const LARGE: usize = 64 << 10;
 
@@ -40,7 +42,8 @@ pub(super) enum Task {
 
 struct Job {
     task: Task,
-    issued_at: Instant,
+    /// Of one in [`TIMED`], while callers wait at once.
+    issued_at: Option<Instant>,
     /// The number of the first.
     seq: u64,
     timeout: Option<Duration>,
@@ -162,7 +165,8 @@ impl Queue {
         state.issued += count as u64;
         let pending = Pending::of_collective(self.clone(), work_state.clone(), op_type, seq);
         state.awaited_at_once &= state.jobs.is_empty() && bytes < LARGE;
-        state.jobs.push_back(Job { task, issued_at: Instant::now(), seq, timeout, work_state });
+        let issued_at = (!state.awaited_at_once || seq.is_multiple_of(TIMED)).then(Instant::now);
+        state.jobs.push_back(Job { task, issued_at, seq, timeout, work_state });
         if state.executor.is_some() && !(state.awaited_at_once && state.worker_polls) {
             self.executor_free.notify_all();
         }
@@ -179,41 +183,44 @@ impl Queue {
     fn work(&self) {
         let mut state = self.state.lock();
         while !(state.stopping && state.jobs.is_empty()) {
-            if self.run_next(&mut state, UNINTERRUPTED).is_some() {
-                state.awaited_at_once = false;
-                continue;
-            }
-            // It polls for as long as callers go on running their own jobs.
+            // It only looks on, for as long as callers go on running their own jobs.
             state.worker_polls = state.awaited_at_once && std::mem::take(&mut state.helped);
             if state.worker_polls {
                 self.executor_free.wait_for(&mut state, POLL_INTERVAL);
+            } else if self.run_next(&mut state, UNINTERRUPTED).is_some() {
+                state.awaited_at_once = false;
             } else {
                 self.executor_free.wait(&mut state);
             }
         }
     }
 
-    /// Runs jobs on this thread up to the one with `work_state`, for as long as the executor is free.
-    /// That spares two thread switches where a call is awaited as soon as it is made.
+    /// Runs jobs on this thread up to the one with `work_state`, for as long as the executor is free,
+    /// and gives its outcome if it has one. That spares two thread switches.
     pub(super) fn help_until(
         &self,
         work_state: &WorkState,
         interrupt: Interrupt<'_>,
-    ) -> Result<()> {
+    ) -> Result<Option<Result<()>>> {
         let mut state = self.state.lock();
-        state.check_not_nested()?;
-        if let Some(job) = state.jobs.front() {
-            state.awaited_at_once = state.jobs.len() == 1 && job.issued_at.elapsed() < AT_ONCE;
-            state.helped = true;
+        if let [job] = state.jobs.as_slices().0 {
+            let is_prompt = job.issued_at.map(|issued_at| issued_at.elapsed() < AT_ONCE);
+            (state.awaited_at_once, state.helped) =
+                (is_prompt.unwrap_or(state.awaited_at_once), true);
         }
-        while work_state.work.state() == State::Queued {
+        loop {
+            match work_state.work.state() {
+                State::Succeeded => return Ok(Some(Ok(()))),
+                State::Failed(error) | State::Aborted(error) => return Ok(Some(Err(error))),
+                State::Running => return state.check_not_nested().map(|()| None),
+                State::Queued => state.check_not_nested()?,
+            }
             match self.run_next(&mut state, interrupt) {
                 Some(Err(Error::Interrupted)) => return Err(Error::Interrupted),
                 Some(_) => {}
-                None => break,
+                None => return Ok(None),
             }
         }
-        Ok(())
     }
 
     /// `None` if there is no job, or the executor is taken.

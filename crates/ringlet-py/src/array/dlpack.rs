@@ -83,24 +83,24 @@ impl Exchange {
             Ok::<_, PyErr>(self.has_lazy_views && array.call_method0(question)?.is_truthy()?)
         };
         let mut lazy = Lazy { negated: is(intern!(py, "is_neg"))?, conjugated: false };
+        let storage = || array.call_method0(intern!(py, "untyped_storage"));
+        let outlasts = self.has_storage && hold == Hold::PastTheReturn;
+        let mut owner = outlasts.then(storage).transpose()?;
         let mut tensor = self.export(array)?;
-        let outlasts = hold == Hold::PastTheReturn || !matches!(tensor.device(), Ok(Device::Cpu));
-        let mut with_storage = None;
-        if outlasts && self.has_storage {
-            let storage = array.call_method0(intern!(py, "untyped_storage"))?;
-            with_storage = Some(PyTuple::new(py, [array, &storage])?.into_any());
+        let is_enqueued = self.has_storage && !matches!(tensor.device(), Ok(Device::Cpu));
+        if is_enqueued {
+            // A batch on a GPU finds its outputs only while they live.
+            owner = Some(PyTuple::new(py, [array, &owner.map_or_else(storage, Ok)?])?.into_any());
         }
-        if tensor.code == COMPLEX {
-            lazy.conjugated = is(intern!(py, "is_conj"))?;
-        }
-        if with_storage.is_some() || tensor.code == COMPLEX {
+        if is_enqueued || tensor.code == COMPLEX {
+            lazy.conjugated = tensor.code == COMPLEX && is(intern!(py, "is_conj"))?;
             tensor = self.export(array)?;
         }
         // SAFETY: no Python code has run since the export, and the owner keeps the memory alive.
         unsafe {
             let mut description = tensor.describe()?;
             description.geometry.lazy = lazy;
-            description.into_buffer(with_storage.as_ref().unwrap_or(array))
+            description.into_buffer(owner.as_ref().unwrap_or(array))
         }
     }
 
