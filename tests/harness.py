@@ -1,5 +1,7 @@
 """Runs a function on several ranks, each forked from this process, which has imported torch."""
 
+import contextlib
+import logging
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -159,3 +161,15 @@ def eventually(condition, limit=20):
 
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def logged_warnings():
+    """Yields a list that grows by each line that ringlet logs."""
+    lines, handler, logger = [], logging.Handler(logging.WARNING), logging.getLogger("ringlet")
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logger.addHandler(handler)
+    try:
+        yield lines
+    finally:
+        logger.removeHandler(handler)

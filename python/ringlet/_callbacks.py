@@ -1,13 +1,15 @@
 """Runs a function when a Work ends, never on an engine's thread.
 
-One thread takes completions in order. A callback may itself wait for a later Work, as PowerSGD's
-does, so before running one the thread makes sure that another is there to take over.
+A rank's callbacks run one at a time, in the order in which their Works ended, so the collectives
+that they start pair up on all ranks. But one may wait for a later Work, as PowerSGD's does. That
+ends its turn, so before running a callback a thread makes sure that another is there to take over.
 """
 
 import itertools
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable
 
 from ringlet import _core, _lifetime
@@ -18,6 +20,8 @@ from ringlet._threads import identity
 _STOP = 0
 _EXIT_TIMEOUT = 5.0
 _QUIET_POLLS = 5
+_LONGEST_TURN = 30.0
+"""Seconds. A callback may wait for a later one in ways that cannot be seen, and must not hang."""
 
 
 class _Pool:
@@ -47,7 +51,7 @@ class _Pool:
     def _next_token(self) -> int | None:
         """None if none comes for a while. Until then, Ctrl-C fails the futures that hide it."""
         for _ in range(_QUIET_POLLS):
-            if (token := self._completions.take()) is not None:
+            if (token := self._completions.take(_LONGEST_TURN)) is not None:
                 return token
             self._pass_on_ctrl_c()
         return None
@@ -61,7 +65,7 @@ class _Pool:
             work._interrupt()
 
     def _listen(self) -> None:
-        # It serves all ranks, whichever of them started it.
+        # It acts for a rank only while it runs a callback.
         identity.become(None)
         while True:
             token = self._next_token()
@@ -70,6 +74,7 @@ class _Pool:
                     continue
                 self._listening -= 1
                 if not token:
+                    self._completions.end_turn()
                     self._threads.discard(threading.current_thread())
                     return
                 callback = self._callbacks.pop(token)[1]
@@ -81,10 +86,9 @@ class _Pool:
             del callback
             with self._lock:
                 self._listening += 1
+            self._completions.end_turn()
 
-    def stop(self) -> None:
-        """A thread that is inside torch while the interpreter exits would abort the process."""
-        deadline = time.monotonic() + _EXIT_TIMEOUT
+    def stop(self, deadline: float) -> None:
         while time.monotonic() < deadline:
             with self._lock:
                 threads = list(self._threads)
@@ -96,18 +100,33 @@ class _Pool:
                 thread.join(0.1)
 
 
-_pool = _Pool()
+# By the serial of a rank that is a thread. A pool lasts for as long as it has threads.
+_pools: weakref.WeakValueDictionary[int | None, _Pool] = weakref.WeakValueDictionary()
+_pools_lock = threading.Lock()
 
 
 def when_done(work: _core.Work, callback: Callable[[], None]) -> None:
     rank = identity.current()
-    _pool.add(work, callback if rank is None else rank.adopt(callback))
+    key = None if rank is None else rank.serial
+    with _pools_lock:
+        pool = _pools.get(key) or _pools.setdefault(key, _Pool())
+    pool.add(work, callback if rank is None else rank.adopt(callback))
+
+
+def _stop() -> None:
+    """A thread that is inside torch while the interpreter exits would abort the process."""
+    deadline = time.monotonic() + _EXIT_TIMEOUT
+    with _pools_lock:
+        pools = list(_pools.values())
+    for pool in pools:
+        pool.stop(deadline)
 
 
 def _start_afresh() -> None:
-    global _pool
-    _pool = _Pool()
+    global _pools_lock
+    _pools_lock = threading.Lock()
+    _pools.clear()
 
 
 os.register_at_fork(after_in_child=_start_afresh)
-_lifetime.after_closing(lambda: _pool.stop())
+_lifetime.after_closing(_stop)

@@ -1,6 +1,7 @@
 """Ranks that disagree are all told so, in that call."""
 
 import pickle
+import re
 
 import pytest
 import torch.distributed as dist
@@ -55,7 +56,8 @@ def test_the_odd_rank_is_named_on_every_rank(world, difference):
             call(rank == 2)
         error = caught.value
         assert error.ranks == [2]
-        assert all(text in str(error) for text in [*shown, "#2"]), error
+        without_processes = re.sub(r" \(pid [^)]*\)", "", str(error))
+        assert all(text in without_processes for text in [*shown, "#2"]), error
         assert isinstance(error, dist.DistBackendError)
         with pytest.raises(ringlet.MismatchError, match="#2"):
             dist.barrier()

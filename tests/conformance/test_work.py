@@ -133,6 +133,31 @@ def test_a_call_that_nobody_waits_for_runs_after_many_that_were_awaited_at_once(
     assert world.run(2, main) == [2, 2]
 
 
+@pytest.mark.parametrize("async_op", [False, True])
+def test_callbacks_that_start_collectives_keep_their_order(world, async_op):
+    attached = FORK.Barrier(3)
+
+    def main(rank):
+        # A message from the next rank holds back both futures until their callbacks are attached.
+        inboxes = [dist.irecv(torch.ones(1), (rank + 1) % 3, tag=tag) for tag in range(2)]
+        tensors, works = [torch.tensor([1.0]), torch.tensor([100.0])], []
+
+        def reduce(index):
+            time.sleep(0.3 * (rank == index == 0))
+            works.append(dist.all_reduce(tensors[index], async_op=async_op))
+
+        futures = [w.get_future().then(lambda _, i=i: reduce(i)) for i, w in enumerate(inboxes)]
+        attached.wait()
+        for tag in range(2):
+            dist.send(torch.ones(1), (rank - 1) % 3, tag=tag)
+        torch.futures.wait_all(futures)
+        for work in filter(None, works):
+            work.wait()
+        return [tensor.item() for tensor in tensors]
+
+    assert world.run(3, main) == [[3, 300]] * 3
+
+
 def test_groups_progress_independently(world):
     def main(rank):
         groups = [dist.new_group(), dist.new_group()]

@@ -174,7 +174,8 @@ def test_an_error_on_one_rank_reaches_all(on_gpus, failing):
             stay_until_rank_0_is_done(rig)
         message = str(next_call_raises(rig, ringlet.Error))
         assert "barrier" in message
-        assert "on rank 0" in message
+        assert "failed on rank 0 (pid " in message
+        assert message.count("failed on") == 1
         assert "error 2: an error of the fake" in message
         stay_until_rank_0_is_done(rig)
         eventually(lambda: rig.fake.count("communicators") == 0)

@@ -47,7 +47,7 @@ def test_a_mismatch_is_reported_at_the_next_call(on_gpus, odd_call):
     @on_gpus(3)
     def _(rig):
         warm_up(rig, 8)
-        with pytest.raises(ringlet.MismatchError, match=r"(?s)#2: .*rank 2 called") as caught:  # noqa: PT012
+        with pytest.raises(ringlet.MismatchError, match=r"(?s)#2: .*rank 2 \(.* called") as caught:  # noqa: PT012
             odd_call(rig) if rig.rank == 2 else dist.all_reduce(rig.put(torch.ones(8)))
             rig.synchronize()
             dist.barrier(device_ids=[rig.device.index])

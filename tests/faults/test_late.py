@@ -4,6 +4,7 @@ import contextlib
 import logging
 import logging.handlers
 import os
+import re
 import signal
 import threading
 import time
@@ -48,7 +49,7 @@ def test_a_deadlock_between_groups_shows_the_other_wait(world):
             dist.barrier()
         return str(caught.value)
 
-    assert 'for rank 0 in group "1": broadcast #1' in world.run(2, main)[0]
+    assert re.search(r'for rank 0 \(.*\) in group "1": broadcast #1', world.run(2, main)[0])
 
 
 def test_a_stopped_rank_is_named_as_not_answering(world):
@@ -136,7 +137,7 @@ def test_a_long_wait_logs_one_warning_and_goes_on(world, through):
         return [record.getMessage() for record in records.buffer]
 
     [warning] = world.run(3, main, options=ringlet.Options(warn_after="1s"))[0]
-    assert warning.startswith('group "0": all_reduce #1 has waited 1s for rank 2,')
+    assert warning.startswith('group "0": all_reduce #1 has waited 1s for rank 2 (pid ')
 
 
 def test_status_shows_who_is_slow(world):

@@ -83,8 +83,8 @@ def test_every_rank_learns_who_is_missing(store, threads):
 @pytest.mark.parametrize(
     ("ranks", "complaint"),
     [
-        ([(0, 3), (1, 3), (1, 3)], "two processes both have rank 1"),
-        ([(0, 2), (1, 3)], "rank 1 has world_size 3, but rank 0 has 2"),
+        ([(0, 3), (1, 3), (1, 3)], "two processes both have rank 1, pid .* and pid "),
+        ([(0, 2), (1, 3)], r"rank 1 \(pid .*\) has world_size 3, but rank 0 \(pid .*\) has 2"),
     ],
 )
 def test_ranks_that_contradict_each_other_are_told(store, threads, ranks, complaint):

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::hash::Hash;
 
-use ringlet_work::{CallSite, Error, Rank, RankList};
+use ringlet_work::{CallSite, Error, Namer, Rank};
 use serde::{Deserialize, Serialize};
 
 use crate::{CallMetadata, Signature};
@@ -49,55 +49,51 @@ fn most_common<T: Copy + Eq + Hash>(values: impl Iterator<Item = T>) -> Option<T
     winners.next().is_none().then_some(winner)
 }
 
-/// The error for a call whose ranks, labelled `global_ranks`, gave `reports`.
-pub fn explain_mismatch(
-    site: CallSite,
-    reports: &[MismatchReport],
-    global_ranks: &[Rank],
-) -> Error {
+/// The error for a call whose ranks gave `reports`.
+pub fn explain_mismatch(site: CallSite, reports: &[MismatchReport], name: Namer<'_>) -> Error {
     let same_call = reports.windows(2).all(|pair| pair[0].signature == pair[1].signature);
     let explain = if same_call { disputed_counts } else { differing_calls };
-    let (mut ranks, calls) = explain(reports, global_ranks);
-    ranks.sort_unstable();
-    ranks.dedup();
-    Error::Mismatch { site: site.into(), ranks, calls }
+    let (ranks, calls) = explain(reports, name);
+    Error::Mismatch { site: site.into(), ranks: name(&ranks), calls }
 }
 
-/// The error for a message that does not fit its receive. Each end is a global rank and its claim.
-pub fn message_mismatch(site: CallSite, sent: (Rank, &str), expected: (Rank, &str)) -> Error {
-    let mut ranks = vec![sent.0.min(expected.0), sent.0.max(expected.0)];
-    ranks.dedup();
-    let line = |(rank, claim), verb| format!("rank {rank} {verb} {claim}");
+/// The error for a message that does not fit its receive. Each end is a rank and its claim.
+pub fn message_mismatch(
+    site: CallSite,
+    sent: (Rank, &str),
+    expected: (Rank, &str),
+    name: Namer<'_>,
+) -> Error {
+    let line = |(rank, claim), verb| format!("{} {verb} {claim}", name(&[rank]));
     let calls = vec![line(sent, "sends"), line(expected, "expects")];
-    Error::Mismatch { site: site.into(), ranks, calls }
+    Error::Mismatch { site: site.into(), ranks: name(&[sent.0, expected.0]), calls }
 }
 
-fn differing_calls(reports: &[MismatchReport], global_ranks: &[Rank]) -> (Vec<Rank>, Vec<String>) {
+fn differing_calls(reports: &[MismatchReport], name: Namer<'_>) -> (Vec<Rank>, Vec<String>) {
     let usual = most_common(reports.iter().map(|report| report.signature));
     let mut by_signature: HashMap<Signature, Vec<Rank>> = HashMap::new();
-    for (report, &rank) in reports.iter().zip(global_ranks) {
+    for (rank, report) in reports.iter().enumerate() {
         by_signature.entry(report.signature).or_default().push(rank);
     }
     let mut by_signature: Vec<_> = by_signature.into_iter().collect();
     by_signature.sort_by_key(|(_, ranks)| (std::cmp::Reverse(ranks.len()), ranks[0]));
     let odd = by_signature.iter().filter(|(signature, _)| Some(*signature) != usual);
-    let lines =
-        by_signature.iter().map(|(call, ranks)| format!("{} called {call}", RankList(ranks)));
+    let lines = by_signature.iter().map(|(call, ranks)| format!("{} called {call}", name(ranks)));
     (odd.flat_map(|(_, ranks)| ranks.iter().copied()).collect(), lines.collect())
 }
 
 /// Of the two ends of a dispute, the one that keeps to the usual count is taken to be right.
-fn disputed_counts(reports: &[MismatchReport], global_ranks: &[Rank]) -> (Vec<Rank>, Vec<String>) {
+fn disputed_counts(reports: &[MismatchReport], name: Namer<'_>) -> (Vec<Rank>, Vec<String>) {
     let usual = most_common(reports.iter().filter_map(|report| report.usual_count));
     let (mut ranks, mut lines) = (Vec::new(), Vec::new());
-    for (report, &receiver) in reports.iter().zip(global_ranks) {
-        let Some(Dispute { source, sent, expected }) = report.dispute else { continue };
-        let Some(&sender) = global_ranks.get(source) else { continue };
-        ranks.extend((Some(sent) != usual).then_some(sender));
+    for (receiver, report) in reports.iter().enumerate() {
+        let dispute = report.dispute.filter(|dispute| dispute.source < reports.len());
+        let Some(Dispute { source, sent, expected }) = dispute else { continue };
+        ranks.extend((Some(sent) != usual).then_some(source));
         ranks.extend((Some(expected) != usual).then_some(receiver));
+        let (call, sender, receiver) = (report.signature, name(&[source]), name(&[receiver]));
         lines.push(format!(
-            "in {}, rank {sender} sends {sent} elements to rank {receiver}, which expects {expected}",
-            report.signature
+            "in {call}, {sender} sends {sent} elements to {receiver}, which expects {expected}"
         ));
     }
     (ranks, lines)

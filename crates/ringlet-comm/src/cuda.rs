@@ -6,7 +6,7 @@ use std::time::Duration;
 use ringlet_call::{Call, CallMetadata, RankInfo};
 use ringlet_cpu::{Group, GroupConfig};
 use ringlet_nccl::{Completion, Engine, Gpu, Launch, Libraries, Peers, Pending, Stream};
-use ringlet_work::{Error, Interrupt, Rank, Result};
+use ringlet_work::{Error, Interrupt, NamedRanks, Rank, Result};
 
 use crate::CallOptions;
 
@@ -38,7 +38,7 @@ impl Cuda {
         let (metadata, out_of_band) =
             (group.dup("metadata")?.into(), group.dup("out of band")?.into());
         let peers = CpuSide { group: group.clone(), metadata, out_of_band, config: group.config() };
-        Ok(Self { engine: Engine::new(gpu, Box::new(peers.clone()))?, peers })
+        Ok(Self { engine: Engine::new(gpu, Arc::new(peers.clone()))?, peers })
     }
 
     /// The duplicate in which this rank waits for the peers' calls on the GPU.
@@ -104,8 +104,8 @@ impl Peers for CpuSide {
         self.group.rank_info()
     }
 
-    fn global_rank(&self, rank: Rank) -> Rank {
-        self.config.global_ranks[rank]
+    fn named(&self, ranks: &[Rank]) -> NamedRanks {
+        self.group.named(ranks)
     }
 
     fn timeout(&self) -> Duration {

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use ringlet_call::{RankInfo, stable_hash};
 use ringlet_sys::fork;
-use ringlet_work::{CallSite, Deadline, Error, Interrupt, Rank, Result, Spin, TICK, Waiter};
+use ringlet_work::{
+    CallSite, Deadline, Error, Interrupt, NamedRanks, Rank, Result, Spin, TICK, Waiter,
+};
 
 pub(crate) use crate::control::FailureDetector;
 use crate::control::{Channel, Connector, GroupId, GroupState, Loss, Node, Peer, Protocol, Stall};
@@ -56,7 +58,9 @@ impl Membership {
             return Err(Error::Value(format!("this rank is not a member of group {name:?}")));
         };
         let seed = stable_hash((&name, &peers, salt));
-        let (id, group_state) = node.with(|protocol| protocol.open(seed, peers.clone(), rank));
+        let me = NamedRanks::new([(global_ranks[rank], &node.directory.entries[node.me].process)]);
+        let (id, group_state) =
+            node.with(|protocol| protocol.open(seed, &name, peers.clone(), rank, me));
         Ok(Self {
             node,
             group_state,
@@ -122,8 +126,10 @@ impl Membership {
         (0..self.rank_info.rank).chain(self.rank_info.rank + 1..self.rank_info.size)
     }
 
-    pub(crate) fn to_global(&self, ranks: &[Rank]) -> Vec<Rank> {
-        ranks.iter().map(|&rank| self.global_ranks[rank]).collect()
+    /// What errors call `ranks`.
+    pub(crate) fn named(&self, ranks: &[Rank]) -> NamedRanks {
+        let process = |rank: Rank| &self.node.directory.entries[self.peers[rank]].process;
+        NamedRanks::new(ranks.iter().map(|&rank| (self.global_ranks[rank], process(rank))))
     }
 
     pub(crate) fn site(&self, call: &str, seq: Option<u64>) -> CallSite {
@@ -165,7 +171,7 @@ impl Membership {
     }
 
     pub(crate) fn aborted(&self, why: &str) -> Error {
-        let rank = self.global_ranks[self.rank_info.rank];
+        let rank = self.named(&[self.rank_info.rank]);
         Error::Aborted { group: self.name.clone(), rank, why: why.into() }
     }
 
@@ -205,7 +211,7 @@ impl FailureDetector {
     ) -> Result<()> {
         let lost = group.node.with(|protocol| self.poll(protocol, group.id, ranks, seq));
         let Some((lost, how)) = lost else { return Ok(()) };
-        let (site, ranks) = (group.site(call, seq).into(), group.to_global(&lost));
+        let (site, ranks) = (group.site(call, seq).into(), group.named(&lost));
         Err(Error::PeerLost { site, ranks, how })
     }
 }

@@ -5,7 +5,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use ringlet_work::{CallSite, Error, Interrupt, Monitor, Rank, RankList, Result, TICK};
+use ringlet_work::{CallSite, Error, Interrupt, Monitor, Rank, Result, TICK, clock};
 
 use crate::control::{Probe, Stall, Stragglers};
 use crate::membership::{FailureDetector, Membership};
@@ -25,19 +25,19 @@ pub(crate) struct CallMonitor<'a> {
     timeout: Option<Duration>,
     interrupt: Interrupt<'a>,
     /// When the interrupt was last asked, which may take the GIL.
-    last_tick: Option<Instant>,
+    last_tick: Option<Duration>,
     warned: bool,
     wait: Option<Box<BlockedWait>>,
 }
 
-/// A stretch of time without progress.
+/// A stretch of time without progress. Its moments are readings of the [`clock`].
 struct BlockedWait {
-    since: Instant,
-    accounted: Instant,
+    since: Duration,
+    accounted: Duration,
     ranks: Vec<Rank>,
     detector: FailureDetector,
     on_record: bool,
-    fault_seen: Option<Instant>,
+    fault_seen: Option<Duration>,
 }
 
 impl<'a> CallMonitor<'a> {
@@ -67,7 +67,8 @@ impl<'a> CallMonitor<'a> {
 
     fn stragglers(&self, awaited: &[Rank]) -> Result<Stragglers> {
         let group = self.group;
-        let mut probe = Probe::new(group.id, &group.global_ranks, self.seq, awaited);
+        let name = |ranks: &[Rank]| group.named(ranks);
+        let mut probe = Probe::new(group.id, &group.global_ranks, &name, self.seq, awaited);
         group.wait(self.interrupt, |protocol| match probe.poll(protocol) {
             None => group.check().map(|()| None),
             found => Ok(found),
@@ -76,29 +77,30 @@ impl<'a> CallMonitor<'a> {
 
     fn warn(&self, ranks: &[Rank], waited: Duration) -> Result<()> {
         let Stragglers { ranks, doing, .. } = self.stragglers(ranks)?;
-        let (site, seconds, ranks) = (self.site(), waited.as_secs_f64(), RankList(&ranks));
+        let (site, seconds) = (self.site(), waited.as_secs_f64());
         let doing: String = doing.iter().take(8).map(|line| format!("\n  {line}")).collect();
         log::warn!("{site} has waited {seconds:.0}s for {ranks}, and goes on waiting{doing}");
         Ok(())
     }
 
-    fn check_wait(&mut self, wait: &mut BlockedWait, now: Instant) -> Result<Duration> {
+    fn check_wait(&mut self, wait: &mut BlockedWait, now: Duration) -> Result<Duration> {
+        let since = |earlier: Duration| now.saturating_sub(earlier);
         if let Some(fault) = self.group.group_state.fault() {
             let may_finish = self.seq.is_some_and(|seq| seq <= fault.finished);
-            if !may_finish || now - *wait.fault_seen.get_or_insert(now) >= LAST_CHANCE {
+            if !may_finish || since(*wait.fault_seen.get_or_insert(now)) >= LAST_CHANCE {
                 return Err(fault.error.clone());
             }
         }
-        if now - *self.last_tick.get_or_insert(now) >= TICK {
+        if since(*self.last_tick.get_or_insert(now)) >= TICK {
             self.last_tick = Some(now);
             if (self.interrupt)() {
                 return Err(Error::Interrupted);
             }
         }
-        let waited = now - wait.since;
+        let waited = since(wait.since);
         if waited >= NOTICE_AFTER {
-            let (site, ranks) = (self.site(), self.group.to_global(&wait.ranks));
-            self.set_stall(wait, Some(Stall { site, ranks, since: wait.since }));
+            let (site, ranks) = (self.site(), self.group.named(&wait.ranks));
+            self.set_stall(wait, Some(Stall { site, ranks, since: Instant::now() - waited }));
             // A receive from any rank has no single peer to lose; the progress thread sees to it.
             if self.seq.is_some() {
                 wait.detector.check(self.group, &wait.ranks, self.call, self.seq)?;
@@ -127,8 +129,9 @@ impl<'a> CallMonitor<'a> {
     }
 
     /// Adds the time since the last report to the ranks that were awaited.
-    fn account(&self, wait: &mut BlockedWait, now: Instant) {
-        let micros = (now - std::mem::replace(&mut wait.accounted, now)).as_micros() as u64;
+    fn account(&self, wait: &mut BlockedWait, now: Duration) {
+        let micros =
+            now.saturating_sub(std::mem::replace(&mut wait.accounted, now)).as_micros() as u64;
         for &rank in &wait.ranks {
             self.group.waited_micros[rank].fetch_add(micros, Relaxed);
         }
@@ -137,7 +140,7 @@ impl<'a> CallMonitor<'a> {
 
 impl Monitor for CallMonitor<'_> {
     fn blocked(&mut self, peers: &[Rank]) -> Result<Duration> {
-        let now = Instant::now();
+        let now = clock::now();
         let mut wait = self.wait.take().unwrap_or_else(|| {
             let (ranks, detector, on_record, fault_seen) = Default::default();
             Box::new(BlockedWait {
@@ -157,13 +160,13 @@ impl Monitor for CallMonitor<'_> {
     }
 
     fn disconnected(&mut self, peer: Rank, how: &str) -> Error {
-        let ranks = self.group.to_global(&[peer]);
+        let ranks = self.group.named(&[peer]);
         Error::PeerLost { site: self.site().into(), ranks, how: how.into() }
     }
 
     fn resumed(&mut self) {
         if let Some(mut wait) = self.wait.take() {
-            self.account(&mut wait, Instant::now());
+            self.account(&mut wait, clock::now());
             if self.seq.is_some() {
                 self.group.resumptions.fetch_add(1, Relaxed);
             }

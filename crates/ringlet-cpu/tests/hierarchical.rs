@@ -73,7 +73,7 @@ fn on_each_rank(placement: &[u8], work: impl Fn(&Group, usize) + Sync) {
             };
             let (store, work) = (&store, &work);
             scope.spawn(move || {
-                work(&Group::join(store, rank, config, UNINTERRUPTED).unwrap(), rank);
+                work(&Group::join(store, None, rank, config, UNINTERRUPTED).unwrap(), rank);
             });
         }
     });

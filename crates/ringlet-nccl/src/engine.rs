@@ -47,7 +47,7 @@ pub struct Engine {
 
 impl Engine {
     /// It does not wait for the peers.
-    pub fn new(gpu: &'static Gpu, peers: Box<dyn Peers>) -> Result<Self> {
+    pub fn new(gpu: &'static Gpu, peers: Arc<dyn Peers>) -> Result<Self> {
         let pairs = (0..peers.rank_info().size).map(|_| Slot::default()).collect();
         let watchdog = Watchdog::start(gpu, peers)?;
         Ok(Self { watchdog, whole_group: Slot::default(), pairs })

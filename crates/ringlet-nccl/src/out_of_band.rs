@@ -77,7 +77,7 @@ impl<const N: usize> OobBuffer<N> {
 /// Starts to compare the call that `metadata` stands for with what the other ranks called. The two
 /// ends of a message tell each other its size and type.
 pub(crate) fn compare(
-    peers: &dyn Peers,
+    peers: &Arc<dyn Peers>,
     metadata: CallMetadata,
     unbatched: bool,
     timeout: Duration,
@@ -91,11 +91,11 @@ pub(crate) fn compare(
     ours.iter_mut().zip(claim.bytes()).for_each(|(slot, byte)| *slot = byte);
     let (sends, theirs) = (metadata.op_type == OpType::Send, OobBuffer::new(ours));
     let topic = |from_sender| Topic::Message { unbatched, from_sender };
-    let told = OobBuffer::new(ours).pass(peers, OpType::Send, peer, topic(sends))?;
-    let heard = theirs.pass(peers, OpType::Recv, peer, topic(!sends))?;
+    let told = OobBuffer::new(ours).pass(&**peers, OpType::Send, peer, topic(sends))?;
+    let heard = theirs.pass(&**peers, OpType::Recv, peer, topic(!sends))?;
 
-    let (me, peer) = (peers.global_rank(metadata.rank_info.rank), peers.global_rank(peer));
-    let site = peers.site(metadata.op_type.to_string());
+    let (me, site) = (metadata.rank_info.rank, peers.site(metadata.op_type.to_string()));
+    let peers = peers.clone();
     let check = move || {
         if theirs.bytes() == ours {
             return Ok(());
@@ -103,7 +103,7 @@ pub(crate) fn compare(
         let text = String::from_utf8_lossy(&theirs.bytes()).into_owned();
         let (ours, theirs) = ((me, &*claim), (peer, text.trim_end()));
         let (sent, expected) = if sends { (ours, theirs) } else { (theirs, ours) };
-        Err(message_mismatch(site.clone(), sent, expected))
+        Err(message_mismatch(site.clone(), sent, expected, &|ranks| peers.named(ranks)))
     };
     Ok(Box::new(move || Some(heard()?.and(told()?).and_then(|()| check()))))
 }

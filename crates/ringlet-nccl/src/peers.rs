@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use ringlet_call::{Call, CallMetadata, RankInfo};
-use ringlet_work::{CallSite, Deadline, Error, Rank, Result};
+use ringlet_work::{CallSite, Deadline, Error, NamedRanks, Rank, Result};
 
 /// How a call on the CPU side ended, once it has. Asking never waits.
 pub type Completion = Box<dyn Fn() -> Option<Result<()>> + Send + Sync>;
@@ -14,8 +14,8 @@ pub trait Peers: Send + Sync {
     fn name(&self) -> &str;
     /// This rank's place in the group.
     fn rank_info(&self) -> RankInfo;
-    /// What errors call `rank` of this group.
-    fn global_rank(&self, rank: Rank) -> Rank;
+    /// What errors call `ranks` of this group.
+    fn named(&self, ranks: &[Rank]) -> NamedRanks;
     /// How long a call may wait for a peer.
     fn timeout(&self) -> Duration;
     /// Starts a call on host memory in the background.
@@ -51,16 +51,13 @@ impl dyn Peers + '_ {
         after: Deadline,
         why: &str,
     ) -> Error {
-        let mut ranks: Vec<_> = ranks.iter().map(|&rank| self.global_rank(rank)).collect();
-        ranks.sort_unstable();
-        ranks.dedup();
-        let (site, waited) = (site.into(), after.allowed());
+        let (site, ranks, waited) = (site.into(), self.named(ranks), after.allowed());
         Error::PeerTimeout { site, ranks, waited, doing: vec![why.to_owned()] }
     }
 
     /// The error for a group that this rank gives up.
     pub(crate) fn aborted(&self, why: &str) -> Error {
-        let rank = self.global_rank(self.rank_info().rank);
+        let rank = self.named(&[self.rank_info().rank]);
         Error::Aborted { group: self.name().to_owned(), rank, why: why.to_owned() }
     }
 }

@@ -31,7 +31,7 @@ const RELEASE_TAKES: Duration = Duration::from_secs(5);
 
 pub(crate) struct Watchdog {
     pub(crate) gpu: &'static Gpu,
-    pub(crate) peers: Box<dyn Peers>,
+    pub(crate) peers: Arc<dyn Peers>,
     communicators: Mutex<Vec<Arc<Communicator>>>,
     /// What every later call fails with.
     ended: OnceLock<Error>,
@@ -43,7 +43,7 @@ pub(crate) struct Watchdog {
 }
 
 impl Watchdog {
-    pub(crate) fn start(gpu: &'static Gpu, peers: Box<dyn Peers>) -> Result<Arc<Self>> {
+    pub(crate) fn start(gpu: &'static Gpu, peers: Arc<dyn Peers>) -> Result<Arc<Self>> {
         let (communicators, ended, destroyers, launched, orphaned) = Default::default();
         let watchdog =
             Arc::new(Self { gpu, peers, communicators, ended, destroyers, launched, orphaned });
@@ -132,10 +132,9 @@ impl Watchdog {
                 let cause = || self.fault().or_else(lost).map(Ok);
                 let cause = poll(Deadline::after(CAUSE_MAY_FOLLOW), UNINTERRUPTED, cause)
                     .and_then(Result::ok);
-                let me = self.peers.global_rank(self.peers.rank_info().rank);
-                self.fail(cause.unwrap_or_else(|| {
-                    Error::System(format!("{site}, on rank {me}: {cause_text}"))
-                }))
+                let number = site.seq.map(|seq| format!(" #{seq}")).unwrap_or_default();
+                let own = || Error::System(format!("in {}{number}, {cause_text}", site.call));
+                self.fail(cause.unwrap_or_else(own))
             }
             _ => self.fail(error),
         }
@@ -143,6 +142,8 @@ impl Watchdog {
 
     /// Breaks the group and aborts its communicators. Returns the first cause.
     fn fail(&self, error: Error) -> Error {
+        let me = self.peers.named(&[self.peers.rank_info().rank]);
+        let error = error.on_rank(self.peers.name(), me);
         if self.ended.set(error.clone()).is_ok() {
             self.peers.fail(error.clone());
             if self.end(&error, false) {

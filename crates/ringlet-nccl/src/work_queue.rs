@@ -56,7 +56,7 @@ impl Tracked {
         }
     }
 
-    fn start_comparing(&mut self, peers: &dyn Peers, unbatched: bool) -> Result<()> {
+    fn start_comparing(&mut self, peers: &Arc<dyn Peers>, unbatched: bool) -> Result<()> {
         let other_end = |call: &CallMetadata| call.peer.filter(|_| call.op_type.is_message());
         self.message_peers = self.metadata.iter().map(other_end).collect();
         for metadata in self.metadata.drain(..) {
@@ -137,8 +137,9 @@ pub(crate) fn sweep(watchdog: &Watchdog, communicator: &Communicator) -> Result<
     let first_new = tracking.len();
     tracking.extend(std::mem::take(&mut *communicator.work_queue.new.lock()));
     let unbatched = communicator.partner.is_some();
-    let started =
-        tracking.range_mut(first_new..).try_for_each(|new| new.start_comparing(peers, unbatched));
+    let started = tracking
+        .range_mut(first_new..)
+        .try_for_each(|new| new.start_comparing(&watchdog.peers, unbatched));
 
     for tracked in tracking.iter_mut().filter(|tracked| !tracked.gpu_done) {
         tracked.gpu_done = tracked

@@ -202,9 +202,11 @@ impl Communicator {
 
 #[pymethods]
 impl Communicator {
-    /// Meets the other ranks through `store`, which is served from `store_host`.
+    /// Meets the other ranks through `store`, which is served from `store_host`, and none of
+    /// another `job`.
     #[staticmethod]
-    #[pyo3(signature = (frontend, store, store_host, rank, config, devices = None))]
+    #[pyo3(signature = (frontend, store, store_host, rank, config, devices = None, job = None))]
+    #[allow(clippy::too_many_arguments, reason = "they are the arguments in Python")]
     fn join(
         py: Python<'_>,
         frontend: Py<Frontend>,
@@ -213,10 +215,11 @@ impl Communicator {
         rank: usize,
         config: &GroupConfig,
         devices: Option<Vec<String>>,
+        job: Option<&str>,
     ) -> PyResult<Self> {
         let store = PyStore::new(store, store_host);
         let join =
-            |interrupt: Interrupt<'_>| Group::join(&store, rank, config.0.clone(), interrupt);
+            |interrupt: Interrupt<'_>| Group::join(&store, job, rank, config.0.clone(), interrupt);
         match (frontend.get().wait(py, join), store.into_exception()) {
             (Ok(group), _) => Ok(Self::new(py, &frontend, group, self::devices(devices))),
             (Err(_), Some(signal)) if !signal.is_instance_of::<PyException>(py) => Err(signal),

@@ -7,7 +7,7 @@ use pyo3::exceptions::{PyOSError, PyValueError};
 use pyo3::prelude::*;
 use ringlet_cpu::Settings;
 use ringlet_net::address;
-use ringlet_work::{Error, Rank, RankList};
+use ringlet_work::{Error, NamedRanks, Rank};
 
 /// The vector instructions that the kernels use here.
 #[pyfunction]
@@ -31,7 +31,7 @@ pub(crate) fn count_interrupts() -> u64 {
 #[pyfunction]
 pub(crate) fn name_ranks(mut ranks: Vec<Rank>) -> String {
     ranks.sort_unstable();
-    RankList(&ranks).to_string()
+    NamedRanks::unmet(ranks).to_string()
 }
 
 /// The address that a rank would give its peers, and why.

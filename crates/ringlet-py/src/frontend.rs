@@ -7,7 +7,7 @@ use pyo3::exceptions::{PyKeyboardInterrupt, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use ringlet_work::{Error, Interrupt};
 
-use crate::logging;
+use crate::{completions, logging};
 
 /// A front end's exception classes, its last word on arrays that no protocol describes, and the
 /// streams that its arrays are used on.
@@ -48,7 +48,7 @@ impl Frontend {
             Error::PeerLost { .. } => "PeerLostError",
             Error::PeerTimeout { .. } => "PeerTimeoutError",
             Error::Aborted { .. } => "AbortedError",
-            Error::System(_) => "Error",
+            Error::System(_) | Error::Failed { .. } => "Error",
         };
         let made = self.make_error.bind(py).call1((class, error.to_string(), error.ranks()));
         made.map_or_else(|failure| failure, PyErr::from_value)
@@ -70,8 +70,9 @@ pub(crate) fn without_panic<T>(body: impl FnOnce() -> Result<T, Error>) -> Resul
     catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|_| Err(Error::bug()))
 }
 
-/// Runs `body` without the GIL. At each of its ticks, signal handlers run and log lines go out; an
-/// exception from a handler ends the wait, and is the one that is raised.
+/// Runs `body` without the GIL. At each of its ticks, signal handlers run, log lines go out and a
+/// callback that is waiting lets the next one run. An exception from a handler ends the wait, and
+/// is the one that is raised.
 #[inline]
 pub(crate) fn wait<T: Send>(
     py: Python<'_>,
@@ -80,6 +81,7 @@ pub(crate) fn wait<T: Send>(
     let outcome = py.detach(|| {
         let raised = OnceCell::new();
         let check = |py: Python<'_>| {
+            completions::end_turn();
             logging::flush(py);
             py.check_signals().map_err(|signal| raised.set(signal)).is_err()
         };

@@ -5,6 +5,7 @@ mod array;
 mod array_api;
 mod call;
 mod communicator;
+mod completions;
 mod cuda;
 mod facts;
 mod frontend;
@@ -27,15 +28,16 @@ mod _core {
         array_api::ArrayApi,
         call::OpSpec,
         communicator::{Communicator, GroupConfig},
+        completions::Completions,
         cuda::CudaLibraries,
         facts::{
             choose_address, count_interrupts, instruction_set, listen, name_ranks, usable_cores,
         },
         frontend::Frontend,
-        setting::{parse_bool, parse_choice, parse_list, parse_size, seconds},
+        setting::{clock, parse_bool, parse_choice, parse_list, parse_size, seconds},
         store::{StoreClient, StoreServer},
         torch_api::{Gate, Operation},
-        work::{Completions, Work},
+        work::Work,
     };
 
     #[pymodule_init]

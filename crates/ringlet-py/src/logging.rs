@@ -20,7 +20,7 @@ static QUEUE: Queue = Queue { lines: Mutex::new(Vec::new()), has_lines: AtomicBo
 
 impl Log for Queue {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.target().starts_with("ringlet")
+        ["ringlet", env!("CARGO_CRATE_NAME")].iter().any(|ours| metadata.target().starts_with(ours))
     }
 
     fn log(&self, record: &Record<'_>) {

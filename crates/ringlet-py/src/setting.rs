@@ -33,6 +33,12 @@ pub(crate) fn parse_size(name: &str, text: &str) -> PyResult<usize> {
     parse(name, text, setting::size)
 }
 
+/// In seconds, the clock that timeouts run on. It stands while the process is stopped.
+#[pyfunction]
+pub(crate) fn clock() -> f64 {
+    ringlet_work::clock::now().as_secs_f64()
+}
+
 /// A timeout in seconds. One too long to count is infinite.
 #[pyfunction]
 pub(crate) fn seconds(#[pyo3(from_py_with = duration)] timeout: Duration) -> f64 {

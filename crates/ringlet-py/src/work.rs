@@ -1,15 +1,11 @@
-//! The handle on an operation, and the queue through which Python hears that some have ended.
+//! The handle on an operation.
 
-use std::collections::VecDeque;
-use std::sync::Arc;
-
-use parking_lot::{Condvar, Mutex};
 use pyo3::exceptions::{PyBaseException, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use ringlet_cpu::WaitOptions;
-use ringlet_work::TICK;
 
+use crate::completions::Completions;
 use crate::frontend::Frontend;
 use crate::setting::duration;
 use crate::{cuda, logging};
@@ -85,8 +81,8 @@ impl Work {
 
     /// Puts `token` on `completions` when it ends.
     fn _notify(&self, completions: &Completions, token: u64) {
-        let tokens = completions.0.clone();
-        self.work.on_finish(move || tokens.push(token));
+        let completions = completions.clone();
+        self.work.on_finish(move || completions.put(token));
     }
 }
 
@@ -98,44 +94,5 @@ impl Work {
         }
         logging::flush(py);
         Ok(ask(&self.work))
-    }
-}
-
-#[derive(Default)]
-struct Tokens {
-    queue: Mutex<VecDeque<u64>>,
-    arrived: Condvar,
-}
-
-impl Tokens {
-    fn push(&self, token: u64) {
-        self.queue.lock().push_back(token);
-        self.arrived.notify_one();
-    }
-}
-
-/// Tokens of operations that have ended, in that order. Engines fill it without the GIL.
-#[pyclass(frozen, module = "ringlet._core")]
-pub(crate) struct Completions(Arc<Tokens>);
-
-#[pymethods]
-impl Completions {
-    #[new]
-    fn new() -> Self {
-        Self(Arc::default())
-    }
-
-    fn put(&self, token: u64) {
-        self.0.push(token);
-    }
-
-    /// The next token, or `None` after a while with none.
-    fn take(&self, py: Python<'_>) -> Option<u64> {
-        logging::flush(py);
-        py.detach(|| {
-            let mut queue = self.0.queue.lock();
-            self.0.arrived.wait_while_for(&mut queue, |queue| queue.is_empty(), 2 * TICK);
-            queue.pop_front()
-        })
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Rank;
+use crate::{NamedRanks, Rank};
 
 /// The result of anything that an engine does.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -28,27 +28,26 @@ pub enum Error {
          order, with the same sizes, types, op and root.",
         Lines(calls)
     )]
-    Mismatch { site: Box<CallSite>, ranks: Vec<Rank>, calls: Vec<String> },
+    Mismatch { site: Box<CallSite>, ranks: NamedRanks, calls: Vec<String> },
 
     /// A rank that the call needs is gone.
     #[error(
-        "{site} lost {}: {how}\nLook in its log for the cause, then restart the job or go on \
-         without it through ringlet.shrink().",
-        RankList(ranks)
+        "{site} lost {ranks}: {how}\nLook in its log for the cause, then restart the job or go on \
+         without it through ringlet.shrink()."
     )]
-    PeerLost { site: Box<CallSite>, ranks: Vec<Rank>, how: String },
+    PeerLost { site: Box<CallSite>, ranks: NamedRanks, how: String },
 
     /// A rank that the call needs did not come in time.
     #[error(
-        "{site}: Timed out waiting {}ms for {}{}\nCheck that every rank makes the same calls in \
+        "{site}: Timed out waiting {}ms for {ranks}{}\nCheck that every rank makes the same calls in \
          the same order, or raise `timeout=`.",
-        waited.as_millis(), RankList(ranks), Lines(doing)
+        waited.as_millis(), Lines(doing)
     )]
-    PeerTimeout { site: Box<CallSite>, ranks: Vec<Rank>, waited: Duration, doing: Vec<String> },
+    PeerTimeout { site: Box<CallSite>, ranks: NamedRanks, waited: Duration, doing: Vec<String> },
 
     /// A rank gave the group up.
-    #[error("group {group:?} was aborted by rank {rank}: {why}. Make a new group to go on.")]
-    Aborted { group: String, rank: Rank, why: String },
+    #[error("group {group:?} was aborted by {rank}: {why}. Make a new group to go on.")]
+    Aborted { group: String, rank: NamedRanks, why: String },
 
     /// This rank's own caller asked for the wait to end, as Ctrl-C does.
     #[error("the wait was interrupted")]
@@ -57,6 +56,10 @@ pub enum Error {
     /// The system, a library or a peer did something that the engine cannot go on from.
     #[error("{0}")]
     System(String),
+
+    /// A [`Self::System`] on one rank, as all members of its group report it.
+    #[error("group {group:?} failed on {rank}: {cause}")]
+    Failed { group: String, rank: NamedRanks, cause: String },
 }
 
 impl Error {
@@ -66,9 +69,16 @@ impl Error {
             Self::Mismatch { ranks, .. }
             | Self::PeerLost { ranks, .. }
             | Self::PeerTimeout { ranks, .. } => ranks,
-            Self::Aborted { rank, .. } => std::slice::from_ref(rank),
+            Self::Aborted { rank, .. } | Self::Failed { rank, .. } => rank,
             Self::Value(_) | Self::Type(_) | Self::Interrupted | Self::System(_) => &[],
         }
+    }
+
+    /// This error as other ranks are to hear of it: a local failure says where it happened.
+    #[must_use]
+    pub fn on_rank(self, group: &str, rank: NamedRanks) -> Self {
+        let Self::System(cause) = self else { return self };
+        Self::Failed { group: group.into(), rank, cause }
     }
 
     /// What a caught panic becomes.
@@ -100,23 +110,6 @@ impl fmt::Display for CallSite {
     }
 }
 
-/// Prints ranks as `rank 3` or `ranks 0, 1, 4-9`.
-pub struct RankList<'a>(pub &'a [Rank]);
-
-impl fmt::Display for RankList<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.0.is_empty() {
-            return f.write_str("no rank");
-        }
-        let runs = self.0.chunk_by(|a, b| a.checked_add(1) == Some(*b)).map(|run| match run {
-            [first, _, .., last] => format!("{first}-{last}"),
-            _ => run.iter().map(Rank::to_string).collect::<Vec<_>>().join(", "),
-        });
-        let noun = if self.0.len() == 1 { "rank" } else { "ranks" };
-        write!(f, "{noun} {}", runs.collect::<Vec<_>>().join(", "))
-    }
-}
-
 /// An indented list, cut short where a large job would flood the log.
 struct Lines<'a>(&'a [String]);
 
@@ -130,16 +123,5 @@ impl fmt::Display for Lines<'_> {
             0 => Ok(()),
             more => write!(f, "\n  and {more} more"),
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn rank_lists_fold_runs() {
-        assert_eq!(RankList(&[3]).to_string(), "rank 3");
-        assert_eq!(RankList(&[0, 1, 4, 5, 6, 9]).to_string(), "ranks 0, 1, 4-6, 9");
     }
 }

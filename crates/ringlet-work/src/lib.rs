@@ -1,14 +1,17 @@
 //! What every engine shares: the [`Work`] state machine, waiting, errors, the handshake, and the
 //! parsers of settings.
 
+pub mod clock;
 mod error;
 pub mod handshake;
+mod ranks;
 pub mod setting;
 mod spin;
 mod wait;
 mod work;
 
-pub use error::{CallSite, Error, RankList, Result};
+pub use error::{CallSite, Error, Result};
+pub use ranks::{NamedRanks, Namer, Process};
 pub use spin::{Spin, Spinner};
 pub use wait::{Backoff, Deadline, Interrupt, Monitor, TICK, UNINTERRUPTED, Waiter};
 pub use work::{State, Work};

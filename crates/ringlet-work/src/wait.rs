@@ -4,7 +4,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::{Error, Rank, Result};
+use crate::{Error, Rank, Result, clock};
 
 /// The longest that a waiting thread sleeps before it looks for a reason to stop.
 pub const TICK: Duration = Duration::from_millis(50);
@@ -15,22 +15,22 @@ pub type Interrupt<'a> = &'a dyn Fn() -> bool;
 /// For threads that have no caller to answer to.
 pub const UNINTERRUPTED: Interrupt<'static> = &|| false;
 
-/// A moment after which a wait gives up.
+/// A moment after which a wait gives up, by the [`clock`]. The wait must look at it once a [`TICK`].
 #[derive(Clone, Copy, Debug)]
 pub struct Deadline {
-    start: Instant,
+    start: Duration,
     allowed: Duration,
 }
 
 impl Deadline {
     /// `allowed` from now. Any duration will do, however long.
     pub fn after(allowed: Duration) -> Self {
-        Self { start: Instant::now(), allowed }
+        Self { start: clock::now(), allowed }
     }
 
     /// The time since the wait began.
     pub fn elapsed(&self) -> Duration {
-        self.start.elapsed()
+        clock::now().saturating_sub(self.start)
     }
 
     /// The whole time allowed.

@@ -9,7 +9,7 @@ use loom::thread;
 use ringlet_work::{Error, State, Work};
 
 fn aborted() -> Error {
-    Error::Aborted { group: "0".into(), rank: 0, why: "a test".into() }
+    Error::Aborted { group: "0".into(), rank: Default::default(), why: "a test".into() }
 }
 
 #[test]

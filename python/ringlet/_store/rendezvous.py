@@ -10,6 +10,7 @@ The server may outlive a job, or a process group, so each start gets a new prefi
 
 import os
 import secrets
+import socket
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -18,7 +19,7 @@ from urllib.parse import parse_qsl, urlsplit
 import torch.distributed as dist
 from torch.distributed.constants import default_pg_timeout
 
-from ringlet._core import name_ranks
+from ringlet._core import clock, name_ranks
 from ringlet._options import Duration
 from ringlet._store import hosting
 from ringlet._store.torch_store import Store
@@ -65,7 +66,8 @@ class _Rendezvous:
         self._port = port
         self._size = size
         self._timeout = timeout
-        self._deadline = time.monotonic() + timeout.total_seconds()
+        self._process = f"pid {os.getpid()} on {socket.gethostname()}"
+        self._deadline = clock() + timeout.total_seconds()
 
     def lead(self) -> Store:
         server = hosting.serve_if_vacant(self._host, self._port)
@@ -78,7 +80,7 @@ class _Rendezvous:
     def join(self, rank: int) -> Store:
         job = self._ask_for_job()
         self._store.append(job + "came", f" {rank}")
-        self._store.queue_push(_QUEUE, f"{job} {rank} {self._size}")
+        self._store.queue_push(_QUEUE, f"{job} {rank} {self._size} {self._process}")
         outcome = self._in_time(self._store._client.get, job + "verdict")
         if outcome is None:
             outcome = self._too_few({0, *map(int, self._store.get(job + "came").split())})
@@ -107,21 +109,23 @@ class _Rendezvous:
 
     def _admit_all(self, job: str) -> str:
         """Return what went wrong, or nothing."""
-        came = {0}
+        came = {0: self._process}
         while len(came) < self._size:
             message = self._in_time(self._store._client.queue_pop, _QUEUE, True)
             if message is None:
-                return self._too_few(came)
-            name, *report = message.split()
+                return self._too_few(set(came))
+            name, *report = message.split(maxsplit=3)
             if not report:
                 self._store.set(name, job)
             elif name == job:
-                rank, size = map(int, report)
+                rank, size, process = int(report[0]), int(report[1]), report[2]
                 if size != self._size:
-                    return f"rank {rank} has world_size {size}, but rank 0 has {self._size}"
+                    theirs = f"rank {rank} ({process}) has world_size {size}"
+                    return f"{theirs}, but rank 0 ({self._process}) has {self._size}"
                 if rank in came:
-                    return f"two processes both have rank {rank}; give each its own"
-                came.add(rank)
+                    both = f"{came[rank]} and {process}"
+                    return f"two processes both have rank {rank}, {both}; give each its own"
+                came[rank] = process
         return ""
 
     def _in_time(self, call: Callable[..., bytes], *arguments: object) -> str | None:
@@ -140,7 +144,7 @@ class _Rendezvous:
         return self._store._under(job + "keys/")
 
     def _time_left(self) -> float:
-        return max(0.0, self._deadline - time.monotonic())
+        return max(0.0, self._deadline - clock())
 
     def _too_few(self, came: set[int]) -> str:
         missing = name_ranks([rank for rank in range(self._size) if rank not in came])

@@ -1,7 +1,6 @@
 """`ringlet.run_threads`."""
 
 import threading
-import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
@@ -85,12 +84,12 @@ class World(Generic[_T]):
 
     def _supervise(self, limit: float) -> BaseException | None:
         """Returns what to raise."""
-        deadline = time.monotonic() + limit
+        deadline = _core.clock() + limit
         try:
             self._start()
             # Short waits, since a signal that goes to another thread does not end one.
-            while not self._is_decided.wait(min(_TICK, max(deadline - time.monotonic(), 0))):
-                if time.monotonic() >= deadline:
+            while not self._is_decided.wait(min(_TICK, max(deadline - _core.clock(), 0))):
+                if _core.clock() >= deadline:
                     raise self._timed_out(limit)
         except BaseException as error:
             self._abort(self._ranks[0], f"run_threads ended with {type(error).__name__}")
@@ -163,8 +162,8 @@ class World(Generic[_T]):
     def _join_or_stop(self) -> None:
         """After an abort, wait for the threads. Stop those that take too long."""
         self._join(_GRACE)
-        deadline = time.monotonic() + _IMPORT_GRACE
-        while any(map(stuck_threads.is_importing, self._threads)) and time.monotonic() < deadline:
+        deadline = _core.clock() + _IMPORT_GRACE
+        while any(map(stuck_threads.is_importing, self._threads)) and _core.clock() < deadline:
             self._join(_TICK)
         with self._lock:
             for number in self._in_fn:

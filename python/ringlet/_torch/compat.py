@@ -169,6 +169,23 @@ def store_host(store: dist.Store) -> str | None:
     return host if isinstance(host, str) else None
 
 
+def is_under_default_store(store: dist.Store) -> bool:
+    """Whether a creator's `store` is what `new_group` gives it: the default group's own, under the
+    prefixes of a group and a device."""
+    for _ in range(2):
+        if not isinstance(store, dist.PrefixStore):
+            return False
+        store = store.underlying_store
+    return dist.is_initialized() and store is c10d._get_default_store()
+
+
+def is_for_default_group(request: Any) -> bool:
+    """Programs make side groups with no global ranks too. torch 2.11 gives no description."""
+    return (
+        getattr(request, "group_desc", "default_pg") == "default_pg" and not dist.is_initialized()
+    )
+
+
 @dataclass
 class Construction:
     """What torch had at hand when it called the backend's creator, and did not pass on."""
@@ -283,11 +300,44 @@ def intercept_shrunk_groups(backend_class: type, regroup: Callable[[Any, Any], A
     module._create_shrunk_process_group = create
 
 
+@private_names("beside a default group, a `ringlet.process_group` may raise ValueError for a fault")
+def spare_unregistered_groups() -> None:
+    """torch logs a failed call, and raises in its place if it has no record of the group."""
+    module: Any = dist.c10d_logger
+    original = module._get_msg_dict
+
+    @functools.wraps(original)
+    def describe(func_name: str, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(func_name, *args, **kwargs)
+        except ValueError:
+            return {"func_name": func_name}
+
+    module._get_msg_dict = describe
+
+
+@private_names("a callback that waits for a future holds up the others, and is warned of")
+def announce_future_waits(announce: Callable[[], None]) -> None:
+    """Call `announce` before a thread sleeps on any future, which `then` may have made of ours."""
+    future_class: Any = torch._C.Future
+    original = future_class.wait
+
+    @functools.wraps(original)
+    def wait(future: Any) -> Any:
+        if not future.done():
+            announce()
+        return original(future)
+
+    future_class.wait = wait
+
+
 def register_group(group: Any, like: Any, name: str, global_ranks: list[int]) -> None:
-    """Make a group that torch did not make known to `torch.distributed`, as it knows `like`."""
+    """Make a group that torch did not make known to `torch.distributed`, if it knows `like`."""
     world = c10d._world
-    backend, store = world.pg_map[like]
     name_group(group, name, name)
+    if like not in world.pg_map:
+        return
+    backend, store = world.pg_map[like]
     world.pg_map[group] = (backend, dist.PrefixStore(f"{name}/", store))
     world.pg_names[group] = name  # type: ignore[assignment]
     world.pg_backend_config[group] = world.pg_backend_config[like]

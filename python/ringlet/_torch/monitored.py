@@ -7,6 +7,8 @@ from ringlet import _core
 from ringlet._errors import PeerLostError, PeerTimeoutError
 from ringlet._torch.operations import BARRIER
 
+_NAMED_RANKS = 32
+
 
 def monitored_barrier(
     comm: _core.Communicator, timeout: timedelta | None, wait_all_ranks: bool
@@ -17,7 +19,8 @@ def monitored_barrier(
     except (PeerTimeoutError, PeerLostError) as error:
         missing = error.ranks if wait_all_ranks else error.ranks[:1]
         noun = "Ranks" if wait_all_ranks else "Rank"
-        summary = f"{noun} {', '.join(map(str, missing))} failed to pass monitoredBarrier"
+        names = [*map(str, missing[:_NAMED_RANKS]), *["..."] * (len(missing) > _NAMED_RANKS)]
+        summary = f"{noun} {', '.join(names)} failed to pass monitoredBarrier"
         summary += f" in {limit * 1000:.0f} ms"
         ranks = comm.global_ranks
         me = ranks[comm.rank]

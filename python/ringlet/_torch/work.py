@@ -15,6 +15,8 @@ from ringlet._torch.frontend import FRONTEND
 
 _future_lock = threading.Lock()
 
+compat.announce_future_waits(_core.Completions.end_turn)
+
 
 class Work(compat.WorkBase):  # type: ignore[misc]
     """`_core.Operation` and `wrap` fill it in. A constructor would add a tenth to a small call."""

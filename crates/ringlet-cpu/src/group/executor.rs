@@ -145,7 +145,7 @@ impl Running<'_, '_> {
         let records = self.gather_records(own, Fingerprint::INTERNAL)?.unwrap_or_default();
         let reports = records.iter().map(|record| postcard::from_bytes(record).map_err(garbled));
         let reports = reports.collect::<Result<Vec<MismatchReport>>>()?;
-        Ok(explain_mismatch(self.monitor.site(), &reports, &self.group.global_ranks))
+        Ok(explain_mismatch(self.monitor.site(), &reports, &|ranks| self.group.named(ranks)))
     }
 }
 

@@ -13,7 +13,9 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use ringlet_call::{Call, CallMetadata, Device, RankInfo};
-use ringlet_work::{Backoff, Deadline, Error, Interrupt, Rank, Result, UNINTERRUPTED, Waiter};
+use ringlet_work::{
+    Backoff, Deadline, Error, Interrupt, NamedRanks, Rank, Result, UNINTERRUPTED, Waiter,
+};
 
 pub use self::pending::Pending;
 use self::queue::{Queue, Task};
@@ -38,8 +40,10 @@ pub struct Group {
 
 impl Group {
     /// Makes a group on a new node, whose ranks meet through `store`. Returns when all have come.
+    /// Ranks that name different jobs do not meet.
     pub fn join(
         store: &dyn KeyValueStore,
+        job: Option<&str>,
         rank: Rank,
         config: GroupConfig,
         interrupt: Interrupt<'_>,
@@ -51,7 +55,8 @@ impl Group {
             return Err(Error::Value(message));
         }
         let (settings, timeout) = (&settings.node, *timeout);
-        let request = JoinRequest { store, rank, group: name, global_ranks, settings, timeout };
+        let request =
+            JoinRequest { store, job, rank, group: name, global_ranks, settings, timeout };
         let node = Node::join(&request, interrupt)?;
         Self::new(node, (0..size).collect(), config, 0)?.init_barrier(interrupt)
     }
@@ -126,6 +131,11 @@ impl Group {
         let Membership { name, global_ranks, settings, .. } = &*self.membership;
         let (name, global_ranks, settings) = (name.clone(), global_ranks.clone(), settings.clone());
         GroupConfig { name, global_ranks, timeout: self.timeout(), settings }
+    }
+
+    /// What errors call `ranks` of this group.
+    pub fn named(&self, ranks: &[Rank]) -> NamedRanks {
+        self.membership.named(ranks)
     }
 
     /// How long a call waits for a peer.
@@ -235,7 +245,7 @@ impl Group {
     /// The long waits that are going on: the global ranks that each is for, and its length.
     pub fn waits(&self) -> Vec<(Vec<Rank>, Duration)> {
         let stalls = self.membership.stalls().into_iter();
-        stalls.map(|stall| (stall.ranks, stall.since.elapsed())).collect()
+        stalls.map(|stall| (stall.ranks.to_vec(), stall.since.elapsed())).collect()
     }
 
     /// Lets pending collectives and sends end, for a bounded time, and then leaves the group.

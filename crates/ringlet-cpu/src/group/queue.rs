@@ -134,7 +134,7 @@ impl Queue {
         let outcome = self.execute(call.op_type(), seq, options, |monitor| {
             executor.running(&self.group, monitor)?.run(call, None)
         });
-        self.put_back(executor);
+        self.put_back(&mut self.state.lock(), executor);
         Some(outcome)
     }
 
@@ -233,9 +233,9 @@ impl Queue {
             if state.jobs.is_empty() { return None } else { state.take_executor()? };
         let Job { task, seq, timeout, work_state, .. } = state.jobs.pop_front()?;
         work_state.work.start();
-        Some(MutexGuard::unlocked(state, || {
+        let outcome = MutexGuard::unlocked(state, || {
             let options = WaitOptions { timeout, interrupt };
-            let outcome = match task {
+            match task {
                 Task::Run(calls) => calls.into_iter().zip(seq..).try_for_each(|(mut call, seq)| {
                     self.execute(call.op_type(), seq, options, |monitor| {
                         executor.running(&self.group, monitor)?.run(&mut call, Some(&work_state))
@@ -244,14 +244,15 @@ impl Queue {
                 Task::Compare(call) => self.execute(call.op_type, seq, options, |monitor| {
                     executor.running(&self.group, monitor)?.compare(&call)
                 }),
-            };
-            self.put_back(executor);
-            // Others may wait for this work, and it is not they who were interrupted.
-            work_state
-                .work
-                .finish(outcome.clone().map_err(|error| self.group.check().err().unwrap_or(error)));
-            outcome
-        }))
+            }
+        });
+        self.put_back(state, executor);
+        // Under the lock, so that works end in order, as their callbacks must run. Others may wait
+        // for this work, and it is not they who were interrupted.
+        work_state
+            .work
+            .finish(outcome.clone().map_err(|error| self.group.check().err().unwrap_or(error)));
+        Some(outcome)
     }
 
     #[inline]
@@ -276,8 +277,7 @@ impl Queue {
         }
     }
 
-    fn put_back(&self, executor: Executor) {
-        let mut state = self.state.lock();
+    fn put_back(&self, state: &mut QueueState, executor: Executor) {
         state.executor = Some(executor);
         if !state.jobs.is_empty() || state.stopping {
             self.executor_free.notify_all();

@@ -137,10 +137,10 @@ impl Matcher {
     }
 
     fn mismatch(&self, op_type: OpType, peer: Rank, sent: Envelope, expected: Envelope) -> Error {
-        let [me, peer] = [self.group.rank_info.rank, peer].map(|r| self.group.global_ranks[r]);
+        let (me, name) = (self.group.rank_info.rank, |ranks: &[Rank]| self.group.named(ranks));
         let (from, to) = if op_type == OpType::Send { (me, peer) } else { (peer, me) };
         let site = self.group.site(op_type.name(), None);
-        message_mismatch(site, (from, &sent.describe()), (to, &expected.describe()))
+        message_mismatch(site, (from, &sent.describe()), (to, &expected.describe()), &name)
     }
 
     /// Moves what can move, and tells whether anything did.
@@ -187,8 +187,8 @@ impl Matcher {
             Arrival::Frame(_) | Arrival::Piece | Arrival::Malformed => None,
         };
         understood.ok_or_else(|| {
-            let rank = self.group.global_ranks[source];
-            Error::System(format!("rank {rank} sent bytes that are not ringlet's protocol"))
+            let rank = self.group.named(&[source]);
+            Error::System(format!("{rank} sent bytes that are not ringlet's protocol"))
         })
     }
 

@@ -130,7 +130,7 @@ impl P2p {
                 && group.loss(rank, None).is_none()
             {
                 let how = "the connection to it was reset, perhaps by a firewall".into();
-                let (site, ranks) = (group.site(call, None).into(), group.to_global(&[rank]));
+                let (site, ranks) = (group.site(call, None).into(), group.named(&[rank]));
                 return Err(Error::PeerLost { site, ranks, how });
             }
         }

@@ -14,7 +14,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
-use ringlet_work::{Deadline, Error, Interrupt, Result, UNINTERRUPTED, Work};
+use ringlet_work::{Deadline, Error, Interrupt, NamedRanks, Result, UNINTERRUPTED, Work};
 
 use self::connector::Inbox;
 pub(crate) use self::connector::{Connector, Endpoint};
@@ -67,7 +67,8 @@ impl Node {
 
     fn new(me: Peer, directory: Arc<Directory>, silence_limit: Duration) -> Arc<Self> {
         let addresses = directory.entries.iter().map(|entry| entry.address).collect();
-        let protocol = Protocol::new(Links::new(addresses, silence_limit, Instant::now()));
+        let name = NamedRanks::new([(me, &directory.entries[me].process)]);
+        let protocol = Protocol::new(Links::new(addresses, silence_limit, Instant::now()), name);
         let (events, inboxes, flushes, thread, waker, thread_nodes, changed) = Default::default();
         let state = Mutex::new(State { protocol, events, inboxes, flushes, thread, waker });
         Arc::new(Self { me, directory, silence_limit, thread_nodes, state, changed })

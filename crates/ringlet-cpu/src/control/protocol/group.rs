@@ -13,6 +13,7 @@ use super::{Fault, GroupId, GroupState, Links, Loss, Message, Peer};
 #[derive(Default)]
 pub(super) struct Group {
     pub(super) id: GroupId,
+    pub(super) name: String,
     /// Empty until this rank makes the group.
     pub(super) members: Arc<[Peer]>,
     pub(super) rank: Rank,
@@ -32,7 +33,7 @@ pub(super) struct Group {
 
 impl Group {
     pub(super) fn new(id: GroupId) -> Self {
-        Self { id, ..Self::default() }
+        Self { id, name: "(being made)".into(), ..Self::default() }
     }
 
     pub(super) fn is_made(&self) -> bool {

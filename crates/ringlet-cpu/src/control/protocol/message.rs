@@ -1,7 +1,7 @@
 //! What nodes tell each other about a group, and how it is framed on a control link.
 
 use ringlet_sys::memory::SharedMemory;
-use ringlet_work::{Error, Rank};
+use ringlet_work::{Error, NamedRanks, Rank};
 use serde::{Deserialize, Serialize};
 
 use super::GroupId;
@@ -67,8 +67,7 @@ pub(crate) struct Report {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Stragglers {
     pub(crate) seq: u64,
-    /// Global ranks.
-    pub(crate) ranks: Vec<Rank>,
+    pub(crate) ranks: NamedRanks,
     /// A line about each.
     pub(crate) doing: Vec<String>,
 }

@@ -19,7 +19,7 @@ mod simulation;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use ringlet_work::{Error, Rank, Result};
+use ringlet_work::{Error, NamedRanks, Rank, Result};
 
 pub(crate) use self::agree::Decision;
 pub(crate) use self::detector::FailureDetector;
@@ -39,6 +39,8 @@ pub(crate) type GroupId = u64;
 
 pub(crate) struct Protocol {
     pub(crate) links: Links,
+    /// What errors call this rank.
+    me: NamedRanks,
     /// Peers may speak of a group before this rank has made it, so it is here from the first word.
     groups: BTreeMap<GroupId, Group>,
     /// All that is kept of a group that closed with no fault: the collectives that it finished.
@@ -50,9 +52,9 @@ pub(crate) struct Protocol {
 }
 
 impl Protocol {
-    pub(crate) fn new(links: Links) -> Self {
+    pub(crate) fn new(links: Links, me: NamedRanks) -> Self {
         let (groups, closed) = Default::default();
-        Self { links, groups, closed, retired: false, aborted: None }
+        Self { links, me, groups, closed, retired: false, aborted: None }
     }
 
     pub(crate) fn handle(&mut self, event: LinkEvent) {
@@ -82,15 +84,17 @@ impl Protocol {
     pub(crate) fn open(
         &mut self,
         seed: u64,
+        name: &str,
         members: Arc<[Peer]>,
         rank: Rank,
+        me: NamedRanks,
     ) -> (GroupId, Arc<GroupState>) {
         let mut id = seed;
         while self.closed.contains_key(&id) || self.groups.get(&id).is_some_and(Group::is_made) {
             id = id.wrapping_add(1);
         }
         let group = self.groups.entry(id).or_insert_with(|| Group::new(id));
-        (group.members, group.rank) = (members, rank);
+        (group.name, group.members, group.rank, self.me) = (name.into(), members, rank, me);
         self.aborted.iter().for_each(|error| group.state.shut(error.clone()));
         (id, group.state.clone())
     }
@@ -124,6 +128,7 @@ impl Protocol {
     pub(crate) fn fail(&mut self, id: GroupId, error: Error) {
         if let Some(group) = self.groups.get_mut(&id).filter(|group| group.state.fault().is_none())
         {
+            let error = error.on_rank(&group.name, self.me.clone());
             let finished = group.state.finished();
             group.fail(Fault { error, finished }, false, &mut self.links);
         }

@@ -8,7 +8,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
-use ringlet_work::{CallSite, Rank, RankList, TICK};
+use ringlet_work::{CallSite, NamedRanks, Namer, Rank, TICK};
 
 use super::message::Report;
 use super::{Group, GroupId, Links, Message, Peer, Protocol, Stragglers};
@@ -20,8 +20,8 @@ const SMALL_GROUP: usize = 32;
 #[derive(Clone)]
 pub(crate) struct Stall {
     pub(crate) site: CallSite,
-    /// The global ranks that it waits for.
-    pub(crate) ranks: Vec<Rank>,
+    /// Those that it waits for.
+    pub(crate) ranks: NamedRanks,
     pub(crate) since: Instant,
 }
 
@@ -68,16 +68,17 @@ impl Protocol {
     /// What this rank last did in one group, and what it waits for in any.
     pub(super) fn report(&self, group: &Group) -> Report {
         let entered = group.is_made().then(|| group.state.entered());
-        let last = entered.map_or("has not made this group".into(), |_| group.state.last_call());
+        let unmade = "has not made this group, or has made it with another backend";
+        let last = entered.map_or(unmade.into(), |_| group.state.last_call());
         let stalls = self.groups.keys().flat_map(|&id| self.stalls(id));
         let describe = |Stall { site, ranks, since }: &Stall| {
-            let (ranks, seconds) = (RankList(ranks), (self.links.now - *since).as_secs_f64());
+            let seconds = (self.links.now - *since).as_secs_f64();
             format!(", and has waited {seconds:.1}s for {ranks} in {site}")
         };
         let waits: String = stalls.take(4).map(describe).collect();
         let doing =
             last + if waits.is_empty() { ", and is not waiting in any group" } else { &waits };
-        let waits_for = self.stalls(group.id).flat_map(|stall| stall.ranks.clone()).collect();
+        let waits_for = self.stalls(group.id).flat_map(|stall| stall.ranks.to_vec()).collect();
         Report { entered, waits_for, doing }
     }
 }
@@ -86,6 +87,7 @@ impl Protocol {
 pub(crate) struct Probe<'a> {
     group: GroupId,
     global_ranks: &'a [Rank],
+    name: Namer<'a>,
     /// Absent for a message.
     seq: Option<u64>,
     awaited: &'a [Rank],
@@ -101,11 +103,12 @@ impl<'a> Probe<'a> {
     pub(crate) fn new(
         group: GroupId,
         global_ranks: &'a [Rank],
+        name: Namer<'a>,
         seq: Option<u64>,
         awaited: &'a [Rank],
     ) -> Self {
         let (reports, asking, since) = Default::default();
-        Self { group, global_ranks, seq, awaited, reports, asking, since }
+        Self { group, global_ranks, name, seq, awaited, reports, asking, since }
     }
 
     pub(crate) fn poll(&mut self, protocol: &mut Protocol) -> Option<Stragglers> {
@@ -197,11 +200,14 @@ impl<'a> Probe<'a> {
         let at_fault = if idle.is_empty() { missing } else { &idle };
         let held_up = missing.iter().filter(|rank| !idle.is_empty() && !is_idle(rank));
         let line = |&rank: &Rank| {
-            format!("rank {} {}", self.global_ranks[rank], self.reports[&rank].doing)
+            // The message's first line says where a lone straggler runs.
+            let name = (self.name)(&[rank]);
+            let name = if at_fault == [rank] { name.numbers() } else { name };
+            format!("{name} {}", self.reports[&rank].doing)
         };
         Stragglers {
             seq: self.seq.unwrap_or(0),
-            ranks: at_fault.iter().map(|&rank| self.global_ranks[rank]).collect(),
+            ranks: (self.name)(at_fault),
             doing: at_fault.iter().chain(held_up).map(line).collect(),
         }
     }

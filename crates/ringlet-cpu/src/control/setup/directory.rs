@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::SocketAddr;
 
 use ringlet_sys::socket::Address;
-use ringlet_work::Spin;
+use ringlet_work::{Process, Spin};
 use serde::{Deserialize, Serialize};
 
 use crate::control::protocol::Peer;
@@ -29,12 +29,21 @@ impl fmt::Display for Token {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Entry {
     pub(crate) token: Token,
+    pub(crate) process: Process,
     /// The lowest rank that this one shares memory with.
     pub(crate) host: Peer,
     /// Absent for a peer on this host.
     pub(crate) address: Option<SocketAddr>,
+}
+
+impl Entry {
+    /// A peer in a job that has one host.
+    pub(super) fn local(token: Token, process: Process) -> Self {
+        Self { token, process, host: 0, address: None }
+    }
 }
 
 pub(crate) struct Directory {

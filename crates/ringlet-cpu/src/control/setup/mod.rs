@@ -20,7 +20,9 @@ use ringlet_call::stable_hash;
 use ringlet_net::address;
 use ringlet_sys::host;
 use ringlet_sys::socket::Socket;
-use ringlet_work::{Backoff, Deadline, Error, Interrupt, Rank, Result, TICK, Waiter};
+use ringlet_work::{
+    Backoff, Deadline, Error, Interrupt, NamedRanks, Process, Rank, Result, TICK, Waiter,
+};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -36,6 +38,8 @@ use crate::settings::NodeSettings;
 /// A rank's part in making a node.
 pub(crate) struct JoinRequest<'a> {
     pub(crate) store: &'a dyn KeyValueStore,
+    /// What its launcher calls the job, if the group is to have no rank of any other.
+    pub(crate) job: Option<&'a str>,
     pub(crate) rank: Rank,
     pub(crate) group: &'a str,
     pub(crate) global_ranks: &'a [Rank],
@@ -66,12 +70,11 @@ pub(super) fn meet(
     request: &JoinRequest<'_>,
     interrupt: Interrupt<'_>,
 ) -> Result<(Directory, Vec<Socket>)> {
-    let &JoinRequest { store, rank, group, global_ranks, settings, timeout } = request;
+    let &JoinRequest { store, rank, settings, timeout, .. } = request;
     let token = Token(random()?);
     let unix = Socket::listen(&token.local_address());
     let mut listeners = vec![unix.map_err(|cause| Error::system("open a Unix socket", cause))?];
-    let process = format!("process {} on {}", std::process::id(), host::name());
-    let mut rendezvous = Rendezvous::new(request, token, process, random()?, &is_alive);
+    let mut rendezvous = Rendezvous::new(request, token, this_process(), random()?, &is_alive);
     let (deadline, store_host) = (Deadline::after(timeout), store.host());
     let choose = |remote: &[IpAddr]| {
         address::choose(settings.socket_ifname.as_deref(), store_host.as_deref(), remote)
@@ -90,13 +93,12 @@ pub(super) fn meet(
     })?;
     let ranks = || first.iter().map(|(_, info)| info);
     let spin = Cores::spin_for(ranks().filter(|it| it.kernel == kernel).map(|it| &it.cores));
-    let mut entries: Vec<_> =
-        first.iter().map(|&(token, _)| Entry { token, host: 0, address: None }).collect();
+    let mut entries = Vec::from_iter(first.iter().map(|(entry, _)| entry.clone()));
 
     let may_share = |other: &HostInfo| hint.is_some() && other.host_hint == hint;
     if entries.len() > 1 && !ranks().all(|other| may_share(other) && other.reaches_rank_0) {
         let mut lower = first[..rank].iter();
-        let host = lower.position(|(token, other)| may_share(other) && is_alive(*token));
+        let host = lower.position(|(entry, other)| may_share(other) && is_alive(entry.token));
         // Ranks on this machine are no guide to the way out of it, unless a namespace divides us.
         let remote: Vec<_> =
             ranks().filter(|other| !may_share(other)).filter_map(|other| other.ip).collect();
@@ -108,9 +110,12 @@ pub(super) fn meet(
         let own = HostAddress { host: host.unwrap_or(rank), address };
         let (_, second) = all_gather(&mut rendezvous, deadline, interrupt, |_| own.clone())?;
         own.address?;
-        for ((entry, (_, other)), label) in entries.iter_mut().zip(second).zip(global_ranks) {
+        for ((entry, (_, other)), &label) in
+            entries.iter_mut().zip(second).zip(request.global_ranks)
+        {
             let address = other.address.map_err(|error| {
-                Error::System(format!("group {group:?}: set-up failed on rank {label}: {error}"))
+                let rank = NamedRanks::new([(label, &entry.process)]);
+                Error::Failed { group: request.group.into(), rank, cause: error.to_string() }
             })?;
             (entry.host, entry.address) = (other.host, (other.host != own.host).then_some(address));
         }
@@ -120,7 +125,7 @@ pub(super) fn meet(
 
 /// The directory of `size` threads of this process.
 pub(super) fn for_threads(size: usize) -> Result<Directory> {
-    let entry = |_| Ok(Entry { token: Token(random()?), host: 0, address: None });
+    let entry = |_| Ok(Entry::local(Token(random()?), this_process()));
     let spin = Cores::spin_for(std::iter::repeat_n(&Cores::of_this_process(), size));
     Ok(Directory {
         key: Key::default(),
@@ -135,7 +140,7 @@ fn all_gather<T: Serialize + DeserializeOwned>(
     deadline: Deadline,
     interrupt: Interrupt<'_>,
     content: impl Fn(Token) -> T,
-) -> Result<(Key, Vec<(Token, T)>)> {
+) -> Result<(Key, Vec<(Entry, T)>)> {
     // The more ranks share the store, the less often each asks.
     let longest =
         (Duration::from_micros(100) * rendezvous.me.size as u32).clamp(TICK / 2, 5 * TICK);
@@ -152,7 +157,9 @@ fn all_gather<T: Serialize + DeserializeOwned>(
         match waiter.poll(deadline, backoff, step).unwrap_or(Ok(None)) {
             Ok(None) => {}
             Ok(Some((key, infos))) => {
-                let infos = infos.iter().map(|info| Ok((info.token, decode(&info.content)?)));
+                let infos = infos
+                    .into_iter()
+                    .map(|it| Ok((Entry::local(it.token, it.process), decode(&it.content)?)));
                 return Ok((key, infos.collect::<Result<_>>()?));
             }
             Err(error) => {
@@ -164,6 +171,10 @@ fn all_gather<T: Serialize + DeserializeOwned>(
             }
         }
     }
+}
+
+fn this_process() -> Process {
+    Process { host: ringlet_sys::host::name(), pid: std::process::id() }
 }
 
 fn random<const N: usize>() -> Result<[u8; N]> {

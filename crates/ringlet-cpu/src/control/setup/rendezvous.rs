@@ -6,12 +6,13 @@
 //! Cost: each rank writes once and reads the table once; rank 0 reads the entries in one batch.
 //!   While it waits, a rank polls one key.
 //! Safe: a rank accepts only a table that holds its own random token, and posts again whenever
-//!   rank 0's changes, so it never acts on what a dead incarnation left behind.
+//!   rank 0's changes, so it never acts on what a dead incarnation left behind. It does not post
+//!   for the rank 0 of another job.
 
 use std::collections::HashSet;
 use std::mem::take;
 
-use ringlet_work::{CallSite, Error, Rank, RankList, Result};
+use ringlet_work::{CallSite, Error, NamedRanks, Process, Rank, Result};
 
 use super::JoinRequest;
 use super::directory::{Key, Token};
@@ -32,6 +33,9 @@ pub(super) struct Rendezvous<'a> {
     key: Key,
     /// The rank 0 that this rank has joined.
     pub(super) leader: Option<Token>,
+    leader_process: Option<Process>,
+    /// What to say, if the store was last opened by another job.
+    other_job: Option<String>,
     round: u8,
     /// Where a follower's entry for this round is.
     posted: Option<String>,
@@ -45,13 +49,14 @@ impl<'a> Rendezvous<'a> {
     pub(super) fn new(
         request: &'a JoinRequest<'a>,
         token: Token,
-        process: String,
+        process: Process,
         key: Key,
         is_alive: &'a dyn Fn(Token) -> bool,
     ) -> Self {
         let (rank, size) = (request.rank, request.global_ranks.len());
         let me = PeerInfo { rank, size, token, process, content: Vec::new() };
-        let (leader, round, posted, infos, has_announced_failure) = Default::default();
+        let (leader, leader_process, other_job) = Default::default();
+        let (round, posted, infos, has_announced_failure) = Default::default();
         let store = StoreKeys(request.store);
         Self {
             request,
@@ -60,6 +65,8 @@ impl<'a> Rendezvous<'a> {
             me,
             key,
             leader,
+            leader_process,
+            other_job,
             round,
             posted,
             infos,
@@ -75,7 +82,8 @@ impl<'a> Rendezvous<'a> {
             step => step,
         };
         if let (Err(error), 0) = (&step, self.me.rank) {
-            let failed = Announcement::Failed { leader: self.me.token, error: error.clone() };
+            let error = error.clone().on_rank(self.request.group, self.name(&self.me));
+            let failed = Announcement::Failed { leader: self.me.token, error };
             self.has_announced_failure = self.store.announce(&failed).is_ok();
         }
         self.round += u8::from(matches!(step, Ok(Some(_))));
@@ -85,7 +93,7 @@ impl<'a> Rendezvous<'a> {
     fn lead(&mut self, content: Content<'_>) -> Result<Option<Table>> {
         let (me, round) = (self.me.token, self.round);
         if self.leader.replace(me).is_none() {
-            self.store.announce(&Announcement::Open { leader: me })?;
+            self.open()?;
         }
         if self.infos.is_empty() {
             self.me.content = content(me)?;
@@ -100,23 +108,39 @@ impl<'a> Rendezvous<'a> {
             self.store.0.delete(&counter_key((me, round)));
             return Ok(Some((key, infos)));
         }
-        if round == 0
-            && let Some(Announcement::Open { leader }) = self.store.announcement()?
-            && leader != me
-        {
-            // Another process is rank 0 too. Our entry tells it so.
-            self.store.post((leader, round), &self.me)?;
-            return Err(self.duplicate(0, &self.me.process, "another"));
+        match (round == 0).then(|| self.store.announcement()).transpose()? {
+            Some(Some(Announcement::Open { leader, process, .. })) if leader != me => {
+                // Another process is rank 0 too. Our entry tells it so.
+                self.store.post((leader, round), &self.me)?;
+                Err(self.duplicate(0, &self.me.process, &process))
+            }
+            // The leader of the last group at this store has tidied up only now.
+            Some(None) => self.open().map(|()| None),
+            _ => Ok(None),
         }
-        Ok(None)
+    }
+
+    fn open(&self) -> Result<()> {
+        let (process, job) = (self.me.process.clone(), self.request.job.map(String::from));
+        self.store.announce(&Announcement::Open { leader: self.me.token, process, job })
     }
 
     fn follow(&mut self, content: Content<'_>) -> Result<Option<Table>> {
         match self.store.announcement()? {
-            Some(Announcement::Open { leader })
+            Some(Announcement::Open { leader, process, job: Some(job) })
+                if self.request.job.is_some_and(|own| own != job) =>
+            {
+                self.other_job = Some(self.two_jobs(&process, &job));
+                // One that is not seen to be alive may be a job that died here.
+                if let Some(says) = self.other_job.take_if(|_| (self.is_alive)(leader)) {
+                    return Err(self.mismatch(&self.me, says));
+                }
+            }
+            Some(Announcement::Open { leader, process, .. })
                 if self.round == 0 && Some(leader) != self.leader =>
             {
-                self.leader = Some(leader);
+                (self.leader, self.leader_process, self.other_job) =
+                    (Some(leader), Some(process), None);
                 self.withdraw();
             }
             Some(Announcement::Table { round, key, infos }) => {
@@ -151,10 +175,8 @@ impl<'a> Rendezvous<'a> {
     /// `infos` is sorted by rank.
     fn check(&self, infos: &[PeerInfo]) -> Result<()> {
         if let Some(other) = infos.iter().find(|info| info.size != self.me.size) {
-            let says = |PeerInfo { rank, process, size, .. }: &PeerInfo| {
-                format!("rank {} ({process}) has world size {size}", self.label(*rank))
-            };
-            return Err(self.mismatch(other.rank, vec![says(&self.me), says(other)]));
+            let says = |it: &PeerInfo| format!("{} has world size {}", self.name(it), it.size);
+            return Err(self.mismatch(other, format!("{}, but {}", says(&self.me), says(other))));
         }
         match infos.windows(2).find(|pair| pair[0].rank == pair[1].rank) {
             Some([a, b]) => Err(self.duplicate(a.rank, &a.process, &b.process)),
@@ -171,9 +193,10 @@ impl<'a> Rendezvous<'a> {
             Some(other) if was_member || !(self.is_alive)(other.token) => Ok(()),
             Some(other) if other.size == size => Err(self.duplicate(rank, &other.process, process)),
             Some(PeerInfo { size: formed, .. }) => {
-                let says = format!("rank {} has world size {size}", self.label(rank));
-                Err(self
-                    .mismatch(rank, vec![format!("{says}, but the group formed with {formed}")]))
+                let me = self.name(&self.me);
+                let says =
+                    format!("{me} has world size {size}, but the group formed with {formed}");
+                Err(self.mismatch(&self.me, says))
             }
             None => Ok(()),
         }
@@ -184,28 +207,44 @@ impl<'a> Rendezvous<'a> {
         let infos = self.infos.iter().chain(posted.iter().flatten().filter(|_| self.me.rank > 0));
         let came: HashSet<_> = infos.map(|info| info.rank).chain([0]).collect();
         // Where all the others came, or nobody could, it is rank 0 that is missing.
-        if self.me.rank > 0 && (came.len() == 1 || came.len() >= self.me.size) {
+        let (ranks, doing) = if self.me.rank > 0 && (came.len() == 1 || came.len() >= self.me.size)
+        {
+            let (label, process) = (self.label(0), self.leader_process.as_ref());
             let doing = "has not opened this group, or has formed it with another process in \
                          this rank's place";
-            return self.timed_out(vec![self.label(0)], doing);
-        }
-        let absent = (0..self.me.size).filter(|rank| !came.contains(rank));
-        let doing = format!("never joined; {} of {} ranks did", came.len(), self.me.size);
-        self.timed_out(absent.map(|rank| self.label(rank)).collect(), &doing)
-    }
-
-    fn timed_out(&self, ranks: Vec<Rank>, doing: &str) -> Error {
-        let doing = vec![format!("{} {doing}", RankList(&ranks))];
+            let known = process.map(|process| NamedRanks::new([(label, process)]));
+            (known.unwrap_or_else(|| NamedRanks::unmet([label])), doing.into())
+        } else {
+            let absent = (0..self.me.size).filter(|rank| !came.contains(rank));
+            let doing = format!("never joined; {} of {} ranks did", came.len(), self.me.size);
+            (NamedRanks::unmet(absent.map(|rank| self.label(rank))), doing)
+        };
+        let hint = "a rank that is running may be on another backend, or at another store";
+        let hint = self.other_job.clone().unwrap_or_else(|| hint.into());
+        let doing = vec![format!("{} {doing}", ranks.numbers()), hint];
         Error::PeerTimeout { site: self.site(), ranks, waited: self.request.timeout, doing }
     }
 
-    fn duplicate(&self, rank: Rank, one: &str, other: &str) -> Error {
-        let says = format!("two processes are rank {}: {one} and {other}", self.label(rank));
-        self.mismatch(rank, vec![says])
+    fn two_jobs(&self, leader: &Process, theirs: &str) -> String {
+        let (me, own) = (self.name(&self.me), self.request.job.unwrap_or_default());
+        format!(
+            "{me} is of job {own:?}, but its store was opened by {leader}, of job {theirs:?}; \
+             give each job its own store or MASTER_PORT"
+        )
     }
 
-    fn mismatch(&self, rank: Rank, calls: Vec<String>) -> Error {
-        Error::Mismatch { site: self.site(), ranks: vec![self.label(rank)], calls }
+    fn duplicate(&self, rank: Rank, one: &Process, other: &Process) -> Error {
+        let label = self.label(rank);
+        let calls = vec![format!("two processes are rank {label}: {one} and {other}")];
+        Error::Mismatch { site: self.site(), ranks: NamedRanks::new([(label, other)]), calls }
+    }
+
+    fn mismatch(&self, odd: &PeerInfo, says: String) -> Error {
+        Error::Mismatch { site: self.site(), ranks: self.name(odd), calls: vec![says] }
+    }
+
+    fn name(&self, info: &PeerInfo) -> NamedRanks {
+        NamedRanks::new([(self.label(info.rank), &info.process)])
     }
 
     fn label(&self, rank: Rank) -> Rank {

@@ -65,6 +65,7 @@ struct Process {
     rank: Rank,
     size: usize,
     token: Token,
+    job: Option<&'static str>,
     calls: usize,
 }
 
@@ -73,7 +74,9 @@ type Outcome = Result<(Key, Vec<(Token, Vec<u8>)>)>;
 
 fn job(rng: &mut Rng, size: usize) -> Vec<Process> {
     let mut token = || Token(std::array::from_fn(|_| rng.u8(..)));
-    (0..size).map(|rank| Process { rank, size, token: token(), calls: usize::MAX }).collect()
+    (0..size)
+        .map(|rank| Process { rank, size, token: token(), job: None, calls: usize::MAX })
+        .collect()
 }
 
 fn seeded(seed: u64) -> (Rng, Store, Vec<Process>) {
@@ -90,8 +93,9 @@ fn meet(rng: &mut Rng, store: &Store, processes: &[Process]) -> Vec<Outcome> {
     let timeout = Duration::from_millis(TIMEOUT);
     let clients =
         Vec::from_iter(processes.iter().map(|it| Client { store, calls_left: it.calls.into() }));
-    let request = |(&Process { rank, size, .. }, store)| JoinRequest {
+    let request = |(&Process { rank, size, job, .. }, store)| JoinRequest {
         store: store as &Client<'_>,
+        job,
         rank,
         group: "0",
         global_ranks: &labels[..size],
@@ -104,7 +108,8 @@ fn meet(rng: &mut Rng, store: &Store, processes: &[Process]) -> Vec<Outcome> {
     let mut waiting = BTreeMap::new();
     for (index, (Process { token, .. }, request)) in processes.iter().zip(&requests).enumerate() {
         let key = [token.0[0] | 1; 32];
-        let rendezvous = Rendezvous::new(request, *token, token.to_string(), key, &is_alive);
+        let process = ringlet_work::Process { host: token.to_string(), pid: 1 };
+        let rendezvous = Rendezvous::new(request, *token, process, key, &is_alive);
         let begins = rng.u64(..LATEST);
         waiting.insert((begins, index), (rendezvous, begins, None));
     }
@@ -191,5 +196,26 @@ fn a_rank_taken_twice_or_another_world_size_is_refused() {
         let errors = meet(&mut rng, &store, &processes).into_iter().map(Result::unwrap_err);
         let texts: Vec<_> = errors.map(|error| error.to_string()).collect();
         assert!(texts[0].contains(&words) && texts[odd].contains(&words), "{texts:#?}");
+    }
+}
+
+#[test]
+fn a_rank_of_another_job_is_refused_and_a_dead_job_is_ignored() {
+    for seed in 0..SEEDS {
+        let (mut rng, store, mut processes) = seeded(seed);
+        let odd = rng.usize(1..processes.len());
+        processes.iter_mut().for_each(|it| it.job = Some("a"));
+        processes[odd].job = Some("b");
+        // It dies with the store open.
+        processes[0].calls = 30;
+        let outcomes = meet(&mut rng, &store, &processes);
+        assert!(outcomes.iter().all(Result::is_err));
+        let error = outcomes[odd].as_ref().unwrap_err();
+        assert!(matches!(error, Error::Mismatch { .. }) && error.ranks() == [odd], "{error}");
+
+        let mut next = job(&mut rng, 4);
+        // A rank that knows of no job may join any.
+        next[..3].iter_mut().for_each(|it| it.job = Some("c"));
+        assert_eq!(meet(&mut rng, &store, &next), vec![right_outcome(&next); 4]);
     }
 }

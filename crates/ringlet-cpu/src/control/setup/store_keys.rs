@@ -1,6 +1,6 @@
 //! The keys and values that ranks keep in the store while they meet.
 
-use ringlet_work::{Error, Rank, Result};
+use ringlet_work::{Error, Process, Rank, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -30,15 +30,14 @@ pub(super) struct PeerInfo {
     pub(super) rank: Rank,
     pub(super) size: usize,
     pub(super) token: Token,
-    /// The host's name and the process id, for messages.
-    pub(super) process: String,
+    pub(super) process: Process,
     pub(super) content: Vec<u8>,
 }
 
 /// What rank 0, the leader, tells all. Its token names the attempt.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Announcement {
-    Open { leader: Token },
+    Open { leader: Token, process: Process, job: Option<String> },
     Table { round: u8, key: Key, infos: Vec<PeerInfo> },
     Failed { leader: Token, error: Error },
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use ringlet_call::OpType;
 use ringlet_sys::socket::OUT_OF_DESCRIPTORS;
-use ringlet_work::{CallSite, Error, Rank};
+use ringlet_work::{CallSite, Error, NamedRanks, Rank};
 
 use self::network::{Fault, GROUP, Network, SILENCE_LIMIT};
 use super::{
@@ -38,12 +38,21 @@ fn site() -> CallSite {
     CallSite { group: "0".into(), call: "barrier".into(), seq: Some(1) }
 }
 
+fn name(ranks: &[Rank]) -> NamedRanks {
+    NamedRanks::unmet(ranks.iter().copied())
+}
+
+/// A local failure, as all members report it.
+fn bug_on(rank: Rank) -> Error {
+    Error::bug().on_rank("0", name(&[rank]))
+}
+
 /// A collective that waits for `awaited` until the group breaks.
 fn call(seq: u64, awaited: Rank) -> impl FnMut(&mut Protocol, &GroupState) -> Option<Error> {
     let mut detector = FailureDetector::default();
     move |protocol, state| {
         if let Some((ranks, how)) = detector.poll(protocol, GROUP, &[awaited], Some(seq)) {
-            protocol.fail(GROUP, Error::PeerLost { site: site().into(), ranks, how });
+            protocol.fail(GROUP, Error::PeerLost { site: site().into(), ranks: name(&ranks), how });
         }
         state.check().err()
     }
@@ -131,7 +140,7 @@ fn the_first_cause_wins_over_the_exit_of_the_rank_that_met_it() {
         network.inject(SECOND, Fault::Kill(0));
         network.spawn(2, SECOND, call(1, 0));
         network.run_until(2 * SECOND);
-        assert_eq!(network.ranks[2].state.check(), Err(Error::bug()), "seed {seed}");
+        assert_eq!(network.ranks[2].state.check(), Err(bug_on(0)), "seed {seed}");
     }
 }
 
@@ -189,12 +198,12 @@ fn check_that_news_spreads(mut network: Network<'_, ()>) {
     });
     network.run_until(SECOND);
     for (rank, process) in network.living().filter(|(rank, _)| *rank != ranks[3]) {
-        assert_eq!(process.state.check(), Err(Error::bug()), "rank {rank}");
+        assert_eq!(process.state.check(), Err(bug_on(ranks[0])), "rank {rank}");
         assert!(process.dials <= 2 * size.ilog2() as usize + 8, "{} dials", process.dials);
     }
     network.inject(10 * SILENCE_LIMIT, Fault::Resume(ranks[3]));
     network.run_until(10 * SILENCE_LIMIT + SECOND);
-    assert_eq!(network.ranks[ranks[3]].state.check(), Err(Error::bug()));
+    assert_eq!(network.ranks[ranks[3]].state.check(), Err(bug_on(ranks[0])));
 }
 
 #[test]
@@ -218,11 +227,11 @@ fn probe_a_ring<'a>(
 ) {
     for rank in (0..labels.len()).filter(|&rank| rank != culprit) {
         let (process, next) = (&mut network.ranks[rank], (rank + 1) % labels.len());
-        let stall = Stall { site: site(), ranks: vec![next], since: process.protocol.links.now };
+        let stall = Stall { site: site(), ranks: name(&[next]), since: process.protocol.links.now };
         process.protocol.set_stall(GROUP, 0, Some(stall));
         let seq = (Some(rank) != lagger).then_some(1);
         seq.inspect(|&seq| process.state.enter(OpType::Barrier, seq));
-        let mut probe = Probe::new(GROUP, labels, seq, &labels[next..=next]);
+        let mut probe = Probe::new(GROUP, labels, &name, seq, &labels[next..=next]);
         network.spawn(rank, SECOND, move |protocol, _| probe.poll(protocol));
     }
 }
@@ -246,7 +255,7 @@ fn a_probe_follows_the_waits_to_the_rank_that_is_late_stopped_or_dead() {
             let (found, _) =
                 process.outcome.as_ref().unwrap_or_else(|| panic!("rank {rank} hangs"));
             assert!(
-                found.ranks == [culprit] && found.doing[0].contains(words),
+                *found.ranks == [culprit] && found.doing[0].contains(words),
                 "{rank}: {found:?}"
             );
         }
@@ -260,7 +269,7 @@ fn in_a_large_group_few_ranks_probe_and_all_get_the_answer() {
     probe_a_ring(&mut network, &labels, 77, None);
     network.run_until(3 * SECOND);
     for (_, process) in network.living().filter(|(rank, _)| *rank != 77) {
-        assert_eq!(process.outcome.as_ref().unwrap().0.ranks, [77]);
+        assert_eq!(*process.outcome.as_ref().unwrap().0.ranks, [77]);
     }
     assert!(network.living().filter(|(_, process)| process.dials > 30).count() <= 3);
 }
@@ -350,7 +359,7 @@ fn a_live_rank_that_does_not_shrink_is_named() {
 /// Fails every dial with `error` for twice the silence limit, and returns the verdict.
 fn loss_after(error: impl Fn() -> io::Error) -> Option<super::Loss> {
     let (start, target) = (Instant::now(), (1, Purpose::Control));
-    let mut protocol = Protocol::new(Links::new(vec![None; 2], SILENCE_LIMIT, start));
+    let mut protocol = Protocol::new(Links::new(vec![None; 2], SILENCE_LIMIT, start), name(&[0]));
     protocol.links.dial(target);
     loop {
         protocol.handle(LinkEvent::DialFailed(target, error()));

@@ -102,8 +102,9 @@ impl<'a, T> Network<'a, T> {
             let address =
                 |other| (other != host).then(|| SocketAddr::from(([192, 0, 2, 1], other as u16)));
             let remote = hosts.iter().copied().map(address).collect();
-            let mut protocol = Protocol::new(Links::new(remote, SILENCE_LIMIT, start));
-            let (_, state) = protocol.open(GROUP, members.clone(), rank);
+            let mut protocol =
+                Protocol::new(Links::new(remote, SILENCE_LIMIT, start), Default::default());
+            let (_, state) = protocol.open(GROUP, "0", members.clone(), rank, super::name(&[rank]));
             let (outcome, exits, dials, task, unread, links, unsent, wake_at) = Default::default();
             let is_alive = true;
             Process {
