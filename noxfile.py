@@ -122,6 +122,7 @@ def examples(session: nox.Session) -> None:
     python = environment(session)
     torchrun(session, python, "examples/train_ddp.py")
     session.run(python, "examples/survive.py")
+    session.run(python, "examples/sync_weights.py")
     torchrun(session, python, "examples/numpy_all_reduce.py")
     session.run(python, "-m", "pytest", "--quiet", "examples/test_with_threads.py")
 

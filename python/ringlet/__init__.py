@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from ringlet._status import status as status
     from ringlet._store.torch_store import Store as Store
     from ringlet._threads.world import run_threads as run_threads
+    from ringlet._torch.registration import process_group as process_group
 
 _MODULES = {
     "AbortedError": "ringlet._errors",
@@ -36,6 +37,7 @@ _MODULES = {
     "Work": "ringlet._core",
     "__version__": "ringlet._core",
     "connect": "ringlet._arrays.connect",
+    "process_group": "ringlet._torch.registration",
     "run_threads": "ringlet._threads.world",
     "shrink": "ringlet._recovery",
     "status": "ringlet._status",

@@ -14,7 +14,7 @@ import torch.distributed as dist
 import ringlet
 from harness import die, run_processes
 from ports import vacant_address, vacant_port
-from ringlet._arrays import launchers
+from ringlet import _launchers as launchers
 
 
 @pytest.fixture(autouse=True)
@@ -47,15 +47,16 @@ def set_variables(monkeypatch, text):
         monkeypatch.setenv(*assignment.split("="))
 
 
-SLURM = "SLURM_PROCID=1 SLURM_NTASKS=4 "
+SLURM = "SLURM_PROCID=1 SLURM_NTASKS=4 SLURM_STEP_ID=0 "
+SLURM_OUTSIDE = "SLURM_PROCID=0 SLURM_NTASKS=2 SLURM_STEP_ID=0"
 OPEN_MPI = "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=4 "
 
 
 @pytest.mark.parametrize(
     ("variables", "host"),
     [
-        ("RANK=1 WORLD_SIZE=4 MASTER_ADDR=a SLURM_PROCID=0 SLURM_NTASKS=2", "a"),
-        (OPEN_MPI + "OMPI_COMM_WORLD_LOCAL_SIZE=4 SLURM_PROCID=0 SLURM_NTASKS=2", "127.0.0.1"),
+        ("RANK=1 WORLD_SIZE=4 MASTER_ADDR=a " + SLURM_OUTSIDE, "a"),
+        (OPEN_MPI + "OMPI_COMM_WORLD_LOCAL_SIZE=4 " + SLURM_OUTSIDE, "127.0.0.1"),
         ("PMI_RANK=1 PMI_SIZE=4 MPI_LOCALNRANKS=4", "127.0.0.1"),
         (SLURM + "SLURM_STEP_NODELIST=a SLURM_STEP_NUM_NODES=1", "127.0.0.1"),
         (SLURM + "SLURM_STEP_NODELIST=gpu[03-08,11],big", "gpu03"),
@@ -67,7 +68,8 @@ def test_what_launchers_say(monkeypatch, variables, host):
     set_variables(monkeypatch, variables)
     assert launchers.find_rank(None, None) == (1, 4)
     assert launchers.find_rank(3, None) == (3, 4)
-    assert launchers.find_store(None, 4) == (host, 29500)
+    assert launchers.find_store(None, 4)[0] == host
+    assert (launchers.find_store(None, 4)[1] == 29500) == (launchers.job_name(4) is None)
     assert launchers.find_store("[::1]:7", 4) == ("::1", 7)
 
 
@@ -83,6 +85,8 @@ def test_jobs_that_share_a_host_get_ports_of_their_own(monkeypatch):
     ("variables", "arguments", "message"),
     [
         ("", {}, "no launcher"),
+        ("SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_NTASKS=4", {}, "sbatch and salloc start no tasks"),
+        (SLURM + "SLURM_STEP_ID=4294967290", {}, "sbatch and salloc start no tasks"),
         ("RANK=x WORLD_SIZE=2", {}, "RANK is 'x'"),
         (OPEN_MPI + "OMPI_COMM_WORLD_LOCAL_SIZE=2", {}, "set MASTER_ADDR"),
         ("", {"rank": 2, "size": 2}, "`rank` is 2"),

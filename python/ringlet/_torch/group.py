@@ -240,6 +240,7 @@ for _older, _newer in compat.OLDER_SPELLINGS.items():
         _offer(_older, OPERATIONS[_newer])
 compat.hide_from_compiler(Group.barrier)
 compat.replace_builtin_hooks(Group)
+compat.spare_unregistered_groups()
 compat.intercept_shrunk_groups(
     Backend, lambda backend, theirs: Group(theirs.get_group_store(), backend.adapter)
 )

@@ -4,9 +4,10 @@ import contextlib
 from typing import Any
 
 import torch.distributed as dist
+from torch.distributed.constants import default_pg_timeout
 
-from ringlet import _autoload, _core
-from ringlet._options import Options, inherit, make_config, warn_once
+from ringlet import _autoload, _core, _launchers
+from ringlet._options import Duration, Options, inherit, make_config, warn_once
 from ringlet._torch import compat
 from ringlet._torch.adapter import Adapter, own_options
 from ringlet._torch.backend import Backend
@@ -60,20 +61,72 @@ def _make_adapter(request: Any, options: object, devices: list[str]) -> Adapter:
     if isinstance(options, _core.Communicator):
         # Threads as ranks bring a communicator that is connected already.
         return Adapter(options, devices, None)
-    is_default = not request.global_ranks_in_group
-    ranks = list(request.global_ranks_in_group or range(request.group_size))
-    world = None if is_default else adapter_of(dist.group.WORLD)
+    store, rank, size = request.store, request.group_rank, request.group_size
+    # Over any other store, the ranks that torch was given say nothing of who will come.
+    is_subgroup = bool(request.global_ranks_in_group) and compat.is_under_default_store(store)
+    ranks = list(request.global_ranks_in_group if is_subgroup else range(size))
+    if is_subgroup and (len(ranks) != size or ranks[rank : rank + 1] != [dist.get_rank()]):
+        raise ValueError(
+            f"global rank {dist.get_rank()} is not rank {rank} of {size} in {ranks}; to number a "
+            "group freely, make it with `ringlet.process_group`"
+        )
+    world = adapter_of(dist.group.WORLD) if is_subgroup else None
     settings = inherit(world.options if world else None, own_options(options))
     config = make_config(request.group_id, ranks, request.timeout, settings)
     if world is not None and world.comm.can_split(config):
         return Adapter(world.comm.split(FRONTEND, ranks, config, devices), devices, settings)
-    store, rank = request.store, request.group_rank
+    if not compat.is_for_default_group(request):
+        return Adapter(_join_and_tidy(store, rank, config, devices), devices, settings)
+    _launchers.warn_of_leftovers(rank, size)
+    host, job = compat.store_host(store), _launchers.job_name(size)
+    comm = _core.Communicator.join(FRONTEND, store, host, rank, config, devices, job)
+    return Adapter(comm, devices, settings)
+
+
+def _join_and_tidy(
+    store: dist.Store, rank: int, config: _core.GroupConfig, devices: list[str]
+) -> _core.Communicator:
+    """Leaves no key, so whoever comes to the store later waits for the next group there."""
     comm = _core.Communicator.join(FRONTEND, store, compat.store_host(store), rank, config, devices)
-    if not is_default and rank == 0:
+    if rank == 0:
         # A store that is written in Python need not be able to delete.
         with contextlib.suppress(RuntimeError):
             store.delete_key(_core.RENDEZVOUS_KEY)
-    return Adapter(comm, devices, settings)
+    return comm
+
+
+def process_group(
+    store: dist.Store,
+    rank: int,
+    size: int,
+    *,
+    timeout: Duration | None = None,
+    options: Options | None = None,
+) -> dist.ProcessGroup:
+    """Return a group of the `size` processes that call this with one store, once all have come.
+
+    They may be of different jobs, and need no default group. torch keeps no record of the group:
+    name its ranks by `group_src=` and `group_dst=`, and close it with its `shutdown()`.
+
+    Args:
+        store: Any of torch's stores, or ringlet's. The group does not need it afterwards.
+        rank: This process's number in the group, from 0.
+        size: The number of members.
+        timeout: How long this, and each later call, waits for a peer; by default 30 minutes.
+        options: Settings in place of the `RINGLET_*` variables.
+    """
+    if not isinstance(store, dist.Store):
+        raise TypeError(f"`store` is a {type(store).__name__}; pass a `torch.distributed.Store`")
+    if not isinstance(options, Options | None):
+        raise TypeError(f"`options` is a {type(options).__name__}; pass a `ringlet.Options`")
+    if not 0 <= rank < size:
+        raise ValueError(f"`rank` is {rank}, but must be from 0 to below `size`, {size}")
+    timeout = default_pg_timeout if timeout is None else timeout
+    config, devices = make_config("process_group", range(size), timeout, options), ["cpu", "cuda"]
+    comm = _join_and_tidy(store, rank, config, devices)
+    group = Group(store, Adapter(comm, devices, options))
+    compat.name_group(group, comm.name, comm.name)
+    return group
 
 
 def _complete(
