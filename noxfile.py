@@ -11,7 +11,7 @@ from pathlib import Path
 import nox
 
 nox.options.default_venv_backend = "none"
-nox.options.sessions = ["tests", "torch_suite", "rust", "examples", "chaos"]
+nox.options.sessions = ["tests", "torch_suite", "rust", "examples", "chaos", "programs"]
 
 ROOT = Path(__file__).parent
 PROJECT = nox.project.load_toml("pyproject.toml")
@@ -183,6 +183,19 @@ def dist(session: nox.Session) -> None:
     portable = ("--zig", "--compatibility", "manylinux_2_28", "--target-dir", "target/dist")
     session.run("maturin", "build", "--release", "--locked", "--out", "dist", *portable)
     session.run("python", "tests/dist/check.py", *ROOT.glob("dist/*.whl"), *ROOT.glob("dist/*.gz"))
+
+
+@nox.session
+def programs(session: nox.Session) -> None:
+    """Random programs on ranks that are placed at random: a hundred, or `-- --count 2000`."""
+    run = ("-m", "programs.run", *session.posargs)
+    session.run(environment(session), *run, env={"PYTHONPATH": "tests"})
+
+
+@nox.session
+def slurm(session: nox.Session) -> None:
+    """The manual's recipes for Slurm, on a cluster of network namespaces. Needs root and Slurm."""
+    session.run(environment(session), "-m", "pytest", "tests/hosts/slurm.py", *session.posargs)
 
 
 @nox.session

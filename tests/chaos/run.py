@@ -162,7 +162,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="of the first trial")
     parser.add_argument("--jobs", type=int, default=3 * len(os.sched_getaffinity(0)))
     arguments = parser.parse_args()
-    if reason := namespaces.unavailable():
+    if reason := namespaces.excuse():
         print(f"One host only, and no link cuts: {reason}")
     seeds = range(arguments.seed, arguments.seed + arguments.faults)
     trials = [Trial.draw(seed, not reason) for seed in seeds]

@@ -81,20 +81,21 @@ def test_a_message_that_never_comes_breaks_the_group(world):
 
 
 def test_a_message_that_moves_outlasts_the_timeout(world):
+    timeout = 1
+
     def main(rank):
         tensor, post = torch.ones(4 << 20), dist.irecv if rank else dist.isend
-
-        def seconds_for(count):
+        be_impatient(group := dist.new_group(), timeout)
+        # More are queued ahead of the last message, until the wait for it is long on both ranks.
+        for count in (2**power for power in range(5, 15)):
             dist.barrier()
+            works = [post(tensor, 1 - rank, group) for _ in range(count)]
             start = time.monotonic()
-            works = [post(tensor, 1 - rank) for _ in range(count)]
             works[-1].wait()
-            return time.monotonic() - start
-
-        count = torch.tensor(2.5 / min(seconds_for(1) for _ in range(5))).ceil()
-        dist.broadcast(count, 0)
-        be_impatient()
-        seconds_for(int(count))
+            dist.all_reduce(waited := torch.tensor(time.monotonic() - start), dist.ReduceOp.MIN)
+            if waited > 1.5 * timeout:
+                return
+        pytest.fail("no wait was longer than the timeout")
 
     world.run(2, main)
 
@@ -102,18 +103,23 @@ def test_a_message_that_moves_outlasts_the_timeout(world):
 def test_other_traffic_does_not_put_off_the_timeout_of_a_message(world):
     def main(rank):
         tensor, move = torch.ones(100_000), dist.recv if rank else dist.send
+        moved_at = []
 
         def chatter():
             with contextlib.suppress(ringlet.Error):
                 while True:
                     move(tensor, 1 - rank, tag=1)
+                    moved_at.append(time.monotonic())
 
         thread = threading.Thread(target=chatter)
         thread.start()
         if rank == 1:
-            be_impatient()
+            eventually(lambda: moved_at)
+            start = time.monotonic()
+            be_impatient(seconds=2)
             with pytest.raises(ringlet.PeerTimeoutError):
                 dist.recv(torch.ones(1), 0)
+            assert moved_at[-1] > start + 1, "there was no other traffic"
         thread.join()
 
     world.run(2, main)

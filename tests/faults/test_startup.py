@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import ringlet
-from harness import FORK, die, eventually, run_processes
+from harness import FORK, Died, die, eventually, run_processes
 
 
 @pytest.fixture
@@ -95,9 +95,20 @@ def test_destroy_and_init_again_with_one_rank_late(join):
     run_processes(3, main)
 
 
-def test_a_restart_ignores_what_a_half_made_group_left(join):
+def test_a_restart_ignores_what_a_half_made_group_left(join, tmp_path):
+    store, all_wait = dist.FileStore(f"{tmp_path}/store", -1), FORK.Barrier(3)
+
+    def is_half_made():
+        """Rank 0's announcement, its counter, and the entries of ranks 1 and 2 are there."""
+        return sum("ringlet" in key for key in store.list_keys()) >= 4
+
+    def die_while_waiting():
+        eventually(is_half_made)
+        all_wait.wait()
+        die()
+
     def crash(rank):
-        threading.Timer(0.5, die).start()
+        threading.Thread(target=die_while_waiting).start()
         join(rank, 4)
 
     def main(rank):
@@ -105,14 +116,19 @@ def test_a_restart_ignores_what_a_half_made_group_left(join):
         join(rank, 2)
         dist.barrier()
 
-    run_processes(3, crash, may_die=range(3))
+    assert run_processes(3, crash, may_die=range(3)) == [Died(-signal.SIGKILL)] * 3
+    assert is_half_made()
     run_processes(2, main)
 
 
 def test_ctrl_c_while_waiting_for_the_others(join):
+    import ringlet._torch.registration  # noqa: F401 (or Ctrl-C may come during the import)
+
     def main(rank):
         threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
-        refusal(KeyboardInterrupt, lambda: join(1, 2, 3600))
+        with pytest.raises(KeyboardInterrupt) as caught:
+            join(1, 2, 3600)
+        assert ".join(" in str(caught.traceback[-1].statement), "it came before the wait"
 
     run_processes(1, main)
 

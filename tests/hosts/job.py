@@ -1,5 +1,6 @@
 """Runs functions in processes on the test's hosts. They are forked, so torch is imported once."""
 
+import contextlib
 import os
 import traceback
 from dataclasses import dataclass
@@ -30,7 +31,8 @@ class Task:
     def __init__(self, network, host, function):
         self.results, theirs = FORK.Pipe(duplex=False)
         self.process = FORK.Process(target=self._main, args=(host, function, theirs))
-        self.process.start()
+        with getattr(host, "forking", contextlib.nullcontext)():
+            self.process.start()
         network.callback(self.process.join)
         network.callback(self.process.kill)
         theirs.close()

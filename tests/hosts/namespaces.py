@@ -29,6 +29,14 @@ def unavailable():
         return f"this user may not make network namespaces: {error}"
 
 
+def excuse():
+    """As `unavailable`, for a test that would be left out. In CI none may be."""
+    reason = unavailable()
+    if reason and os.environ.get("CI"):
+        raise RuntimeError(f"CI must run the tests of several hosts, but {reason}")
+    return reason
+
+
 class Namespace:
     """Its own network, host name and mounts."""
 
