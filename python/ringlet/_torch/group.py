@@ -25,8 +25,8 @@ _Base: Any = dist.ProcessGroup
 class Group(compat.GroupBase):  # type: ignore[misc]
     """`others` is torch's own group, with the backends of the device types in `other_types`."""
 
-    # What every call reads.
-    __slots__ = ("__dict__", "_comm", "_has_hooks", "_other_types")
+    # What every call reads. The base for older releases has a dictionary already.
+    __slots__ = ("_comm", "_has_hooks", "_other_types", *["__dict__"] * compat.HAS_PYTHON_BACKEND)
 
     def __init__(
         self,
