@@ -13,14 +13,13 @@ pub fn name() -> String {
 }
 
 /// Equal for processes that share a kernel. Clones of one virtual machine may share it too.
-pub fn boot_id() -> String {
-    read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
+pub fn boot_id() -> Option<String> {
+    read_to_string("/proc/sys/kernel/random/boot_id").ok()
 }
 
-/// The network namespace and the user. Only processes with the same ones share local sockets.
-pub fn local_scope() -> (Option<u64>, u32) {
-    let network = std::fs::metadata("/proc/thread-self/ns/net").map(|file| file.ino());
-    (network.ok(), rustix::process::geteuid().as_raw())
+/// This thread's network namespace, among those of its kernel.
+pub fn network_namespace() -> Option<u64> {
+    Some(std::fs::metadata("/proc/thread-self/ns/net").ok()?.ino())
 }
 
 /// The cores that this process may use, by its affinity and its cgroup's quota.

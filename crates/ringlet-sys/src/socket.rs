@@ -133,11 +133,6 @@ impl Socket {
         self.0.local_addr()?.as_socket().ok_or(ErrorKind::AddrNotAvailable.into())
     }
 
-    /// Whether the other end of a local stream runs as this user.
-    pub fn is_same_user(&self) -> io::Result<bool> {
-        Ok(net::sockopt::socket_peercred(self)?.uid == rustix::process::geteuid())
-    }
-
     /// Fails an idle stream whose peer's host is silent for about this long. That host's kernel
     /// answers even while the process is stopped, so a slow peer is never taken for a lost one.
     pub fn set_keepalive(&self, silence_limit: Option<Duration>) -> io::Result<()> {
@@ -255,7 +250,6 @@ mod tests {
     fn a_file_crosses_a_local_stream() {
         let address = Address::Local(format!("ringlet-test-{}", std::process::id()));
         let (dialler, acceptor) = pair(&Socket::listen(&address).unwrap(), &address);
-        assert!(acceptor.is_same_user().unwrap());
         let event = EventFd::new().unwrap();
         assert_eq!(dialler.write_with_file(b"abc", Some(event.as_fd())).unwrap(), 3);
         let (len, file) = acceptor.read_with_file(&mut [0; 8]).unwrap();

@@ -13,9 +13,10 @@ use ringlet_work::handshake::{Handshake, Secret};
 
 use super::Node;
 use crate::control::protocol::{Fault, GroupId, Message, Parser, Peer, Target, VERSION};
+use crate::control::setup::Credential;
 
-/// Room for the dialler's rank and purpose.
-const HELLO: usize = 24;
+/// Room for the dialler's rank, purpose and credential.
+const HELLO: usize = 40;
 
 pub(super) struct Connection {
     pub(super) socket: Socket,
@@ -32,7 +33,8 @@ pub(super) struct Connection {
 impl Connection {
     pub(super) fn dial(node: &Node, (peer, purpose): Target) -> io::Result<Self> {
         let mut hello = [0; HELLO];
-        postcard::to_slice(&(node.me, purpose), &mut hello).map_err(io::Error::other)?;
+        let caller = ((node.me, purpose), node.directory.credential);
+        postcard::to_slice(&caller, &mut hello).map_err(io::Error::other)?;
         let handshake = Handshake::dial(&secret(node, peer), VERSION, random()?, hello);
         let entry = &node.directory.entries[peer];
         let address = entry.address.map_or_else(|| entry.token.local_address(), Address::Tcp);
@@ -56,29 +58,28 @@ impl Connection {
         if !is_local {
             socket.set_keepalive(Some(node.silence_limit))?;
             socket.set_user_timeout(Some(node.silence_limit))?;
-        } else if !socket.is_same_user()? {
-            return Err(ErrorKind::PermissionDenied.into());
         }
         let (dialling, peer, parser, files) = Default::default();
         Ok(Self { socket, dialling, peer, handshake, parser, files })
     }
 
     /// Who is at the other end and why, once both have proved themselves.
-    pub(super) fn shake_hands(&mut self) -> io::Result<Option<Target>> {
+    pub(super) fn shake_hands(&mut self, node: &Node) -> io::Result<Option<Target>> {
         let mut verdict = Ok(());
         loop {
             // A few bytes always fit a new socket.
             let written = (&self.socket).write_all(&self.handshake.take_outgoing());
             verdict.map_err(io::Error::other).and(written)?;
             if let Some(hello) = self.handshake.established() {
-                let caller = postcard::from_bytes(&hello).map_err(io::Error::other)?;
-                return Ok(Some(self.dialling.unwrap_or(caller)));
+                return self.dialling.map_or_else(|| caller(node, &hello), Ok).map(Some);
             }
-            let mut buffer = [0; 64];
+            let mut buffer = [0; 128];
             let Some(bytes) = self.read(&mut buffer[..self.handshake.wanted()])? else {
                 return Ok(None);
             };
             verdict = self.handshake.feed(bytes);
+            // A stranger does not get to use up this process's descriptors.
+            self.files.clear();
         }
     }
 
@@ -123,6 +124,15 @@ impl Connection {
             Err(error) => Err(error),
         }
     }
+}
+
+/// The rank and purpose in a hello, if its credential is that rank's.
+fn caller(node: &Node, hello: &[u8]) -> io::Result<Target> {
+    let (target, credential): (Target, Credential) =
+        postcard::from_bytes(hello).map_err(io::Error::other)?;
+    let entry = node.directory.entries.get(target.0);
+    let is_genuine = entry.is_some_and(|entry| entry.token == credential.token());
+    is_genuine.then_some(target).ok_or(ErrorKind::PermissionDenied.into())
 }
 
 /// A proof holds for one node, not for whichever has its address or its rank now.

@@ -143,7 +143,6 @@ impl Service {
                 let now = Instant::now();
                 match accepted.and_then(|it| self.adopt(it)).map_err(|error| error.kind()) {
                     Ok(token) => _ = self.unproven.insert(token, now + HANDSHAKE_TIME),
-                    Err(ErrorKind::PermissionDenied) => {}
                     Err(ErrorKind::WouldBlock) => break,
                     Err(_) => break self.accept_at = Some(now + TICK),
                 }
@@ -201,13 +200,7 @@ impl Service {
             connection.socket.check_connected()?;
             self.node.handle(LinkEvent::Connected(target));
         }
-        match connection.shake_hands()? {
-            Some((peer, _)) if peer >= self.node.directory.entries.len() => {
-                Err(ErrorKind::InvalidData.into())
-            }
-            Some(target) => self.establish(token, target),
-            None => Ok(()),
-        }
+        connection.shake_hands(&self.node)?.map_or(Ok(()), |target| self.establish(token, target))
     }
 
     fn establish(&mut self, token: Token, target @ (peer, purpose): Target) -> io::Result<()> {

@@ -5,12 +5,25 @@ use std::net::SocketAddr;
 
 use ringlet_sys::socket::Address;
 use ringlet_work::{Process, Spin};
+use ringlet_work::handshake::Secret;
 use serde::{Deserialize, Serialize};
 
 use crate::control::protocol::Peer;
 
 /// What admits a connection. It comes from the store and never crosses a link.
 pub(crate) type Key = [u8; 32];
+
+/// What a node shows when it dials, to prove that a token is its own. It is never in the store, so
+/// reading the key there is not enough to pose as a rank.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(crate) struct Credential(pub(crate) [u8; 16]);
+
+impl Credential {
+    pub(crate) fn token(self) -> Token {
+        let digest = Secret::new(&self.0, b"token").sign(&[]);
+        Token(std::array::from_fn(|index| digest[index]))
+    }
+}
 
 /// The identity of a node, whatever rank it has. It is random, and new with each incarnation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -48,6 +61,8 @@ impl Entry {
 
 pub(crate) struct Directory {
     pub(crate) key: Key,
+    /// This node's own.
+    pub(crate) credential: Credential,
     pub(crate) entries: Vec<Entry>,
     /// How ranks on this machine wait.
     pub(crate) spin: Spin,

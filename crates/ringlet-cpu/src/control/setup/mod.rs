@@ -1,24 +1,20 @@
 //! Set-up: ranks meet through a store, find who shares a host, and learn each other's addresses.
 //!
-//! Ranks share a host if they can reach each other's abstract Unix socket; host names and
-//! `LOCAL_WORLD_SIZE` lie in containers. A job on one host is done after one round and opens no
-//! port. Any other takes a second round, since a rank on the store's host may need a remote
-//! peer's address to choose its own.
+//! A job on one host is done after one round and opens no port. Any other takes a second round,
+//! since a rank on the store's host may need a remote peer's address to choose its own.
 
 mod cores;
 mod directory;
+mod host;
 mod rendezvous;
 #[cfg(test)]
 mod simulation;
 mod store_keys;
 
-use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use ringlet_call::stable_hash;
 use ringlet_net::address;
-use ringlet_sys::host;
 use ringlet_sys::socket::Socket;
 use ringlet_work::{
     Backoff, Deadline, Error, Interrupt, NamedRanks, Process, Rank, Result, TICK, Waiter,
@@ -27,8 +23,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use self::cores::Cores;
-pub(crate) use self::directory::Directory;
+pub(crate) use self::directory::{Credential, Directory};
 use self::directory::{Entry, Key, Token};
+use self::host::{Host, is_alive};
 use self::rendezvous::Rendezvous;
 pub use self::store_keys::{KeyValueStore, RENDEZVOUS_KEY};
 use self::store_keys::{decode, encode};
@@ -49,9 +46,7 @@ pub(crate) struct JoinRequest<'a> {
 
 #[derive(Serialize, Deserialize)]
 struct HostInfo {
-    kernel: u64,
-    /// Absent for a rank that shares memory with nobody.
-    host_hint: Option<u64>,
+    host: Host,
     reaches_rank_0: bool,
     cores: Cores,
     /// Its address as far as it can tell alone.
@@ -70,8 +65,9 @@ pub(super) fn meet(
     request: &JoinRequest<'_>,
     interrupt: Interrupt<'_>,
 ) -> Result<(Directory, Vec<Socket>)> {
-    let &JoinRequest { store, rank, settings, timeout, .. } = request;
-    let token = Token(random()?);
+    let &JoinRequest { store, rank, group, global_ranks, settings, timeout } = request;
+    let credential = Credential(random()?);
+    let token = credential.token();
     let unix = Socket::listen(&token.local_address());
     let mut listeners = vec![unix.map_err(|cause| Error::system("open a Unix socket", cause))?];
     let mut rendezvous = Rendezvous::new(request, token, this_process(), random()?, &is_alive);
@@ -80,28 +76,24 @@ pub(super) fn meet(
         address::choose(settings.socket_ifname.as_deref(), store_host.as_deref(), remote)
     };
 
-    let kernel = stable_hash(host::boot_id());
-    // Differs between processes that cannot share memory, which spares trying to reach them.
-    let hint = stable_hash((kernel, host::local_scope(), &settings.host_label));
-    let (hint, ip) = ((!settings.tcp_only).then_some(hint), choose(&[]).ok().map(|it| it.ip));
+    let (here, ip) = (Host::of_this_process(settings), choose(&[]).ok().map(|it| it.ip));
     let (key, first) = all_gather(&mut rendezvous, deadline, interrupt, |rank_0| HostInfo {
-        kernel,
-        host_hint: hint,
+        host: here,
         reaches_rank_0: rank == 0 || is_alive(rank_0),
         cores: Cores::of_this_process(),
         ip,
     })?;
-    let ranks = || first.iter().map(|(_, info)| info);
-    let spin = Cores::spin_for(ranks().filter(|it| it.kernel == kernel).map(|it| &it.cores));
+    let on_kernel = first.iter().filter(|(entry, it)| here.shares_kernel(&it.host, entry.token));
+    let spin = Cores::spin_for(on_kernel.map(|(_, other)| &other.cores));
     let mut entries = Vec::from_iter(first.iter().map(|(entry, _)| entry.clone()));
 
-    let may_share = |other: &HostInfo| hint.is_some() && other.host_hint == hint;
-    if entries.len() > 1 && !ranks().all(|other| may_share(other) && other.reaches_rank_0) {
-        let mut lower = first[..rank].iter();
-        let host = lower.position(|(entry, other)| may_share(other) && is_alive(entry.token));
+    let is_with_rank_0 = |it: &HostInfo| here.would_share(&it.host) && it.reaches_rank_0;
+    if entries.len() > 1 && !first.iter().all(|(_, other)| is_with_rank_0(other)) {
+        let may_share = |(entry, it): &(Entry, HostInfo)| here.may_share(&it.host, entry.token);
+        let host = first[..rank].iter().position(|other| may_share(other) && is_alive(other.0.token));
         // Ranks on this machine are no guide to the way out of it, unless a namespace divides us.
         let remote: Vec<_> =
-            ranks().filter(|other| !may_share(other)).filter_map(|other| other.ip).collect();
+            first.iter().filter(|other| !may_share(other)).filter_map(|(_, it)| it.ip).collect();
         let address = choose(&remote).and_then(|choice| {
             let (socket, address) = address::open_listener(choice.ip, settings.port_range.clone())?;
             listeners.push(socket);
@@ -120,7 +112,7 @@ pub(super) fn meet(
             (entry.host, entry.address) = (other.host, (other.host != own.host).then_some(address));
         }
     }
-    Ok((Directory { key, entries, spin }, listeners))
+    Ok((Directory { key, credential, entries, spin }, listeners))
 }
 
 /// The directory of `size` threads of this process.
@@ -129,6 +121,7 @@ pub(super) fn for_threads(size: usize) -> Result<Directory> {
     let spin = Cores::spin_for(std::iter::repeat_n(&Cores::of_this_process(), size));
     Ok(Directory {
         key: Key::default(),
+        credential: Credential::default(),
         entries: (0..size).map(entry).collect::<Result<_>>()?,
         spin,
     })
@@ -179,9 +172,4 @@ fn this_process() -> Process {
 
 fn random<const N: usize>() -> Result<[u8; N]> {
     ringlet_sys::random().map_err(|cause| Error::system("draw a random number", cause))
-}
-
-fn is_alive(token: Token) -> bool {
-    // A full backlog shows a listener as well as a connection does.
-    Socket::connect(&token.local_address()).err().is_none_or(|e| e.kind() == ErrorKind::WouldBlock)
 }
