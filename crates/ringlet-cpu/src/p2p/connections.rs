@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
+use ringlet_call::OpType;
 use ringlet_net::Connection;
 use ringlet_sys::event::Interest;
 use ringlet_sys::socket::Socket;
@@ -109,6 +110,17 @@ impl Connections {
     pub(super) fn requests(&self) -> impl Iterator<Item = &Request> {
         let sends = self.outbound.values().flat_map(Outbound::sends);
         sends.chain(self.inbound.values().flat_map(Inbound::receives))
+    }
+
+    /// The peers of those, without a look at each request.
+    pub(super) fn awaited(&self) -> impl Iterator<Item = (OpType, Rank)> {
+        let to = self.outbound.iter().filter(|(_, to)| to.unfinished > 0);
+        let from = self.inbound.iter().filter(|(_, from)| !from.accepted.is_empty());
+        to.map(|(&rank, _)| (OpType::Send, rank)).chain(from.map(|(&rank, _)| (OpType::Recv, rank)))
+    }
+
+    pub(super) fn is_sending(&self) -> bool {
+        self.outbound.values().any(|to| to.unfinished > 0)
     }
 
     /// The bytes so far on the pipe that carries `work`'s message, once that needs no more from its

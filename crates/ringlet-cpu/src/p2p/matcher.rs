@@ -1,6 +1,5 @@
 //! Matches messages to receives, by source and tag, and moves whatever can move without blocking.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use ringlet_call::{Cache, OpType, message_mismatch};
@@ -10,6 +9,7 @@ use super::Request;
 use super::connections::Connections;
 use super::frame::{Envelope, Frame, LARGEST_EAGER};
 use super::inbound::Arrival;
+use super::match_queue::MatchQueue;
 use crate::membership::Membership;
 
 /// A message that has come, or been offered.
@@ -29,21 +29,18 @@ enum Payload {
 pub(super) struct Matcher {
     group: Arc<Membership>,
     pub(super) connections: Connections,
-    /// Receives that no message has matched, and messages that no receive has; oldest first.
-    posted: VecDeque<Request>,
-    unexpected: VecDeque<Unexpected>,
-}
-
-fn matches(receive: &Request, message: &Unexpected) -> bool {
-    receive.call.tag() == message.envelope.tag
-        && receive.call.peer().is_none_or(|peer| peer == message.source)
+    /// Receives that no message has matched, and messages that no receive has.
+    posted: MatchQueue<Request>,
+    unexpected: MatchQueue<Unexpected>,
+    /// How many of those are [`Payload::Own`].
+    own_sends: usize,
 }
 
 impl Matcher {
     pub(super) fn open(group: Arc<Membership>) -> Result<Self> {
         let connections = Connections::open(group.clone())?;
-        let (posted, unexpected) = Default::default();
-        Ok(Self { group, connections, posted, unexpected })
+        let (posted, unexpected) = (MatchQueue::new(), MatchQueue::new());
+        Ok(Self { group, connections, posted, unexpected, own_sends: 0 })
     }
 
     pub(super) fn post(&mut self, request: Request) -> Result<()> {
@@ -65,6 +62,7 @@ impl Matcher {
             succeed(send);
             Payload::Here(bytes)
         } else {
+            self.own_sends += 1;
             Payload::Own(send)
         };
         self.match_message(Unexpected { source: self.group.rank_info.rank, envelope, payload })
@@ -72,20 +70,24 @@ impl Matcher {
 
     /// Gives a receive the oldest message that it matches, or keeps it for one to come.
     fn match_receive(&mut self, receive: Request) -> Result<()> {
-        let index = self.unexpected.iter().position(|message| matches(&receive, message));
-        match index.and_then(|index| self.unexpected.remove(index)) {
+        let (source, tag) = (receive.call.peer(), receive.call.tag());
+        let message = match source {
+            Some(_) => self.unexpected.take(&[source], tag),
+            None => self.unexpected.take_from_any(tag),
+        };
+        match message {
             Some(message) => return self.deliver(message, receive),
-            None => self.posted.push_back(receive),
+            None => self.posted.push(source, tag, receive),
         }
         Ok(())
     }
 
     /// Gives a message to the oldest receive that it matches, or keeps it for one to come.
     fn match_message(&mut self, message: Unexpected) -> Result<()> {
-        let index = self.posted.iter().position(|receive| matches(receive, &message));
-        match index.and_then(|index| self.posted.remove(index)) {
+        let (source, tag) = (Some(message.source), message.envelope.tag);
+        match self.posted.take(&[source, None], tag) {
             Some(receive) => return self.deliver(message, receive),
-            None => self.unexpected.push_back(message),
+            None => self.unexpected.push(source, tag, message),
         }
         Ok(())
     }
@@ -96,6 +98,7 @@ impl Matcher {
         let Unexpected { source, envelope, payload } = message;
         let expected = Envelope::of(&receive.call);
         let _ = receive.work_state.source.set(source);
+        self.own_sends -= usize::from(matches!(payload, Payload::Own(_)));
         let fits = envelope == expected;
         if !fits {
             let error = self.mismatch(OpType::Recv, source, envelope, expected);
@@ -193,17 +196,26 @@ impl Matcher {
     }
 
     /// Every send and receive that has not ended.
-    pub(super) fn requests(&self) -> impl Iterator<Item = &Request> {
-        let own = self.unexpected.iter().filter_map(|message| match &message.payload {
+    fn requests(&self) -> impl Iterator<Item = &Request> {
+        let own = self.unexpected.items().filter_map(|message| match &message.payload {
             Payload::Own(send) => Some(send),
             _ => None,
         });
-        self.connections.requests().chain(own).chain(&self.posted)
+        self.connections.requests().chain(own).chain(self.posted.items())
+    }
+
+    /// The peers that sends and receives wait for. A receive from any rank has none.
+    pub(super) fn awaited(&self) -> impl Iterator<Item = (OpType, Option<Rank>)> {
+        let under_way = self.connections.awaited().map(|(op_type, peer)| (op_type, Some(peer)));
+        under_way.chain(self.posted.sources().map(|source| (OpType::Recv, source)))
     }
 
     /// Whether anything is waiting to move.
     pub(super) fn is_busy(&self) -> bool {
-        self.requests().next().is_some() || self.connections.has_frames_due()
+        !self.posted.is_empty()
+            || self.own_sends > 0
+            || self.connections.awaited().next().is_some()
+            || self.connections.has_frames_due()
     }
 
     /// Ends every request with `error`, and lets go of their buffers.
@@ -211,7 +223,7 @@ impl Matcher {
         let work_states: Vec<_> =
             self.requests().map(|request| request.work_state.clone()).collect();
         self.connections.close();
-        (self.posted, self.unexpected) = Default::default();
+        (self.posted, self.unexpected, self.own_sends) = (MatchQueue::new(), MatchQueue::new(), 0);
         for work_state in work_states {
             work_state.work.finish(Err(error.clone()));
         }

@@ -9,6 +9,7 @@
 mod connections;
 mod frame;
 mod inbound;
+mod match_queue;
 mod matcher;
 mod outbound;
 mod pipe;
@@ -34,13 +35,6 @@ use crate::work_state::{WaitOptions, WorkState};
 struct Request {
     call: Box<Call>,
     work_state: Arc<WorkState>,
-}
-
-impl Request {
-    /// The other end. A receive from any rank has none until a message matches it.
-    fn peer(&self) -> Option<Rank> {
-        self.call.peer().or(self.work_state.source.get().copied())
-    }
 }
 
 #[derive(Default)]
@@ -76,7 +70,9 @@ impl P2p {
         self.group.check()?;
         let matcher = match &mut state.matcher {
             Some(matcher) => matcher,
-            empty => empty.insert(Matcher::open(self.group.clone())?),
+            empty => {
+                empty.insert(Matcher::open(self.group.clone()).map_err(|e| self.group.fail(e))?)
+            }
         };
         matcher.post(Request { call, work_state }).map_err(|error| self.group.fail(error))?;
         self.progress(&mut state);
@@ -170,11 +166,7 @@ impl P2p {
     /// 0 once no send is pending; until then, a number that changes whenever bytes move.
     pub(crate) fn backlog(&self) -> usize {
         let state = self.state.lock();
-        let mut requests = state.matcher.iter().flat_map(Matcher::requests);
-        let sending = requests.any(|request| {
-            request.call.op_type() == OpType::Send
-                && request.peer() != Some(self.group.rank_info.rank)
-        });
+        let sending = state.matcher.iter().any(|matcher| matcher.connections.is_sending());
         if sending { 1 + state.moves } else { 0 }
     }
 

@@ -34,18 +34,33 @@ pub(super) struct Outbound {
     accepted: VecDeque<(u32, Request, usize)>,
     window: usize,
     next_id: u32,
+    /// How many sends have not ended.
+    pub(super) unfinished: usize,
     /// All bytes so far.
     pub(super) moved: usize,
 }
 
 impl Outbound {
     pub(super) fn new(pipe: Pipe) -> Self {
-        let (held_for, queue, written, offered, accepted, next_id, moved) = Default::default();
-        Self { pipe, held_for, queue, written, offered, accepted, window: WINDOW, next_id, moved }
+        let (held_for, queue, offered, accepted) = Default::default();
+        let (written, window, next_id, unfinished, moved) = (0, WINDOW, 0, 0, 0);
+        Self {
+            pipe,
+            held_for,
+            queue,
+            written,
+            offered,
+            accepted,
+            window,
+            next_id,
+            unfinished,
+            moved,
+        }
     }
 
     pub(super) fn send(&mut self, send: Request) {
         let envelope = Envelope::of(&send.call);
+        self.unfinished += 1;
         if envelope.len <= LARGEST_EAGER && envelope.cost() <= self.window {
             self.window -= envelope.cost();
             let payload = Some((send, 0..envelope.len));
@@ -71,7 +86,7 @@ impl Outbound {
     }
 
     pub(super) fn withdraw(&mut self, id: u32) -> Option<Request> {
-        self.offered.remove(&id)
+        self.offered.remove(&id).inspect(|_| self.unfinished -= 1)
     }
 
     pub(super) fn has_frames(&self) -> bool {
@@ -121,7 +136,10 @@ impl Outbound {
                 Some((Frame::Data { id, .. }, (send, bytes))) if bytes.end < send.call.bytes() => {
                     self.accepted.push_front((id, send, bytes.end));
                 }
-                Some((_, (send, _))) => sent(send),
+                Some((_, (send, _))) => {
+                    self.unfinished -= 1;
+                    sent(send);
+                }
                 None => {}
             }
         }

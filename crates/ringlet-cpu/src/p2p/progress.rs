@@ -117,8 +117,8 @@ impl P2p {
             matcher.connections.is_draining(rank)
                 && group.node.loss(group.peers[rank]).is_none_or(|f| f.certain)
         };
-        for request in matcher.requests() {
-            let (call, peer) = (request.call.op_type().name(), request.peer());
+        for (op_type, peer) in matcher.awaited() {
+            let call = op_type.name();
             let alive =
                 || group.others().find(|&r| group.loss(r, None).is_none() || is_draining(r));
             match peer.or_else(alive) {
