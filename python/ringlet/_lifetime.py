@@ -12,7 +12,7 @@ from ringlet._threads import identity
 
 _lock = threading.Lock()
 _open: weakref.WeakSet[_core.Communicator] = weakref.WeakSet()
-_last_steps: list[Callable[[], None]] = []
+_last_steps: list[Callable[[], None]] = [_core.finish_releasing]
 _hooked = False
 
 

@@ -3,6 +3,7 @@
 import os
 import resource
 import time
+import weakref
 from pathlib import Path
 
 import pytest
@@ -67,6 +68,33 @@ def test_no_call_needs_a_temporary_of_the_tensors_size(placement):
         assert peak_bytes() - before < 48 << 20
 
     World(placement).run(3, main)
+
+
+@pytest.mark.parametrize("placement", ["shm", "tcp"])
+@pytest.mark.parametrize("call", ["all_reduce", "message", "a call that fails"])
+def test_a_call_whose_work_was_dropped_is_freed_with_no_further_call(placement, call):
+    dropped, freed = FORK.Barrier(2), FORK.Barrier(2)
+
+    def main(rank):
+        threads = holdings()["task"]
+        tensor = torch.ones((16 << 20) + (rank if call == "a call that fails" else 0))
+        storage = weakref.ref(tensor.untyped_storage())
+        if rank == 1:
+            dropped.wait(60)
+        if call == "message":
+            (dist.irecv if rank else dist.isend)(tensor, 1 - rank)
+        else:
+            dist.all_reduce(tensor, async_op=True)
+        del tensor
+        if rank == 0:
+            assert storage() is not None
+            dropped.wait(60)
+        eventually(lambda: storage() is None)
+        # Only the group's worker, or its progress thread, stays.
+        eventually(lambda: holdings()["task"] <= threads + 1)
+        freed.wait(60)
+
+    World(placement).run(2, main)
 
 
 def test_a_tensor_past_4_gib():

@@ -15,6 +15,7 @@ use crate::array::Hold;
 use crate::call::{Argument, Arguments, OpSpec, Reader};
 use crate::cuda::{self, CudaLibraries};
 use crate::frontend::{Frontend, without_panic};
+use crate::release;
 use crate::rendezvous::PyStore;
 use crate::setting::duration;
 use crate::work::Work;
@@ -151,6 +152,7 @@ impl Communicator {
             _ => mode.gpu,
         };
         let Mode { async_op, timeout, .. } = mode;
+        let is_large = async_op && calls.iter().map(Call::bytes).sum::<usize>() >= release::LARGE;
         let only_queues = async_op
             && gpu.or(self.comm.gpu()).is_none()
             && calls.iter().all(|call| !call.op_type().is_message());
@@ -159,12 +161,14 @@ impl Communicator {
             self.comm.submit(calls, CallOptions { async_op, wait, streams })
         };
         if !only_queues {
-            return self.with_streams(py, gpu, arguments, mode.stream, submit);
+            let mut work = self.with_streams(py, gpu, arguments, mode.stream, submit)?;
+            work.is_large = is_large;
+            return Ok(work);
         }
         // That takes less time than letting go of the GIL.
         let work = without_panic(|| submit(None, UNINTERRUPTED));
         let work = work.map_err(|error| self.frontend.get().exception(py, &error))?;
-        Ok(Work { work, frontend: self.frontend.clone_ref(py), wait_streams: None })
+        Ok(Work { work, frontend: self.frontend.clone_ref(py), wait_streams: None, is_large })
     }
 
     /// Runs `make` with the streams that the front end uses on `gpu`, if there is one.
@@ -188,7 +192,7 @@ impl Communicator {
             wait_streams = Some(found.get_item(1)?.unbind());
         }
         let work = self.wait(py, |interrupt| make(streams.as_ref(), interrupt))?;
-        Ok(Work { work, frontend: self.frontend.clone_ref(py), wait_streams })
+        Ok(Work { work, frontend: self.frontend.clone_ref(py), wait_streams, is_large: false })
     }
 
     fn open_gpu(&self, py: Python<'_>, gpu: i32) -> PyResult<()> {

@@ -10,6 +10,7 @@ mod cuda;
 mod facts;
 mod frontend;
 mod logging;
+mod release;
 mod rendezvous;
 mod setting;
 mod store;
@@ -34,6 +35,7 @@ mod _core {
             choose_address, count_interrupts, instruction_set, listen, name_ranks, usable_cores,
         },
         frontend::Frontend,
+        release::finish_releasing,
         setting::{clock, parse_bool, parse_choice, parse_list, parse_size, seconds},
         store::{StoreClient, StoreServer},
         torch_api::{Gate, Operation},

@@ -8,7 +8,7 @@ use ringlet_cpu::WaitOptions;
 use crate::completions::Completions;
 use crate::frontend::Frontend;
 use crate::setting::duration;
-use crate::{cuda, logging};
+use crate::{cuda, logging, release};
 
 /// A call that was started with `async_op=True`. Leave its arrays alone until it has ended.
 #[pyclass(frozen, weakref, module = "ringlet")]
@@ -17,6 +17,16 @@ pub(crate) struct Work {
     pub(crate) frontend: Py<Frontend>,
     /// See `Frontend::streams_of`.
     pub(crate) wait_streams: Option<Py<PyAny>>,
+    /// See [`release::LARGE`].
+    pub(crate) is_large: bool,
+}
+
+impl Drop for Work {
+    fn drop(&mut self) {
+        if self.is_large {
+            release::when_ended(&self.work);
+        }
+    }
 }
 
 #[pymethods]
@@ -24,7 +34,7 @@ impl Work {
     /// One that has ended.
     #[staticmethod]
     fn _ended(frontend: Py<Frontend>) -> Self {
-        Self { work: ringlet_comm::Work::default(), frontend, wait_streams: None }
+        Self { work: ringlet_comm::Work::default(), frontend, wait_streams: None, is_large: false }
     }
 
     /// Wait for the end, and raise if the call failed. `timeout` ends only this wait.
