@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -13,7 +14,8 @@ import torch
 import torch.distributed as dist
 
 import ringlet
-from harness import eventually
+from harness import FORK, eventually, run_processes
+from ports import vacant_address
 
 WAITS = {
     "a collective": lambda: dist.all_reduce(torch.ones(1)),
@@ -23,12 +25,14 @@ WAITS = {
 }
 
 
-def once_waiting(action):
+def once_waiting(action, group=None):
     def wait_then_act():
-        eventually(lambda: ringlet.status().waiting_for)
+        eventually(lambda: ringlet.status(group).waiting_for)
         action()
 
-    threading.Thread(target=wait_then_act).start()
+    thread = threading.Thread(target=wait_then_act)
+    thread.start()
+    return thread
 
 
 def expect_abort_by_rank_0():
@@ -113,6 +117,91 @@ def test_destroy_ends_what_is_pending(world):
         dist.barrier()
 
     world.run(2, main)
+
+
+def test_destroy_from_another_thread(world):
+    """Each kind of wait has a group of its own, so that their graces run at once."""
+    small, large = lambda: torch.ones(1), lambda: torch.ones(100_000)
+    waits = [
+        lambda group: dist.all_reduce(small(), group=group),
+        lambda group: dist.all_reduce(small(), group=group, async_op=True).wait(),
+        lambda group: [dist.barrier(group, async_op=True), dist.barrier(group)],
+        lambda group: dist.send(large(), 1, group),
+        lambda group: dist.isend(large(), 1, group).wait(timedelta(hours=1)),
+        lambda group: dist.recv(small(), 1, group),
+        lambda group: dist.irecv(small(), None, group).wait(),
+        lambda group: dist.barrier(group, async_op=True).get_future().wait(),
+    ]
+
+    def wait_until_destroyed(wait, group):
+        destroyer = once_waiting(lambda: dist.destroy_process_group(group), group)
+        kind = RuntimeError if wait is waits[-1] else ringlet.AbortedError
+        with pytest.raises(kind, match=r"aborted by rank 0.*destroyed"):
+            wait(group)
+        destroyer.join()
+
+    def main(rank):
+        groups = [dist.new_group(timeout=timedelta(hours=1)) for _ in waits]
+        if rank == 0:
+            with ThreadPoolExecutor(len(waits)) as threads:
+                list(threads.map(wait_until_destroyed, waits, groups))
+        dist.barrier()
+        for group in groups * rank:
+            with pytest.raises(ringlet.PeerLostError, match="destroyed"):
+                dist.recv(small(), 0, group, tag=1)
+        dist.barrier()
+
+    world.run(2, main, timeout=3600)
+
+
+def test_destroying_the_default_group_from_another_thread(world):
+    ended = FORK.Event()
+
+    def main(rank):
+        if rank == 0:
+            destroyer = once_waiting(dist.destroy_process_group)
+            with pytest.raises(ringlet.AbortedError, match="destroyed"):
+                dist.recv(torch.ones(1), 1)
+            destroyer.join()
+            ended.set()
+        assert ended.wait(60)
+
+    world.run(2, main, timeout=3600)
+
+
+@pytest.mark.parametrize("call", ["all_reduce", "send"])
+def test_close_lets_the_call_in_flight_end_and_refuses_the_next(world, call):
+    """The caller always has a call pending, each of which the peer answers within the grace."""
+
+    def main(rank):
+        os.environ.update(world.environment(rank))
+        comm = ringlet.connect(rank=rank, size=2, address=address, timeout=3600)
+        works = []
+
+        def start():
+            array, message = bytearray(100_000), comm.recv if rank else comm.send
+            if call == "all_reduce":
+                return comm.all_reduce(array, async_op=True)
+            return message(array, 1 - rank, async_op=True)
+
+        def keep_calling():
+            while True:
+                works.append(start())
+                time.sleep(0.2 * rank)
+                for work in works[-2:-1]:
+                    work.wait()
+
+        if rank == 0:
+            closer = once_waiting(comm.close, comm)
+        kind = ringlet.PeerLostError if rank else ringlet.AbortedError
+        with pytest.raises(kind):
+            keep_calling()
+        if rank == 0:
+            closer.join()
+            works[-1].wait()
+
+    address = vacant_address()
+    run_processes(2, main)
 
 
 def test_a_forked_child_is_told_that_the_group_is_not_its_own(world):

@@ -192,7 +192,15 @@ impl Group {
             let (op_type, device) = (call.op_type(), call.device());
             return Err(Error::Value(format!("{op_type}: the CPU engine cannot reach {device}")));
         }
-        self.membership.check()
+        // A thread that keeps calling would keep `close` waiting.
+        self.membership
+            .check()
+            .and_then(|()| if self.closed.load(Relaxed) { Err(self.destroyed()) } else { Ok(()) })
+    }
+
+    #[cold]
+    fn destroyed(&self) -> Error {
+        self.membership.aborted("it has been destroyed")
     }
 
     /// Refuses a forked child, in which the group's locks may be held for ever.
@@ -254,7 +262,7 @@ impl Group {
             return;
         }
         self.flush(interrupt);
-        self.membership.group_state.shut(self.membership.aborted("it has been destroyed"));
+        self.membership.group_state.shut(self.destroyed());
         self.queue.stop();
         self.p2p.stop();
         self.membership.leave();
