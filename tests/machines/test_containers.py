@@ -1,10 +1,19 @@
 """Ranks with one network share memory whatever else divides them, unless a sandbox forbids it."""
 
+import hmac
 import logging.handlers
 import os
+import re
+import socket
+import struct
+from pathlib import Path
 
 import pytest
+import torch
+import torch.distributed as dist
 
+import ringlet
+from harness import FORK, World, eventually
 from machines.confine import (
     become,
     exercise,
@@ -56,6 +65,31 @@ def test_ranks_may_change_their_user_after_init(placement, users):
     assert sharing == (ALL_SHARE if placement == "shm" else [[], [], []])
 
 
+def test_the_key_in_the_store_is_not_enough_to_pose_as_a_rank():
+    def own_token():
+        own = {os.readlink(path) for path in Path("/proc/self/fd").iterdir() if path.exists()}
+        rows = re.findall(r"(\d+) @ringlet-(\w{24})$", Path("/proc/net/unix").read_text(), re.M)
+        return next(token for inode, token in rows if f"socket:[{inode}]" in own)
+
+    def main(rank):
+        store, token = dist.distributed_c10d._get_default_store(), own_token()
+        table = store.get(next(key for key in store.list_keys() if key.endswith("ringlet")))
+        version, key = table[:2], table[4:36]
+        # A nonce; then the other rank, the purpose of a link, and zeroes for a credential.
+        hello = b"ringlet\0" + version + bytes(16) + bytes([1 - rank]) + bytes(39)
+        with socket.socket(socket.AF_UNIX) as line, line.makefile("rb") as replies:
+            line.settimeout(60)
+            line.connect(f"\0ringlet-{token}")
+            line.sendall(hello)
+            said = struct.pack("<Q", 12) + bytes.fromhex(token) + hello + replies.read(26)
+            line.sendall(proof := hmac.digest(key, said, "sha256"))
+            # The key is found right, and the caller is dropped all the same.
+            assert replies.read() == hmac.digest(key, said + proof, "sha256")
+        return exercise(rank)
+
+    assert World().run(2, main) == [[1], [0]]
+
+
 @pytest.mark.parametrize(
     ("refused", "sharing"),
     [((0, 1, 2), [[], [], []]), ((0,), [[], [2], [1]]), ((1,), [[2], [], [0]])],
@@ -74,3 +108,33 @@ def test_a_rank_that_may_not_make_a_memfd_warns_and_uses_tcp(refused, sharing):
         return exercise(rank)
 
     assert run_confined(3, confine, main) == sharing
+
+
+@pytest.mark.parametrize(
+    ("syscall", "call"), [("memfd_create", "send"), ("memfd_create", "new_group"), ("bind", "send")]
+)
+def test_a_sandbox_that_closes_after_init_is_named_on_every_rank(syscall, call):
+    told = FORK.Value("i")
+
+    def attempt(rank):
+        if call == "new_group":
+            return dist.new_group()
+        return dist.send(torch.ones(1), 1) if rank == 0 else dist.recv(torch.ones(1), 0)
+
+    def main(rank):
+        if rank == 0:
+            refuse(syscall)
+        with pytest.raises(ringlet.Error, match="Operation not permitted") as caught:
+            attempt(rank)
+        assert caught.value.ranks == [0]
+        with told.get_lock():
+            told.value += 1
+        eventually(lambda: told.value == 3)
+
+    assert run_confined(3, lambda rank: None, main) == [None] * 3
+
+
+def test_a_rank_that_may_not_listen_is_named_on_every_rank():
+    for error in run_confined(3, lambda rank: rank == 1 and refuse("bind"), exercise):
+        assert error.ranks == [1]
+        assert "Operation not permitted" in str(error)

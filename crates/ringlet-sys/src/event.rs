@@ -51,7 +51,8 @@ pub struct EventFd(OwnedFd);
 impl EventFd {
     /// One that has not been rung.
     pub fn new() -> io::Result<Self> {
-        Ok(Self(event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
+        let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
+        crate::descriptors::open(|| Ok(event::eventfd(0, flags)?)).map(Self)
     }
 
     /// This fails only if the count is at its limit, and then it is readable already.

@@ -1,5 +1,6 @@
 //! The platform layer: every system call that the standard library does not make for ringlet.
 
+pub mod descriptors;
 pub mod event;
 pub mod fork;
 pub mod host;

@@ -13,6 +13,7 @@ use std::sync::atomic::AtomicU32;
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
+use crate::descriptors;
 use crate::fork::{self, Guarded};
 
 /// A mapping, zeroed at first. Forked children do not inherit it.
@@ -42,7 +43,8 @@ impl SharedMemory {
     /// A memfd of `len` bytes.
     pub fn for_processes(len: usize) -> io::Result<Self> {
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-        let file = Guarded::open(|| Ok(fs::memfd_create("ringlet", flags)?))?;
+        let create = || Ok(fs::memfd_create("ringlet", flags)?);
+        let file = Guarded::open(|| descriptors::open(create))?;
         fs::ftruncate(&file, len as u64)?;
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         Ok(Self { region: Arc::new(Region::map(&file)?), file: Some(Arc::new(file)) })

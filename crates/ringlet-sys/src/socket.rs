@@ -13,13 +13,12 @@ use rustix::net::{
 };
 use socket2::{SockAddr, TcpKeepalive, Type};
 
+use crate::descriptors;
 use crate::fork::Guarded;
 
 const SEND: SendFlags = SendFlags::NOSIGNAL.union(SendFlags::DONTWAIT);
 /// The kernel cuts this down to `somaxconn`.
 const BACKLOG: i32 = i32::MAX;
-/// The raw OS error of a process that has no room for another descriptor.
-pub const OUT_OF_DESCRIPTORS: i32 = libc::EMFILE;
 
 /// Where a socket listens.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -45,7 +44,9 @@ pub struct Socket(Guarded<socket2::Socket>);
 
 impl Socket {
     fn open(address: &SockAddr, kind: Type) -> io::Result<Self> {
-        let open = || socket2::Socket::new(address.domain(), kind.nonblocking(), None);
+        let open = || {
+            descriptors::open(|| socket2::Socket::new(address.domain(), kind.nonblocking(), None))
+        };
         let socket = Guarded::open(open).map_err(|error| match error.raw_os_error() {
             // A host without IPv6 has none of its addresses.
             Some(libc::EAFNOSUPPORT) => io::Error::from_raw_os_error(libc::EADDRNOTAVAIL),
@@ -86,12 +87,12 @@ impl Socket {
     /// The next caller, with its address if it is not local.
     pub fn accept(&self) -> io::Result<(Self, Option<SocketAddr>)> {
         let mut from = None;
-        let socket = Guarded::open(|| {
+        let accept = || {
             let (socket, address) = self.0.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)?;
             from = address.as_socket();
             Ok(socket)
-        })?;
-        Ok((Self(socket), from))
+        };
+        Ok((Self(Guarded::open(|| descriptors::open(accept))?), from))
     }
 
     /// Starts to connect. Once the socket is writable, [`Self::check_connected`] says how it went.

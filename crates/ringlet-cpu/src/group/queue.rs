@@ -158,8 +158,8 @@ impl Queue {
             let (queue, thread) =
                 (self.clone(), std::thread::Builder::new().name("ringlet-worker".into()));
             let worker = thread.spawn(move || queue.work());
-            state.worker =
-                Some(worker.map_err(|cause| Error::system("start a worker thread", cause))?);
+            let fail = |cause| self.group.fail(Error::system("start a worker thread", cause));
+            state.worker = Some(worker.map_err(fail)?);
         }
         let seq = state.issued + 1;
         state.issued += count as u64;

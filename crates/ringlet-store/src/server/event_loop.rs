@@ -191,9 +191,7 @@ impl EventLoop {
     fn pause_accepting(&mut self, error: &io::Error) {
         self.accept_at = Some(Instant::now() + ACCEPT_RETRY);
         if !mem::replace(&mut self.starved, true) {
-            self.warn(format_args!(
-                "cannot accept more clients for now: {error}; raise the limit with `ulimit -n`"
-            ));
+            self.warn(format_args!("cannot accept more clients for now: {error}"));
         }
         for client in 0..self.connections.len() {
             let Some(connection) = &self.connections[client] else { continue };

@@ -5,14 +5,15 @@ use std::io::{self, ErrorKind, Write};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use ringlet_sys::descriptors::make_room;
 use ringlet_sys::memory::{Region, SharedMemory};
 use ringlet_sys::random;
-use ringlet_sys::socket::{Address, OUT_OF_DESCRIPTORS, Socket};
-use ringlet_work::Error;
+use ringlet_sys::socket::{Address, Socket};
 use ringlet_work::handshake::{Handshake, Secret};
+use ringlet_work::{Error, Result};
 
 use super::Node;
-use crate::control::protocol::{Fault, GroupId, Message, Parser, Peer, Target, VERSION};
+use crate::control::protocol::{GroupId, Message, Parser, Peer, Target, VERSION};
 use crate::control::setup::Credential;
 
 /// Room for the dialler's rank, purpose and credential.
@@ -28,6 +29,8 @@ pub(super) struct Connection {
     parser: Parser,
     /// Descriptors that have come, for the frames that they came with.
     files: VecDeque<OwnedFd>,
+    /// Why none could come with the last read.
+    no_room: Option<io::Error>,
 }
 
 impl Connection {
@@ -59,8 +62,8 @@ impl Connection {
             socket.set_keepalive(Some(node.silence_limit))?;
             socket.set_user_timeout(Some(node.silence_limit))?;
         }
-        let (dialling, peer, parser, files) = Default::default();
-        Ok(Self { socket, dialling, peer, handshake, parser, files })
+        let (dialling, peer, parser, files, no_room) = Default::default();
+        Ok(Self { socket, dialling, peer, handshake, parser, files, no_room })
     }
 
     /// Who is at the other end and why, once both have proved themselves.
@@ -83,33 +86,34 @@ impl Connection {
         }
     }
 
-    /// The next message on a link. Memory that cannot be mapped becomes a fault of its group.
-    pub(super) fn receive(&mut self) -> io::Result<Option<(GroupId, Message)>> {
+    /// The next message on a link, or why the memory that it brought cannot be had.
+    pub(super) fn receive(&mut self) -> io::Result<Option<(GroupId, Result<Message>)>> {
         loop {
             match self.parser.next().map_err(io::Error::other)? {
                 Some((group, Message::Memory { channel, .. })) => {
-                    // The kernel drops a descriptor that the process has no room for.
-                    let no_room = io::Error::from_raw_os_error(OUT_OF_DESCRIPTORS);
-                    let message = match self.files.pop_front().ok_or(no_room).and_then(Region::map)
-                    {
-                        Ok(region) => {
-                            let memory = SharedMemory { region: Arc::new(region), file: None };
-                            Message::Memory { channel, memory: Some(memory) }
-                        }
-                        Err(cause) => {
-                            let error = Error::system("map a peer's memory", cause);
-                            Message::Fault(Fault { error, finished: 0 })
-                        }
-                    };
+                    let message =
+                        self.map_file().map(|it| Message::Memory { channel, memory: Some(it) });
                     return Ok(Some((group, message)));
                 }
-                None => match self.read(&mut [0; 4096])? {
-                    Some(bytes) => self.parser.feed(bytes),
-                    None => return Ok(None),
-                },
-                message => return Ok(message),
+                Some((group, message)) => return Ok(Some((group, Ok(message)))),
+                None => {
+                    // The kernel drops a descriptor that the process has no room for.
+                    self.no_room = make_room(1).err();
+                    let mut buffer = [0; 4096];
+                    let Some(bytes) = self.read(&mut buffer)? else { return Ok(None) };
+                    self.parser.feed(bytes);
+                }
             }
         }
+    }
+
+    fn map_file(&mut self) -> Result<SharedMemory> {
+        let dropped = || io::Error::other("its descriptor was dropped; check `ulimit -n`");
+        let file =
+            self.files.pop_front().ok_or_else(|| self.no_room.take().unwrap_or_else(dropped));
+        let region =
+            file.and_then(Region::map).map_err(|e| Error::system("map a peer's memory", e))?;
+        Ok(SharedMemory { region: Arc::new(region), file: None })
     }
 
     /// `None` if nothing has come. The end of the stream is an error.

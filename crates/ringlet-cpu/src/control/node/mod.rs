@@ -47,7 +47,8 @@ pub(crate) struct State {
 impl Node {
     /// Meets the other processes of a job.
     pub(crate) fn join(request: &JoinRequest<'_>, interrupt: Interrupt<'_>) -> Result<Arc<Self>> {
-        let (directory, listeners) = setup::meet(request, interrupt)?;
+        let reserved = service::reserved_descriptors(request.global_ranks.len());
+        let (directory, listeners) = setup::meet(request, reserved, interrupt)?;
         // Leaves time for the last probe and for the gossip to reach all.
         let limit = request.settings.host_timeout.saturating_sub(Duration::from_secs(2));
         let node = Self::new(request.rank, Arc::new(directory), limit.mul_f32(0.9));

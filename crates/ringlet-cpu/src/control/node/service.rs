@@ -1,5 +1,8 @@
 //! The node's one thread. It carries out the protocol's actions on sockets, and tells it what
 //! becomes of them. It never runs a collective and never takes the GIL.
+//!
+//! A process that is out of descriptors must still be able to say so. So some are held in reserve,
+//! for links alone: a stream for which there is no other room breaks its group.
 
 use std::collections::{BTreeMap, HashMap};
 use std::io::{self, ErrorKind};
@@ -10,8 +13,10 @@ use std::time::{Duration, Instant};
 
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token, Waker};
+use ringlet_sys::descriptors::{EXHAUSTED, Reserve};
+use ringlet_sys::event;
 use ringlet_sys::socket::Socket;
-use ringlet_work::{TICK, Work};
+use ringlet_work::{Error, TICK, Work};
 
 use super::connection::Connection;
 use super::send_queue::SendQueue;
@@ -23,6 +28,8 @@ use crate::control::protocol::{Action, LinkEvent, Peer, Purpose, Target};
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 const MAX_UNPROVEN: usize = 512;
 
+const ACCEPT: &str = "accept a peer's connection";
+
 const WAKER: Token = Token(0);
 const LISTENERS: Token = Token(1);
 
@@ -30,6 +37,7 @@ struct Service {
     node: Arc<Node>,
     poll: Poll,
     listeners: Vec<Socket>,
+    reserve: Reserve,
     /// When to accept again, after a failure for want of descriptors.
     accept_at: Option<Instant>,
     connections: HashMap<Token, Connection>,
@@ -40,7 +48,13 @@ struct Service {
     flushes: Vec<(Option<Peer>, Arc<Work>)>,
 }
 
+/// Two ranks that dial each other at once have two links.
+pub(super) fn reserved_descriptors(ranks: usize) -> usize {
+    (2 * ranks).min(16)
+}
+
 pub(super) fn start(node: &Arc<Node>, listeners: Vec<Socket>) -> io::Result<()> {
+    let reserve = Reserve::new(reserved_descriptors(node.directory.entries.len()))?;
     let poll = Poll::new()?;
     listeners.iter().try_for_each(|listener| register(&poll, listener, LISTENERS))?;
     let mut state = node.state.lock();
@@ -51,6 +65,7 @@ pub(super) fn start(node: &Arc<Node>, listeners: Vec<Socket>) -> io::Result<()> 
         node,
         poll,
         listeners,
+        reserve,
         accept_at,
         connections,
         last_token,
@@ -80,6 +95,7 @@ impl Service {
             });
             done.for_each(|(_, flush)| _ = flush.finish(Ok(())));
             let timeout = self.run_timers();
+            let _ = self.reserve.refill();
             if self.poll.poll(&mut events, timeout).is_err() {
                 continue;
             }
@@ -107,9 +123,7 @@ impl Service {
                 self.write(peer);
             }
             Action::Dial(target) => {
-                if let Err(error) =
-                    Connection::dial(&self.node, target).and_then(|it| self.adopt(it))
-                {
+                if let Err(error) = self.dial(target) {
                     self.node.handle(LinkEvent::DialFailed(target, error));
                 }
             }
@@ -136,12 +150,28 @@ impl Service {
         next.into_iter().flatten().min().map(|at| at - now)
     }
 
+    fn dial(&mut self, target @ (_, purpose): Target) -> io::Result<Token> {
+        loop {
+            match self.check_reserve(purpose).and_then(|()| Connection::dial(&self.node, target)) {
+                Err(error) if error.kind() == EXHAUSTED => {
+                    // Callers who may be strangers give way first.
+                    if let Some(&oldest) = self.unproven.keys().next() {
+                        self.release(oldest);
+                    } else if purpose != Purpose::Control || !self.reserve.spend() {
+                        self.fail(purpose, "connect to a peer", &error);
+                        return Err(error);
+                    }
+                }
+                dialled => return self.adopt(dialled?),
+            }
+        }
+    }
+
     fn accept(&mut self) {
         for index in 0..self.listeners.len() {
             loop {
-                let accepted = Connection::accept(&self.node, &self.listeners[index]);
-                let now = Instant::now();
-                match accepted.and_then(|it| self.adopt(it)).map_err(|error| error.kind()) {
+                let (accepted, now) = (self.accept_from(index), Instant::now());
+                match accepted.map_err(|error| error.kind()) {
                     Ok(token) => _ = self.unproven.insert(token, now + HANDSHAKE_TIME),
                     Err(ErrorKind::WouldBlock) => break,
                     Err(_) => break self.accept_at = Some(now + TICK),
@@ -149,6 +179,39 @@ impl Service {
                 self.evict_unproven(now);
             }
         }
+    }
+
+    fn accept_from(&mut self, listener: usize) -> io::Result<Token> {
+        loop {
+            let listener = &self.listeners[listener];
+            match Connection::accept(&self.node, listener) {
+                // The reserve is lent to one caller at a time, who may be a stranger.
+                Err(error) if error.kind() == EXHAUSTED && self.unproven.is_empty() => {
+                    // The kernel looks for room before it looks for a caller.
+                    if !event::poll([(listener.as_fd(), event::Interest::Read)], Duration::ZERO)? {
+                        return Err(ErrorKind::WouldBlock.into());
+                    } else if !self.reserve.spend() {
+                        self.fail(Purpose::Control, ACCEPT, &error);
+                        return Err(error);
+                    }
+                }
+                accepted => return self.adopt(accepted?),
+            }
+        }
+    }
+
+    /// A stream may have only what a full reserve leaves.
+    fn check_reserve(&mut self, purpose: Purpose) -> io::Result<()> {
+        if purpose == Purpose::Control { Ok(()) } else { self.reserve.refill() }
+    }
+
+    /// Breaks the groups that need a connection which this process cannot have.
+    fn fail(&self, purpose: Purpose, what: &str, cause: &io::Error) {
+        let error = Error::system(what, cause);
+        self.node.announce(|state| match purpose {
+            Purpose::Control => state.protocol.fail_all(&error),
+            Purpose::Data(group, _) => state.protocol.fail(group, error),
+        });
     }
 
     fn evict_unproven(&mut self, now: Instant) {
@@ -191,7 +254,10 @@ impl Service {
         let Some(connection) = self.connections.get_mut(&token) else { return Ok(()) };
         if let Some(peer) = connection.peer {
             while let Some((group, message)) = connection.receive()? {
-                self.node.receive(peer, group, message);
+                match message {
+                    Ok(message) => self.node.receive(peer, group, message),
+                    Err(error) => self.node.announce(|state| state.protocol.fail(group, error)),
+                }
             }
             self.write(peer);
             return Ok(());
@@ -219,7 +285,10 @@ impl Service {
             self.send_queues.entry(peer).or_default().link.get_or_insert(token);
             return self.serve(token);
         };
-        if let Some(Connection { socket, .. }) = self.release(token) {
+        let Some(Connection { socket, .. }) = self.release(token) else { return Ok(()) };
+        if !dialled && let Err(error) = self.check_reserve(purpose) {
+            self.fail(purpose, ACCEPT, &error);
+        } else {
             let end = if dialled { Endpoint::Dialled(socket) } else { Endpoint::Accepted(socket) };
             self.node.announce(|state| state.deliver(peer, group, channel, end));
         }

@@ -9,7 +9,7 @@ use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use ringlet_sys::socket::OUT_OF_DESCRIPTORS;
+use ringlet_sys::descriptors::EXHAUSTED;
 use ringlet_work::TICK;
 use ringlet_work::handshake::Refusal;
 use serde::{Deserialize, Serialize};
@@ -183,6 +183,8 @@ impl Links {
                 return self.lose(peer, version_mismatch(theirs), false);
             }
             Some(_) => format!("its process has ended, and another answers{at}"),
+            // The driver has broken the group that the stream was for.
+            None if error.kind() == EXHAUSTED && target.1 != Purpose::Control => return,
             None if error.kind() != ErrorKind::ConnectionRefused => {
                 return self.retry(target, dial, error);
             }
@@ -195,10 +197,11 @@ impl Links {
     }
 
     fn retry(&mut self, target: Target, dial: Dial, error: &io::Error) {
-        // The backlog of a stopped rank on this host is full: it is late, not lost.
-        let is_backlogged = error.kind() == ErrorKind::WouldBlock;
+        // The backlog of a stopped rank on this host is full, or this process is out of
+        // descriptors. Neither says that the peer is lost.
+        let is_postponed = matches!(error.kind(), ErrorKind::WouldBlock | EXHAUSTED);
         let since = match dial.due {
-            _ if is_backlogged => self.now,
+            _ if is_postponed => self.now,
             None if !is_silence(error) => self.now,
             due => dial.since + (self.now - due.unwrap_or(self.now)),
         };
@@ -206,7 +209,7 @@ impl Links {
             return self.unreachable(target.0, error);
         }
         let attempts = dial.attempts.saturating_add(1);
-        let delay = if is_backlogged { TICK } else { Duration::from_millis(1 << attempts.min(8)) };
+        let delay = if is_postponed { TICK } else { Duration::from_millis(1 << attempts.min(8)) };
         let due = Some(self.now + delay);
         self.dials.insert(target, Dial { since, attempts, is_under_way: false, due });
     }
@@ -216,13 +219,8 @@ impl Links {
     }
 
     fn unreachable(&mut self, peer: Peer, error: &io::Error) {
-        let limit = "raise `ulimit -n` for the rank that calls it";
-        let advice = if error.raw_os_error() == Some(OUT_OF_DESCRIPTORS) { limit } else { ADVICE };
-        self.lose(
-            peer,
-            format!("it cannot be reached{} ({error}); {advice}", self.at(peer)),
-            false,
-        );
+        let how = format!("it cannot be reached{} ({error}); {ADVICE}", self.at(peer));
+        self.lose(peer, how, false);
     }
 
     fn lose(&mut self, peer: Peer, how: String, certain: bool) {

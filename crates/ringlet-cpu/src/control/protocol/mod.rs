@@ -26,8 +26,9 @@ pub(crate) use self::detector::FailureDetector;
 use self::group::Group;
 pub(crate) use self::group_state::GroupState;
 pub(crate) use self::links::{Action, LinkEvent, Links, Loss, Purpose, Target};
+use self::message::Fault;
 pub(crate) use self::message::{
-    Channel, Fault, Message, Parser, Stragglers, VERSION, encode, version_mismatch,
+    Channel, Message, Parser, Stragglers, VERSION, encode, version_mismatch,
 };
 pub(crate) use self::probe::{Probe, Stall};
 
@@ -63,9 +64,7 @@ impl Protocol {
     }
 
     pub(crate) fn receive(&mut self, from: Peer, id: GroupId, message: Message) {
-        if !self.retired && !self.closed.contains_key(&id) {
-            self.groups.entry(id).or_insert_with(|| Group::new(id));
-        }
+        self.hear_of(id);
         let reply = match (self.groups.get_mut(&id), message) {
             (Some(_), Message::Probe { number }) => {
                 Message::Report { number, report: self.report(&self.groups[&id]) }
@@ -77,6 +76,12 @@ impl Protocol {
             (None, _) => return,
         };
         self.links.send(from, id, reply);
+    }
+
+    fn hear_of(&mut self, id: GroupId) {
+        if !self.retired && !self.closed.contains_key(&id) {
+            self.groups.entry(id).or_insert_with(|| Group::new(id));
+        }
     }
 
     /// Makes the next group with this `seed`. Every member gets the same id, since each has made
@@ -126,12 +131,19 @@ impl Protocol {
 
     /// Breaks a group and tells the other members, unless this rank's calls have ended already.
     pub(crate) fn fail(&mut self, id: GroupId, error: Error) {
+        self.hear_of(id);
         if let Some(group) = self.groups.get_mut(&id).filter(|group| group.state.fault().is_none())
         {
             let error = error.on_rank(&group.name, self.me.clone());
             let finished = group.state.finished();
             group.fail(Fault { error, finished }, false, &mut self.links);
         }
+    }
+
+    /// Breaks every group of this rank, and tells their members.
+    pub(crate) fn fail_all(&mut self, error: &Error) {
+        let ids: Vec<_> = self.groups.keys().copied().collect();
+        ids.into_iter().for_each(|id| self.fail(id, error.clone()));
     }
 
     /// Breaks every group of this rank, and tells nobody.

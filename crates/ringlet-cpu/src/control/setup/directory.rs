@@ -4,8 +4,8 @@ use std::fmt;
 use std::net::SocketAddr;
 
 use ringlet_sys::socket::Address;
-use ringlet_work::{Process, Spin};
 use ringlet_work::handshake::Secret;
+use ringlet_work::{Process, Spin};
 use serde::{Deserialize, Serialize};
 
 use crate::control::protocol::Peer;

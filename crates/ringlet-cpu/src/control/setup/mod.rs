@@ -15,6 +15,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use ringlet_net::address;
+use ringlet_sys::descriptors::make_room;
 use ringlet_sys::socket::Socket;
 use ringlet_work::{
     Backoff, Deadline, Error, Interrupt, NamedRanks, Process, Rank, Result, TICK, Waiter,
@@ -28,9 +29,15 @@ use self::directory::{Entry, Key, Token};
 use self::host::{Host, is_alive};
 use self::rendezvous::Rendezvous;
 pub use self::store_keys::{KeyValueStore, RENDEZVOUS_KEY};
-use self::store_keys::{decode, encode};
+use self::store_keys::{PeerInfo, decode, encode};
 use super::protocol::Peer;
 use crate::settings::NodeSettings;
+
+/// What a node needs besides its reserve: two listeners, a poll and its waker, and room for the
+/// store and the first connections.
+const DESCRIPTORS: usize = 8;
+/// Rank 0 may host the store, so after a failure it stays until the others have read why.
+const TIME_TO_READ: Duration = TICK.saturating_mul(6);
 
 /// A rank's part in making a node.
 pub(crate) struct JoinRequest<'a> {
@@ -56,33 +63,35 @@ struct HostInfo {
 #[derive(Clone, Serialize, Deserialize)]
 struct HostAddress {
     host: Peer,
-    /// An error travels to the others, so that nobody waits for a rank that cannot listen.
-    address: Result<SocketAddr>,
+    address: SocketAddr,
 }
 
-/// Returns the directory, and the listeners that it gives this rank's addresses for.
+/// Returns the directory, and the listeners that it gives this rank's addresses for. The node is
+/// going to hold `reserved` descriptors.
 pub(super) fn meet(
     request: &JoinRequest<'_>,
+    reserved: usize,
     interrupt: Interrupt<'_>,
 ) -> Result<(Directory, Vec<Socket>)> {
-    let &JoinRequest { store, rank, group, global_ranks, settings, timeout } = request;
+    let &JoinRequest { store, rank, settings, timeout, .. } = request;
     let credential = Credential(random()?);
     let token = credential.token();
-    let unix = Socket::listen(&token.local_address());
-    let mut listeners = vec![unix.map_err(|cause| Error::system("open a Unix socket", cause))?];
+    let unix =
+        make_room(DESCRIPTORS + reserved).and_then(|()| Socket::listen(&token.local_address()));
+    let unix = unix.map_err(|cause| Error::system("open this rank's sockets", cause));
     let mut rendezvous = Rendezvous::new(request, token, this_process(), random()?, &is_alive);
     let (deadline, store_host) = (Deadline::after(timeout), store.host());
     let choose = |remote: &[IpAddr]| {
         address::choose(settings.socket_ifname.as_deref(), store_host.as_deref(), remote)
     };
 
-    let (here, ip) = (Host::of_this_process(settings), choose(&[]).ok().map(|it| it.ip));
-    let (key, first) = all_gather(&mut rendezvous, deadline, interrupt, |rank_0| HostInfo {
-        host: here,
-        reaches_rank_0: rank == 0 || is_alive(rank_0),
-        cores: Cores::of_this_process(),
-        ip,
+    let own = unix.as_ref().map_err(Error::clone).map(|_| Host::of_this_process(settings));
+    let ip = choose(&[]).ok().map(|it| it.ip);
+    let (key, first) = all_gather(&mut rendezvous, deadline, interrupt, |rank_0| {
+        let (host, reaches_rank_0) = (own.clone()?, rank == 0 || is_alive(rank_0));
+        Ok(HostInfo { host, reaches_rank_0, cores: Cores::of_this_process(), ip })
     })?;
+    let (here, mut listeners) = (own?, vec![unix?]);
     let on_kernel = first.iter().filter(|(entry, it)| here.shares_kernel(&it.host, entry.token));
     let spin = Cores::spin_for(on_kernel.map(|(_, other)| &other.cores));
     let mut entries = Vec::from_iter(first.iter().map(|(entry, _)| entry.clone()));
@@ -90,7 +99,8 @@ pub(super) fn meet(
     let is_with_rank_0 = |it: &HostInfo| here.would_share(&it.host) && it.reaches_rank_0;
     if entries.len() > 1 && !first.iter().all(|(_, other)| is_with_rank_0(other)) {
         let may_share = |(entry, it): &(Entry, HostInfo)| here.may_share(&it.host, entry.token);
-        let host = first[..rank].iter().position(|other| may_share(other) && is_alive(other.0.token));
+        let host =
+            first[..rank].iter().position(|other| may_share(other) && is_alive(other.0.token));
         // Ranks on this machine are no guide to the way out of it, unless a namespace divides us.
         let remote: Vec<_> =
             first.iter().filter(|other| !may_share(other)).filter_map(|(_, it)| it.ip).collect();
@@ -99,17 +109,12 @@ pub(super) fn meet(
             listeners.push(socket);
             Ok(address)
         });
-        let own = HostAddress { host: host.unwrap_or(rank), address };
+        let host = host.unwrap_or(rank);
+        let own = address.map(|address| HostAddress { host, address });
         let (_, second) = all_gather(&mut rendezvous, deadline, interrupt, |_| own.clone())?;
-        own.address?;
-        for ((entry, (_, other)), &label) in
-            entries.iter_mut().zip(second).zip(request.global_ranks)
-        {
-            let address = other.address.map_err(|error| {
-                let rank = NamedRanks::new([(label, &entry.process)]);
-                Error::Failed { group: request.group.into(), rank, cause: error.to_string() }
-            })?;
-            (entry.host, entry.address) = (other.host, (other.host != own.host).then_some(address));
+        for (entry, (_, other)) in entries.iter_mut().zip(second) {
+            (entry.host, entry.address) =
+                (other.host, (other.host != host).then_some(other.address));
         }
     }
     Ok((Directory { key, credential, entries, spin }, listeners))
@@ -127,12 +132,13 @@ pub(super) fn for_threads(size: usize) -> Result<Directory> {
     })
 }
 
-/// Drives the next round to its end. `content` is given the token of rank 0.
+/// Drives the next round to its end. `content` is given the token of rank 0. An error in its place
+/// ends set-up on all ranks, so that nobody waits for one that cannot go on.
 fn all_gather<T: Serialize + DeserializeOwned>(
     rendezvous: &mut Rendezvous<'_>,
     deadline: Deadline,
     interrupt: Interrupt<'_>,
-    content: impl Fn(Token) -> T,
+    content: impl Fn(Token) -> Result<T>,
 ) -> Result<(Key, Vec<(Entry, T)>)> {
     // The more ranks share the store, the less often each asks.
     let longest =
@@ -150,15 +156,15 @@ fn all_gather<T: Serialize + DeserializeOwned>(
         match waiter.poll(deadline, backoff, step).unwrap_or(Ok(None)) {
             Ok(None) => {}
             Ok(Some((key, infos))) => {
-                let infos = infos
-                    .into_iter()
-                    .map(|it| Ok((Entry::local(it.token, it.process), decode(&it.content)?)));
-                return Ok((key, infos.collect::<Result<_>>()?));
+                let gathered = contents(rendezvous, &infos);
+                if gathered.is_err() && rendezvous.me.rank == 0 {
+                    std::thread::sleep(TIME_TO_READ);
+                }
+                return Ok((key, gathered?));
             }
             Err(error) => {
-                // This rank may host the store: stay until the others have read why.
                 if rendezvous.has_announced_failure {
-                    std::thread::sleep(6 * TICK);
+                    std::thread::sleep(TIME_TO_READ);
                 }
                 return Err(error);
             }
@@ -168,6 +174,24 @@ fn all_gather<T: Serialize + DeserializeOwned>(
 
 fn this_process() -> Process {
     Process { host: ringlet_sys::host::name(), pid: std::process::id() }
+}
+
+/// What every rank said, or the first failure. A rank's own bad setting stays a `ValueError` to it.
+fn contents<T: DeserializeOwned>(
+    rendezvous: &Rendezvous<'_>,
+    infos: &[PeerInfo],
+) -> Result<Vec<(Entry, T)>> {
+    let own = decode::<Result<T>>(&rendezvous.me.content)?.err();
+    own.filter(|error| !matches!(error, Error::System(_))).map_or(Ok(()), Err)?;
+    let JoinRequest { group, global_ranks, .. } = rendezvous.request;
+    let content = |(info, &label): (&PeerInfo, &Rank)| {
+        let content = decode::<Result<T>>(&info.content)?.map_err(|error| {
+            let rank = NamedRanks::new([(label, &info.process)]);
+            Error::Failed { group: group.to_string(), rank, cause: error.to_string() }
+        });
+        Ok((Entry::local(info.token, info.process.clone()), content?))
+    };
+    infos.iter().zip(*global_ranks).map(content).collect()
 }
 
 fn random<const N: usize>() -> Result<[u8; N]> {

@@ -25,7 +25,7 @@ type Table = (Key, Vec<PeerInfo>);
 type Content<'a> = &'a dyn Fn(Token) -> Result<Vec<u8>>;
 
 pub(super) struct Rendezvous<'a> {
-    request: &'a JoinRequest<'a>,
+    pub(super) request: &'a JoinRequest<'a>,
     store: StoreKeys<'a>,
     /// Whether a rank with this token is alive on this host.
     is_alive: &'a dyn Fn(Token) -> bool,

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use ringlet_call::OpType;
-use ringlet_sys::socket::OUT_OF_DESCRIPTORS;
+use ringlet_sys::descriptors::EXHAUSTED;
 use ringlet_work::{CallSite, Error, NamedRanks, Rank};
 
 use self::network::{Fault, GROUP, Network, SILENCE_LIMIT};
@@ -372,8 +372,8 @@ fn loss_after(error: impl Fn() -> io::Error) -> Option<super::Loss> {
 }
 
 #[test]
-fn a_lack_of_descriptors_is_not_blamed_on_the_network_nor_a_full_backlog_on_anyone() {
-    let loss = loss_after(|| io::Error::from_raw_os_error(OUT_OF_DESCRIPTORS)).unwrap();
-    assert!(!loss.certain && loss.how.contains("ulimit -n"), "{loss:?}");
+fn no_peer_is_blamed_for_a_lack_of_descriptors_or_a_full_backlog() {
+    assert!(loss_after(|| io::ErrorKind::HostUnreachable.into()).is_some());
+    assert!(loss_after(|| EXHAUSTED.into()).is_none());
     assert!(loss_after(|| io::ErrorKind::WouldBlock.into()).is_none());
 }
