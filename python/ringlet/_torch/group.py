@@ -26,7 +26,7 @@ class Group(compat.GroupBase):  # type: ignore[misc]
     """`others` is torch's own group, with the backends of the device types in `other_types`."""
 
     # What every call reads. The base for older releases has a dictionary already.
-    __slots__ = ("_comm", "_has_hooks", "_other_types", *["__dict__"] * compat.HAS_PYTHON_BACKEND)
+    __slots__ = ("_comm", "_is_hooked", "_other_types", *["__dict__"] * compat.HAS_PYTHON_BACKEND)
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class Group(compat.GroupBase):  # type: ignore[misc]
         self._other_types = other_types or {}
         self._backends = {device: Backend(adapter, device) for device in adapter.devices}
         # Hooks see only what passes through the dispatcher.
-        self._has_hooks = compat.wants_every_call_dispatched()
+        self._is_hooked = compat.wants_every_call_dispatched()
         for device, kind in self._other_types.items():
             compat.add_backend(self, device, kind, compat.backends_of(others)[device])
         if compat.HAS_PYTHON_BACKEND:
@@ -78,7 +78,7 @@ class Group(compat.GroupBase):  # type: ignore[misc]
             device = self._adapter.barrier_device(opts)
         if device.type in self._other_types:
             return self._others.barrier(_barrier_on(device, opts))
-        if compat.HAS_PYTHON_BACKEND and (self._has_hooks or not gate.is_open((), 0)):
+        if compat.HAS_PYTHON_BACKEND and (self._is_hooked or not gate.is_open((), 0)):
             with dispatch.catching_works() as caught:
                 return dispatch.own_work(_Base.barrier(self, opts), caught)
         return self._adapter.barrier(device, opts)
@@ -131,11 +131,11 @@ class Group(compat.GroupBase):  # type: ignore[misc]
         return group._named(name, description)
 
     def register_pre_hook(self, *args: Any, **kwargs: Any) -> Any:
-        self._has_hooks = True
+        self._is_hooked = True
         return super().register_pre_hook(*args, **kwargs)
 
     def register_post_hook(self, *args: Any, **kwargs: Any) -> Any:
-        self._has_hooks = True
+        self._is_hooked = True
         return super().register_post_hook(*args, **kwargs)
 
     def set_timeout(self, timeout: timedelta) -> None:
@@ -202,7 +202,7 @@ def _offer(name: str, operation: Operation) -> None:
             return base(self._others, *args, **kwargs)
         if kwargs or len(args) != arity or type(args[-1]) is not last:
             args = full_arguments(operation, args, kwargs)
-        if is_observed := self._has_hooks or not gate.is_open(args, operands):
+        if is_observed := self._is_hooked or not gate.is_open(args, operands):
             tensors = _tensors_in(args[:operands])
             if compat.reaches_backend(name) and gate.can_dispatch(name, tensors):
                 with dispatch.catching_works() as caught:
