@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 
 import ringlet
-from hosts import containers
 from hosts.job import STORE_PORT, Job, check_sums
 from hosts.namespaces import SEARCH_PATH
+from machines import confine
 
 NFT = shutil.which("nft", path=SEARCH_PATH)
 
@@ -17,14 +17,14 @@ NFT = shutil.which("nft", path=SEARCH_PATH)
 class Container:
     """On `host`'s network. Its one process is pid 1, as all the others' are."""
 
-    forking = staticmethod(containers.new_pid_namespace)
+    forking = staticmethod(confine.new_pid_namespace)
 
     def __init__(self, host, name):
         self.host, self.name, self.address = host, name, host.address
 
     def enter(self):
         self.host.enter()
-        containers.isolate(self.name)
+        confine.contain(self.name)
 
 
 def transports(rank):

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import ringlet
 from harness import FORK, PLACEMENTS, World, die, eventually, run_processes
+from versions import HAS_DISPATCHER
 
 TIMEOUT = timedelta(seconds=60)
 
@@ -129,7 +130,7 @@ def every_call(group, rank):
     dist.all_to_all_single(tensor := torch.zeros(3), mine.repeat(3), group=group)
     assert tensor.equal(ranks)
     dist.barrier(group)
-    dist.monitored_barrier(group, TIMEOUT)
+    dist.monitored_barrier(group, TIMEOUT) if HAS_DISPATCHER else group.monitored_barrier(TIMEOUT)
 
     dist.broadcast_object_list(objects := [rank], group=group, group_src=1)
     assert objects == [1]

@@ -1,5 +1,6 @@
 """What containers, sandboxes and limits do to a process. Each function confines its caller."""
 
+import contextlib
 import ctypes
 import errno
 import os
@@ -50,6 +51,24 @@ def own_pids():
         os._exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
     libc("prctl", PR_SET_PDEATHSIG, int(signal.SIGKILL))
     assert os.getpid() == 1
+
+
+@contextlib.contextmanager
+def new_pid_namespace():
+    """The one process that is forked in the block is process 1 of a namespace of its own."""
+    with open("/proc/self/ns/pid") as own:
+        libc("unshare", NEW["pid"])
+        try:
+            yield
+        finally:
+            libc("setns", own.fileno(), NEW["pid"])
+
+
+def contain(name):
+    """The rest of a container, for a process that was forked into `new_pid_namespace`."""
+    assert os.getpid() == 1
+    own_mounts_and_name(name)
+    libc("mount", b"proc", b"/proc", b"proc", 0, None)
 
 
 def own_users(inside=None):

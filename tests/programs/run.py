@@ -22,7 +22,8 @@ import torch.distributed as dist
 
 import ringlet
 from harness import FORK
-from hosts import containers, namespaces
+from hosts import namespaces
+from machines import confine
 from ports import vacant_address
 from programs.program import HOSTS, Program
 from programs.steps import Call
@@ -55,8 +56,8 @@ def be_rank(program, rank, address, network):
     if network:
         network.hosts[place.host].enter()
         if place.has_own_pids:
-            containers.isolate(f"container{rank}")
-        containers.become_user(place.user)
+            confine.contain(f"container{rank}")
+        confine.become(place.user)
     os.environ["RINGLET_SLOT_SIZE"] = program.slot_size
     size, timeout = len(program.places), timedelta(seconds=TIMEOUT)
     dist.init_process_group("ringlet", f"ringlet://{address}", timeout, size, rank)
@@ -94,7 +95,7 @@ def run_program(seed, network):
             has_own_pids = network and place.has_own_pids
             with (
                 theirs,
-                containers.new_pid_namespace() if has_own_pids else contextlib.nullcontext(),
+                confine.new_pid_namespace() if has_own_pids else contextlib.nullcontext(),
             ):
                 process.start()
             stack.callback(process.join)
