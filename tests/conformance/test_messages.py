@@ -4,6 +4,7 @@ import random
 import time
 from datetime import timedelta
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -99,6 +100,19 @@ def test_mpis_any_tag_is_only_a_tag_and_its_error_says_so(world, fault):
         with pytest.raises(fault, match="`tag` is -1, but there is no wildcard"):
             dist.irecv(inbox, 0, tag=-1).wait(limit)
         failed.set()
+
+    world.run(2, main)
+
+
+@pytest.mark.parametrize("kind", [np.int64, torch.tensor])
+def test_a_tag_may_be_any_kind_of_integer(world, kind):
+    def main(rank):
+        sends = [dist.isend(ramp(1, tag), 1 - rank, tag=kind(tag)) for tag in (3, 4)]
+        dist.recv(first := blank(1), 1 - rank, tag=kind(4))
+        dist.recv(second := blank(1), tag=kind(3))
+        for send in sends:
+            send.wait()
+        assert (first.item(), second.item()) == (4, 3)
 
     world.run(2, main)
 

@@ -6,7 +6,7 @@ but `wait`, or never comes back.
 
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, SupportsIndex
 
 from torch import Tensor
 from torch.distributed import ReduceOp
@@ -18,7 +18,7 @@ _FIELDS = {"root": "rootRank", "op": "reduceOp", "timeout": "timeout"}
 _TYPES: dict[str, Any] = {
     "op": (ReduceOp, ReduceOp.RedOpType),
     "timeout": (timedelta, type(None)),
-    **dict.fromkeys(("root", "dstRank", "srcRank", "tag"), int),
+    **dict.fromkeys(("root", "dstRank", "srcRank", "tag"), (int, SupportsIndex)),
 }
 
 
