@@ -1,5 +1,6 @@
 """What goes wrong before a group exists is named too."""
 
+import functools
 import os
 import signal
 import threading
@@ -37,6 +38,30 @@ def test_a_missing_rank(join, absent):
             assert refusal(ringlet.PeerTimeoutError, lambda: join(rank, 4, 2)).ranks == [absent]
 
     run_processes(4, main)
+
+
+def test_the_time_in_a_slow_store_counts_towards_the_timeout():
+    timeout, delay = 3, 0.6
+
+    class SlowStore(dist.Store):
+        inner, calls = dist.HashStore(), 0
+
+        def slowly(self, name, *args):
+            self.calls += 1
+            time.sleep(delay)
+            return getattr(self.inner, name)(*args)
+
+    for name in ("add", "check", "compare_set", "delete_key", "get", "multi_get", "set"):
+        setattr(SlowStore, name, functools.partialmethod(SlowStore.slowly, name))
+
+    def main(_):
+        store = SlowStore()
+        with pytest.raises(ringlet.PeerTimeoutError):
+            ringlet.process_group(store, 0, 2, timeout=timeout)
+        return store.calls
+
+    # The last look, and telling the others, take a few more.
+    assert run_processes(1, main)[0] <= timeout / delay + 8
 
 
 @pytest.mark.parametrize("ranks", [(0, 1, 1), (0, 0)])

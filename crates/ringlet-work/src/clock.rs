@@ -7,6 +7,8 @@
 use std::sync::LazyLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::mpsc::{self, RecvTimeoutError::Timeout};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use crate::TICK;
@@ -45,6 +47,25 @@ pub fn now() -> Duration {
     static CLOCK: LazyLock<(Instant, Clock)> = LazyLock::new(|| (Instant::now(), Clock::default()));
     let (start, clock) = &*CLOCK;
     Duration::from_nanos(clock.read(start.elapsed().as_nanos() as u64))
+}
+
+/// Keeps the clock running through a `wait` that cannot read it once a tick, as it calls code of
+/// others that may be slow. With no thread to be had, such a wait only times out late.
+pub fn keep_running<T>(wait: impl FnOnce() -> T) -> T {
+    thread::scope(|scope| {
+        let (waiting, ended) = mpsc::channel::<()>();
+        let tick = move || {
+            while ended.recv_timeout(TICK) == Err(Timeout) {
+                now();
+            }
+        };
+        let ticker = thread::Builder::new().name("ringlet-clock".into()).spawn_scoped(scope, tick);
+        let outcome = wait();
+        drop(waiting);
+        // The scope alone would not wait for the thread to be gone.
+        let _ = ticker.map(thread::ScopedJoinHandle::join);
+        outcome
+    })
 }
 
 #[cfg(test)]

@@ -14,7 +14,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
-use ringlet_work::{Deadline, Error, Interrupt, NamedRanks, Result, UNINTERRUPTED, Work};
+use ringlet_work::{Deadline, Error, Interrupt, NamedRanks, Result, UNINTERRUPTED, Work, clock};
 
 use self::connector::Inbox;
 pub(crate) use self::connector::{Connector, Endpoint};
@@ -48,7 +48,9 @@ impl Node {
     /// Meets the other processes of a job.
     pub(crate) fn join(request: &JoinRequest<'_>, interrupt: Interrupt<'_>) -> Result<Arc<Self>> {
         let reserved = service::reserved_descriptors(request.global_ranks.len());
-        let (directory, listeners) = setup::meet(request, reserved, interrupt)?;
+        // One call to the store may take many ticks.
+        let (directory, listeners) =
+            clock::keep_running(|| setup::meet(request, reserved, interrupt))?;
         // Leaves time for the last probe and for the gossip to reach all.
         let limit = request.settings.host_timeout.saturating_sub(Duration::from_secs(2));
         let node = Self::new(request.rank, Arc::new(directory), limit.mul_f32(0.9));
