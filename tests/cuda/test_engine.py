@@ -14,7 +14,7 @@ import ringlet
 from cuda_cases.collectives import all_gather_single, data, total
 from cuda_cases.faults import next_call_raises, stay_until_rank_0_is_done
 from cuda_cases.streams import warm_up
-from harness import eventually, run_processes
+from harness import eventually, logged_warnings, run_processes
 from ringlet import _core, _cuda
 from ringlet._torch.frontend import FRONTEND
 
@@ -107,6 +107,20 @@ def test_destroy_does_not_wait_for_ever_for_a_receive(on_gpus):
             assert isinstance(work.exception(), ringlet.AbortedError)
             assert rig.fake.count("communicators") == 0
         stay_until_rank_0_is_done(rig)
+
+
+@pytest.mark.parametrize("inner", ["cpu", "cuda"])
+def test_calls_that_a_later_batch_displaces_are_warned_of(on_gpus, inner):
+    @on_gpus(1)
+    def _(rig):
+        group, tensor = dist.group.WORLD, rig.put(torch.ones(4))
+        with logged_warnings() as warnings:
+            group._start_coalescing(torch.device("cuda"))
+            group.broadcast(tensor, 0)
+            group._start_coalescing(torch.device(inner))
+            group._end_coalescing(torch.device(inner)).wait()
+        [warning] = warnings
+        assert "its calls (1) will never run" in warning
 
 
 def test_status_shows_the_gpus_calls_and_who_is_late(on_gpus):

@@ -167,7 +167,17 @@ impl Communicator {
     /// Opens a batch of the calls on the GPU, or of those on the CPU, in place of any that is open.
     pub fn start_batch(&self, cuda: bool) -> Result<()> {
         self.group.check_process()?;
-        *self.batch.lock() = Some(Batch::new(cuda && self.devices.cuda));
+        let earlier = self.batch.lock().replace(Batch::new(cuda && self.devices.cuda));
+        if let Some(Batch::Cuda { calls, .. }) = earlier
+            && !calls.is_empty()
+        {
+            log::warn!(
+                "group {:?}: a batch on the GPU was not ended, so its calls ({}) will never run. \
+                 Do not nest batches, and catch exceptions inside them",
+                self.group.config().name,
+                calls.len()
+            );
+        }
         Ok(())
     }
 
