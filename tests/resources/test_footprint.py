@@ -97,6 +97,23 @@ def test_a_call_whose_work_was_dropped_is_freed_with_no_further_call(placement, 
     World(placement).run(2, main)
 
 
+def test_a_forked_child_does_not_wait_to_free_its_parents_call():
+    def main(rank):
+        if rank == 1:
+            dist.barrier()
+            return dist.send(torch.ones(1 << 20), 0)
+        work = dist.irecv(torch.ones(1 << 20), 1)
+        if (child := os.fork()) == 0:
+            del work
+            os._exit(len(os.listdir("/proc/self/task")))
+        threads = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        dist.barrier()
+        work.wait()
+        return threads
+
+    assert World("shm").run(2, main)[0] == 1
+
+
 def test_a_tensor_past_4_gib():
     count = (4 << 30) + 1000
 

@@ -9,6 +9,7 @@ use pyo3::types::PyDict;
 use ringlet_call::{Call, Device};
 use ringlet_comm::{CallOptions, Devices, Record, Streams};
 use ringlet_cpu::{Group, Settings, WaitOptions};
+use ringlet_sys::fork;
 use ringlet_work::{Error, Interrupt, UNINTERRUPTED};
 
 use crate::array::Hold;
@@ -153,6 +154,7 @@ impl Communicator {
         };
         let Mode { async_op, timeout, .. } = mode;
         let is_large = async_op && calls.iter().map(Call::bytes).sum::<usize>() >= release::LARGE;
+        let large_in = is_large.then(fork::generation);
         let only_queues = async_op
             && gpu.or(self.comm.gpu()).is_none()
             && calls.iter().all(|call| !call.op_type().is_message());
@@ -162,13 +164,13 @@ impl Communicator {
         };
         if !only_queues {
             let mut work = self.with_streams(py, gpu, arguments, mode.stream, submit)?;
-            work.is_large = is_large;
+            work.large_in = large_in;
             return Ok(work);
         }
         // That takes less time than letting go of the GIL.
         let work = without_panic(|| submit(None, UNINTERRUPTED));
         let work = work.map_err(|error| self.frontend.get().exception(py, &error))?;
-        Ok(Work { work, frontend: self.frontend.clone_ref(py), wait_streams: None, is_large })
+        Ok(Work { work, frontend: self.frontend.clone_ref(py), wait_streams: None, large_in })
     }
 
     /// Runs `make` with the streams that the front end uses on `gpu`, if there is one.
@@ -192,7 +194,7 @@ impl Communicator {
             wait_streams = Some(found.get_item(1)?.unbind());
         }
         let work = self.wait(py, |interrupt| make(streams.as_ref(), interrupt))?;
-        Ok(Work { work, frontend: self.frontend.clone_ref(py), wait_streams, is_large: false })
+        Ok(Work { work, frontend: self.frontend.clone_ref(py), wait_streams, large_in: None })
     }
 
     fn open_gpu(&self, py: Python<'_>, gpu: i32) -> PyResult<()> {

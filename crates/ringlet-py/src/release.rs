@@ -53,10 +53,11 @@ fn run(ended: &Receiver<()>) {
 }
 
 pub(crate) fn when_ended(work: &ringlet_comm::Work) {
-    let has_ended = work.has_succeeded() || work.error().is_some();
+    // Asking for its error could make this thread, which has the GIL, abort a GPU's calls.
+    let has_succeeded = work.has_succeeded();
     // Attaching frees what has been let go of so far.
     let ended = Python::try_attach(|py| {
-        let mut releaser = (!has_ended).then(|| releaser(py))?;
+        let mut releaser = (!has_succeeded).then(|| releaser(py))?;
         *releaser = releaser.take().or_else(start);
         let Releaser { ended, calls, .. } = releaser.as_mut()?;
         *calls += 1;

@@ -4,6 +4,7 @@ use pyo3::exceptions::{PyBaseException, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use ringlet_cpu::WaitOptions;
+use ringlet_sys::fork;
 
 use crate::completions::Completions;
 use crate::frontend::Frontend;
@@ -17,13 +18,14 @@ pub(crate) struct Work {
     pub(crate) frontend: Py<Frontend>,
     /// See `Frontend::streams_of`.
     pub(crate) wait_streams: Option<Py<PyAny>>,
-    /// See [`release::LARGE`].
-    pub(crate) is_large: bool,
+    /// If it is [`release::LARGE`], the generation of the process that made it. In a forked child
+    /// it will never end.
+    pub(crate) large_in: Option<u64>,
 }
 
 impl Drop for Work {
     fn drop(&mut self) {
-        if self.is_large {
+        if self.large_in.is_some_and(|generation| generation == fork::generation()) {
             release::when_ended(&self.work);
         }
     }
@@ -34,7 +36,7 @@ impl Work {
     /// One that has ended.
     #[staticmethod]
     fn _ended(frontend: Py<Frontend>) -> Self {
-        Self { work: ringlet_comm::Work::default(), frontend, wait_streams: None, is_large: false }
+        Self { work: ringlet_comm::Work::default(), frontend, wait_streams: None, large_in: None }
     }
 
     /// Wait for the end, and raise if the call failed. `timeout` ends only this wait.
