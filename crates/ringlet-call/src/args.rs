@@ -66,11 +66,23 @@ pub struct CallArgs {
 
 impl CallArgs {
     /// Checks all that one rank can check alone.
-    #[inline]
-    pub fn check(self, spec: &OpSpec, rank_info: RankInfo) -> Result<Call> {
-        let mut call = Call::blank(spec.op_type, rank_info);
-        Checker { spec, rank_info, call: &mut call, first: None }.fill(self)?;
-        Ok(call)
+    pub fn check(mut self, spec: &OpSpec, rank_info: RankInfo) -> Result<Call> {
+        let mut call = None;
+        self.check_into(spec, rank_info, &mut call)?;
+        call.ok_or_else(Error::bug)
+    }
+
+    /// As [`check`](Self::check), but the arrays are taken out and the call is made in `place`,
+    /// which is left empty by an error.
+    #[inline(always)]
+    pub fn check_into(
+        &mut self,
+        spec: &OpSpec,
+        rank_info: RankInfo,
+        place: &mut Option<Call>,
+    ) -> Result<()> {
+        let call = place.insert(Call::blank(spec.op_type, rank_info));
+        Checker { spec, rank_info, call, first: None }.fill(self).inspect_err(|_| *place = None)
     }
 }
 
@@ -91,32 +103,32 @@ enum Access {
 }
 
 impl<'a> Checker<'a> {
-    fn fill(&mut self, request: CallArgs) -> Result<()> {
+    fn fill(&mut self, request: &mut CallArgs) -> Result<()> {
         let OpSpec { op_type, output, input, .. } = self.spec;
         self.call.tag = request.tag;
         self.call.peer = self.peer(request.peer)?;
         let (reads, writes) =
             op_type.arity(op_type.is_rooted() && self.call.peer == Some(self.rank_info.rank));
-        match request.input {
+        match &mut request.input {
             Operand::InPlace if writes == Arity::None => {
-                self.operand(request.output, reads, output, Access::Read)?;
+                self.operand(&mut request.output, reads, output, Access::Read)?;
             }
             Operand::InPlace => {
-                self.operand(request.output, writes, output, Access::Write)?;
+                self.operand(&mut request.output, writes, output, Access::Write)?;
                 if reads != Arity::None {
                     self.call.input = self.call.output.clone();
                 }
             }
             operand => {
                 self.operand(operand, reads, input, Access::Read)?;
-                self.operand(request.output, writes, output, Access::Write)?;
+                self.operand(&mut request.output, writes, output, Access::Write)?;
             }
         }
         if op_type.reduces() {
             let op = request.op.unwrap_or(ReduceOp::Sum);
             self.call.reducer = Some(self.reducer(self.call.dtype, op)?);
             if op == ReduceOp::PremulSum {
-                self.call.factor = self.factor(request.factor, self.call.device)?;
+                self.call.factor = self.factor(request.factor.take(), self.call.device)?;
             }
         }
         self.own_part()?;
@@ -153,13 +165,13 @@ impl<'a> Checker<'a> {
 
     fn operand(
         &mut self,
-        from: Operand,
+        from: &mut Operand,
         arity: Arity,
         name: &'a str,
         access: Access,
     ) -> Result<()> {
         let size = self.rank_info.size;
-        match (arity, from) {
+        match (arity, std::mem::take(from)) {
             (Arity::None, _) => {}
             (Arity::One, Operand::Whole(buffer)) => self.admit(buffer, name, access)?,
             (Arity::PerRank, Operand::Whole(buffer)) => {

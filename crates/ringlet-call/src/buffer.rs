@@ -82,7 +82,7 @@ impl Buffer {
     /// While `owner` lives, every element of `geometry` must be valid to read on `device`, and
     /// to write if `writable`, and their bytes must number at most `isize::MAX`. While a call's
     /// spans are in use, or its GPU runs it, nothing else may write them or read those it writes.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn new(
         geometry: Geometry<'_>,
         dtype: DType,

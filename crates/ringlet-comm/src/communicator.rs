@@ -94,11 +94,11 @@ impl Communicator {
         if call.device() != Device::Cpu || !self.devices.cpu {
             return None;
         }
-        let (record, mut started) = (Record::of(call), None);
-        let on_start = |seq| started = Some(self.log.lock().start(record, seq));
-        let outcome = self.group.run_now(call, wait, on_start)?;
-        if let Some(index) = started {
-            self.log.lock().finish(index, outcome.is_ok());
+        let mut record = Record::of(call);
+        let outcome =
+            self.group.run_now(call, wait, |seq| self.log.lock().start(&mut record, seq))?;
+        if record.seq.is_some() {
+            self.log.lock().finish(&record, outcome.is_ok());
         }
         Some(outcome)
     }

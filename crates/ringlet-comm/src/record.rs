@@ -67,8 +67,8 @@ impl Record {
 #[derive(Default)]
 pub(crate) struct CallLog {
     issued: u64,
-    /// Collectives that run on their callers' threads.
-    running: SmallVec<[Record; 2]>,
+    /// The collective that runs on its caller's thread.
+    running: Option<Record>,
     pending: Vec<(Record, Arc<Part>)>,
     /// The length at which `pending` is swept: twice what was left, so a call costs O(1).
     sweep_at: usize,
@@ -82,19 +82,22 @@ impl CallLog {
         self.issued
     }
 
-    /// Returns what to pass to [`finish`](Self::finish).
+    /// Numbers `record`, which is then passed to [`finish`](Self::finish).
     #[inline]
-    pub(crate) fn start(&mut self, record: Record, seq: u64) -> u64 {
+    pub(crate) fn start(&mut self, record: &mut Record, seq: u64) {
         self.issued += 1;
-        self.running.push(Record { seq: Some(seq), index: self.issued, ..record });
-        self.issued
+        self.running = Some(Record { seq: Some(seq), index: self.issued, ..*record });
+        (record.seq, record.index) = (Some(seq), self.issued);
     }
 
     #[inline]
-    pub(crate) fn finish(&mut self, index: u64, succeeded: bool) {
-        let place = self.running.iter().position(|record| record.index == index);
-        if let Some(record) = place.map(|at| self.running.swap_remove(at)).filter(|_| succeeded) {
-            self.count(record);
+    pub(crate) fn finish(&mut self, record: &Record, succeeded: bool) {
+        // Another thread's may have started already.
+        if self.running.as_ref().is_some_and(|running| running.index == record.index) {
+            self.running = None;
+        }
+        if succeeded {
+            self.count(*record);
         }
     }
 
@@ -122,11 +125,15 @@ impl CallLog {
         (self.sweep_at, self.pending) = (2 * pending.len(), pending);
     }
 
+    #[inline]
     fn count(&mut self, record: Record) {
         let (calls, bytes) = &mut self.totals[record.op_type as usize];
         (*calls, *bytes) = (*calls + 1, *bytes + record.bytes as u64);
-        let earlier = self.recent.iter().rposition(|other| other.index < record.index);
-        self.recent.insert(earlier.map_or(0, |at| at + 1), record);
+        if self.recent.back().is_none_or(|last| last.index < record.index) {
+            self.recent.push_back(record);
+        } else {
+            self.recent.insert(self.recent.partition_point(|r| r.index < record.index), record);
+        }
         if self.recent.len() > REMEMBERED {
             self.recent.pop_front();
         }

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyFloat, PyInt, PyList, PyTuple};
 use ringlet_call::{Buffer, CallArgs, Factor, OpType, Operand, ReduceOp};
 
-use crate::array::{Hold, buffer_of, buffer_of_known_type};
+use crate::array::{Hold, buffer_of, read_known_type};
 use crate::frontend::Frontend;
 
 /// A function of a front end: its operation, and the names of its arguments for errors. One that
@@ -54,30 +54,30 @@ pub(crate) struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    #[inline]
-    pub(crate) fn request(&self, arguments: &Arguments<'_, '_>) -> PyResult<CallArgs> {
+    /// Fills in `args` where they lie. Each move of what was only just written stalls the core.
+    #[inline(always)]
+    pub(crate) fn read(&self, arguments: &Arguments<'_, '_>, args: &mut CallArgs) -> PyResult<()> {
         let Arguments { output, input, op, factor, peer, tag } = *arguments;
-        Ok(CallArgs {
-            output: self.operand(output, &self.spec.output)?,
-            input: if self.spec.input.is_empty() {
-                Operand::InPlace
-            } else {
-                self.operand(input, &self.spec.input)?
-            },
-            op,
-            factor: factor.map(|factor| self.factor(factor)).transpose()?,
-            peer,
-            tag,
-        })
+        (args.op, args.peer, args.tag) = (op, peer, tag);
+        self.operand(output, &self.spec.output, &mut args.output)?;
+        if self.spec.input.is_empty() {
+            args.input = Operand::InPlace;
+        } else {
+            self.operand(input, &self.spec.input, &mut args.input)?;
+        }
+        if let Some(factor) = factor {
+            args.factor = Some(self.factor(factor)?);
+        }
+        Ok(())
     }
 
-    #[inline(always)]
-    fn operand(&self, argument: Argument<'_, '_>, name: &str) -> PyResult<Operand> {
-        let Some(argument) = argument else { return Ok(Operand::Absent) };
-        match buffer_of_known_type(argument, self.hold) {
-            Some(buffer) => Ok(Operand::Whole(buffer)),
-            None => self.other_operand(argument, name),
+    fn operand(&self, argument: Argument<'_, '_>, name: &str, into: &mut Operand) -> PyResult<()> {
+        if let Some(argument) = argument
+            && !read_known_type(argument, self.hold, |buffer| *into = Operand::Whole(buffer))
+        {
+            *into = self.other_operand(argument, name)?;
         }
+        Ok(())
     }
 
     fn other_operand(&self, argument: &Bound<'_, PyAny>, name: &str) -> PyResult<Operand> {

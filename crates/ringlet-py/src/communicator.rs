@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use pyo3::exceptions::{PyBaseException, PyException, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use ringlet_call::{Call, Device};
+use ringlet_call::{Call, CallArgs, Device};
 use ringlet_comm::{CallOptions, Devices, Record, Streams};
 use ringlet_cpu::{Group, Settings, WaitOptions};
 use ringlet_sys::fork;
@@ -108,7 +108,8 @@ impl Communicator {
         arguments: &Arguments<'_, '_>,
     ) -> PyResult<Call> {
         let frontend = self.frontend.get();
-        let args = Reader { spec, frontend, hold: Hold::PastTheReturn }.request(arguments)?;
+        let mut args = CallArgs::default();
+        Reader { spec, frontend, hold: Hold::PastTheReturn }.read(arguments, &mut args)?;
         args.check(spec, self.comm.group().rank_info())
             .map_err(|error| frontend.exception(py, &error))
     }
@@ -123,10 +124,12 @@ impl Communicator {
     ) -> PyResult<Option<Work>> {
         let (frontend, Mode { async_op, timeout, .. }) = (self.frontend.get(), mode);
         let hold = if async_op { Hold::PastTheReturn } else { Hold::UntilTheReturn };
-        let args = Reader { spec, frontend, hold }.request(arguments)?;
-        // It stays where it is if it can: moving a call costs as much as checking it.
-        let mut checked = args.check(spec, self.comm.group().rank_info());
-        if let Ok(call) = &mut checked
+        // They stay where they are if they can: moving a call costs as much as checking it.
+        let (mut args, mut checked) = (CallArgs::default(), None);
+        Reader { spec, frontend, hold }.read(arguments, &mut args)?;
+        args.check_into(spec, self.comm.group().rank_info(), &mut checked)
+            .map_err(|error| frontend.exception(py, &error))?;
+        if let Some(call) = &mut checked
             && call.device() == Device::Cpu
             && !(async_op || mode.gpu.is_some() || spec.op_type.is_message())
         {
@@ -137,8 +140,8 @@ impl Communicator {
                 return Ok(None);
             }
         }
-        let call = checked.map_err(|error| frontend.exception(py, &error))?;
-        self.submit_calls(py, vec![call], arguments, mode).map(|work| async_op.then_some(work))
+        self.submit_calls(py, Vec::from_iter(checked), arguments, mode)
+            .map(|work| async_op.then_some(work))
     }
 
     pub(crate) fn submit_calls(
@@ -315,7 +318,7 @@ impl Communicator {
 
     /// The ordinal of the GPU that it drives, once it has one.
     #[getter]
-    fn gpu(&self) -> Option<i32> {
+    pub(crate) fn gpu(&self) -> Option<i32> {
         self.comm.gpu()
     }
 

@@ -171,7 +171,7 @@ impl Row {
         flatten(first, &mut outputs);
         let (output, outputs) = (outputs.first().cloned(), PyList::new(py, outputs)?);
         if let (Some(on_write), Some(output)) = (on_write, output)
-            && output.getattr(intern!(py, "is_cpu"))?.is_truthy()?
+            && (comm.gpu().is_none() || output.getattr(intern!(py, "is_cpu"))?.is_truthy()?)
         {
             on_write.bind(py).call1((&outputs,))?;
         }

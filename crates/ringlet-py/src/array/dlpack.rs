@@ -77,6 +77,7 @@ impl Exchange {
         Ok(describe.flatten().map(|describe| Self { describe, has_lazy_views, has_storage }))
     }
 
+    #[inline(always)]
     pub(super) fn buffer(self, array: &Bound<'_, PyAny>, hold: Hold) -> PyResult<Buffer> {
         let py = array.py();
         let is = |question| {
@@ -105,7 +106,7 @@ impl Exchange {
     }
 
     /// The tensor's shape and strides stay valid until Python code runs again.
-    #[inline]
+    #[inline(always)]
     fn export(self, array: &Bound<'_, PyAny>) -> PyResult<Tensor> {
         let mut tensor = MaybeUninit::uninit();
         // SAFETY: `array` has the type that the table is for, and the GIL is held. On success the
@@ -154,7 +155,7 @@ pub(super) fn import(array: &Bound<'_, PyAny>, unordered: bool) -> PyResult<Buff
 impl Tensor {
     /// # Safety
     /// `shape`, and `strides` unless null, point to `ndim` values.
-    #[inline]
+    #[inline(always)]
     unsafe fn describe(&self) -> PyResult<Description<'_>> {
         let dtype = self.dtype()?;
         // SAFETY: the caller's promise.

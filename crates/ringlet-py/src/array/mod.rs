@@ -168,25 +168,32 @@ fn find_route(array: &Bound<'_, PyAny>) -> PyResult<Route> {
     Ok(route)
 }
 
-/// The short way for a tensor or a NumPy array. `None` leaves it to [`buffer_of`].
+/// The short way for a tensor or a NumPy array. `false` leaves it to [`buffer_of`].
 #[inline(always)]
-pub(crate) fn buffer_of_known_type(array: &Bound<'_, PyAny>, hold: Hold) -> Option<Buffer> {
-    match known_route(array)? {
-        // SAFETY: the route shows the type, no Python code runs here, and an array keeps its
-        // memory in place while there is a reference to it.
-        Route::NumPy => unsafe { ndarray::describe(array)?.into_buffer(array).ok() },
-        Route::Exchange(exchange) => exchange.buffer(array, hold).ok(),
-        _ => None,
+pub(crate) fn read_known_type(
+    array: &Bound<'_, PyAny>,
+    hold: Hold,
+    keep: impl FnOnce(Buffer),
+) -> bool {
+    match known_route(array) {
+        Some(Route::NumPy) => numpy_buffer(array).map(keep).is_some(),
+        Some(Route::Exchange(exchange)) => exchange.buffer(array, hold).map(keep).is_ok(),
+        _ => false,
     }
+}
+
+#[inline(always)]
+fn numpy_buffer(array: &Bound<'_, PyAny>) -> Option<Buffer> {
+    // SAFETY: the route shows the type, no Python code runs here, and an array keeps its memory in
+    // place while there is a reference to it.
+    unsafe { ndarray::describe(array)?.into_buffer(array).ok() }
 }
 
 /// The error says what is wrong with the array, for the caller to name it.
 pub(crate) fn buffer_of(array: &Bound<'_, PyAny>, hold: Hold) -> PyResult<Buffer> {
     match known_route(array).map_or_else(|| find_route(array), Ok)? {
         Route::View => array.cast::<View>()?.get().buffer(array.py()),
-        Route::NumPy => {
-            buffer_of_known_type(array, hold).map_or_else(|| protocol::buffer(array), Ok)
-        }
+        Route::NumPy => numpy_buffer(array).map_or_else(|| protocol::buffer(array), Ok),
         Route::Exchange(exchange) => exchange.buffer(array, hold),
         Route::Protocol => protocol::buffer(array),
         Route::Capsule { on_own_stream } => dlpack::import(array, on_own_stream),
