@@ -112,6 +112,11 @@ def warn_of_leftovers(rank: int, size: int) -> None:
                 )
 
 
+def has_placed(rank: int | None, size: int | None) -> bool:
+    """Whether mpiexec or srun, with no torchrun inside it, gave this process that place."""
+    return any(x is not _TORCH and x.place() == (str(rank), str(size)) for x in _launchers()[:1])
+
+
 def job_name(size: int) -> str | None:
     """Tells a job from all others, if one launcher has started all its `size` ranks."""
     names = (x.job() for x in _launchers() if os.environ[x.size] == str(size))

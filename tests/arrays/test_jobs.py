@@ -64,6 +64,20 @@ def test_two_jobs_at_one_port_are_kept_apart(launcher):
     assert run_processes(4, main) == [2, 2, 200, 200]
 
 
+@pytest.mark.parametrize("launcher", ["openmpi", "intel", "srun"])
+def test_two_jobs_that_pass_their_launchers_ranks_are_kept_apart(launcher):
+    address, first_pair = vacant_address(), FORK.Barrier(4)
+
+    def main(process):
+        job, rank = divmod(process, 2)
+        launch(launcher, rank, job=job)
+        first_pair.wait()
+        time.sleep(0.5 * (1 + job) * (rank != job))
+        return total(ringlet.connect(rank=rank, size=2, address=address, timeout=60), 100**job)
+
+    assert run_processes(4, main) == [2, 2, 200, 200]
+
+
 def test_a_job_goes_on_when_the_store_that_it_had_borrowed_closes():
     port, closed = int(os.environ["MASTER_PORT"]), FORK.Event()
     serving = FORK.Barrier(3)
@@ -115,7 +129,7 @@ def test_a_world_may_be_made_of_several_launches(tmp_path):
             "ringlet", init_method=f"file://{tmp_path}/s", rank=rank, world_size=2
         )
         by_variables = ringlet.connect(timeout=60)
-        launch("srun", rank, job=rank)
+        launch("torchrun", rank, job=rank)
         by_arguments = ringlet.connect(rank=rank, size=2, address=address, timeout=60)
         return total(by_variables, 1), total(by_arguments, 1)
 

@@ -109,18 +109,31 @@ def test_destroy_does_not_wait_for_ever_for_a_receive(on_gpus):
         stay_until_rank_0_is_done(rig)
 
 
-@pytest.mark.parametrize("inner", ["cpu", "cuda"])
-def test_calls_that_a_later_batch_displaces_are_warned_of(on_gpus, inner):
+def test_calls_that_a_later_batch_displaces_are_warned_of(on_gpus):
     @on_gpus(1)
     def _(rig):
         group, tensor = dist.group.WORLD, rig.put(torch.ones(4))
         with logged_warnings() as warnings:
-            group._start_coalescing(torch.device("cuda"))
-            group.broadcast(tensor, 0)
-            group._start_coalescing(torch.device(inner))
-            group._end_coalescing(torch.device(inner)).wait()
+            group._start_coalescing(rig.device)
+            group.broadcast(tensor, 0).synchronize()
+            group._start_coalescing(rig.device)
+            group._end_coalescing(rig.device).wait()
         [warning] = warnings
         assert "its calls (1) will never run" in warning
+
+
+def test_a_batch_on_the_cpu_may_lie_inside_one_on_the_gpu(on_gpus):
+    @on_gpus(2)
+    def _(rig):
+        group, cpu = dist.group.WORLD, torch.device("cpu")
+        on_gpu, on_cpu = rig.put(torch.ones(1)), torch.ones(1)
+        group._start_coalescing(rig.device)
+        group.allreduce(on_gpu)
+        group._start_coalescing(cpu)
+        group.allreduce(on_cpu)
+        assert group._end_coalescing(cpu).result() == [2]
+        [result] = group._end_coalescing(rig.device).result()
+        assert (result is on_gpu, rig.get(on_gpu).item()) == (True, 2)
 
 
 def test_status_shows_the_gpus_calls_and_who_is_late(on_gpus):

@@ -38,6 +38,7 @@ def test_convenience_overloads(world):
         assert outputs(group.allreduce([mine()], ReduceOp(ReduceOp.MIN), MINUTE)) == [1]
         assert outputs(group.allreduce((mine(),), dist.AllreduceOptions())) == [3]
         assert outputs(group.allreduce_coalesced(pair())) == [3, 3]
+        assert outputs(group.allreduce_coalesced(pair(), dist.AllreduceOptions())) == [3, 3]
         assert outputs(group.broadcast(mine(), 1)) == [2]
         assert (
             outputs(group.broadcast([mine()])) == outputs(group.broadcast(mine(), 0, None)) == [1]

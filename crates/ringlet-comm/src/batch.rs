@@ -1,4 +1,4 @@
-//! The calls between the start of a batch and its end.
+//! The calls between the start of a batch and its end. Each device has a batch of its own.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
@@ -7,27 +7,24 @@ use ringlet_call::Call;
 
 use crate::work::Part;
 
-pub(crate) enum Batch {
-    /// Each call starts at once, and the end waits for these. torch never ends a batch whose block
-    /// raised, so this forgets what has succeeded, which makes one that stays open harmless.
-    Cpu(VecDeque<Arc<Part>>),
-    /// NCCL needs the calls all at once, so they are launched at the end.
-    Cuda { calls: Vec<Call>, launched: Arc<OnceLock<Arc<Part>>> },
+/// Each call starts at once, and the end waits for them.
+#[derive(Default)]
+pub(crate) struct CpuBatch(pub(crate) VecDeque<Arc<Part>>);
+
+impl CpuBatch {
+    /// torch never ends a batch whose block raised. So this forgets what has succeeded, which makes
+    /// one that stays open harmless.
+    pub(crate) fn add(&mut self, part: &Arc<Part>) {
+        while self.0.front().is_some_and(|oldest| oldest.outcome() == Some(Ok(()))) {
+            self.0.pop_front();
+        }
+        self.0.push_back(part.clone());
+    }
 }
 
-impl Batch {
-    pub(crate) fn new(cuda: bool) -> Self {
-        let (calls, launched, parts) = Default::default();
-        if cuda { Self::Cuda { calls, launched } } else { Self::Cpu(parts) }
-    }
-
-    /// Takes note of a call that has started on the CPU.
-    pub(crate) fn follow(&mut self, part: &Arc<Part>) {
-        if let Self::Cpu(parts) = self {
-            while parts.front().is_some_and(|oldest| oldest.outcome() == Some(Ok(()))) {
-                parts.pop_front();
-            }
-            parts.push_back(part.clone());
-        }
-    }
+/// NCCL needs the calls all at once, so they are launched at the end.
+#[derive(Default)]
+pub(crate) struct CudaBatch {
+    pub(crate) calls: Vec<Call>,
+    pub(crate) launched: Arc<OnceLock<Arc<Part>>>,
 }

@@ -8,7 +8,7 @@ use ringlet_cpu::{Group, WaitOptions};
 use ringlet_nccl::Libraries;
 use ringlet_work::{Error, Interrupt, Result};
 
-use crate::batch::Batch;
+use crate::batch::{CpuBatch, CudaBatch};
 use crate::cuda::{Cuda, Streams};
 use crate::record::{CallLog, Record, Status};
 use crate::work::{Part, Work};
@@ -40,15 +40,16 @@ pub struct Communicator {
     cuda: OnceLock<Cuda>,
     /// Held while `cuda` is made.
     opening: Mutex<()>,
-    batch: Mutex<Option<Batch>>,
+    cpu_batch: Mutex<Option<CpuBatch>>,
+    cuda_batch: Mutex<Option<CudaBatch>>,
     log: Mutex<CallLog>,
 }
 
 impl Communicator {
     /// A communicator for the members of `group`.
     pub fn new(group: Group, devices: Devices) -> Self {
-        let (cuda, opening, batch, log) = Default::default();
-        Self { group: group.into(), devices, cuda, opening, batch, log }
+        let (cuda, opening, cpu_batch, cuda_batch, log) = Default::default();
+        Self { group: group.into(), devices, cuda, opening, cpu_batch, cuda_batch, log }
     }
 
     /// Its members, timeout and fault, which both engines share.
@@ -120,9 +121,9 @@ impl Communicator {
                 Work::from_iter([self.launch(calls, false, streams, beside)?])
             }
             (Some(streams), Device::Cuda(_)) => {
-                if let Some(Batch::Cuda { calls: held, launched }) = &mut *self.batch.lock() {
-                    held.extend(calls);
-                    return Ok(Work::deferred(launched.clone()));
+                if let Some(batch) = &mut *self.cuda_batch.lock() {
+                    batch.calls.extend(calls);
+                    return Ok(Work::deferred(batch.launched.clone()));
                 }
                 return Ok(Work::from_iter([self.launch(calls, false, streams, options)?]));
             }
@@ -142,8 +143,8 @@ impl Communicator {
         let records = Record::of_all(&calls);
         let part = Arc::new(Part::Cpu(self.group.start(calls, options.wait.timeout)?));
         self.log.lock().add(records, &part);
-        if let Some(batch) = self.batch.lock().as_mut().filter(|_| options.async_op) {
-            batch.follow(&part);
+        if let Some(batch) = self.cpu_batch.lock().as_mut().filter(|_| options.async_op) {
+            batch.add(&part);
         }
         Ok(Work::from_iter([part]))
     }
@@ -164,11 +165,13 @@ impl Communicator {
         Ok(part)
     }
 
-    /// Opens a batch of the calls on the GPU, or of those on the CPU, in place of any that is open.
+    /// Opens a batch of the calls on the GPU, or of those on the CPU, in place of one that is open there.
     pub fn start_batch(&self, cuda: bool) -> Result<()> {
         self.group.check_process()?;
-        let earlier = self.batch.lock().replace(Batch::new(cuda && self.devices.cuda));
-        if let Some(Batch::Cuda { calls, .. }) = earlier
+        if !cuda {
+            *self.cpu_batch.lock() = Some(CpuBatch::default());
+        } else if let Some(CudaBatch { calls, .. }) =
+            self.cuda_batch.lock().replace(CudaBatch::default())
             && !calls.is_empty()
         {
             log::warn!(
@@ -184,25 +187,29 @@ impl Communicator {
     /// The GPU of the calls that the open batch holds back, if there are any.
     pub fn batch_gpu(&self) -> Result<Option<i32>> {
         self.group.check_process()?;
-        let batch = self.batch.lock();
-        Ok(self
-            .gpu()
-            .filter(|_| matches!(&*batch, Some(Batch::Cuda { calls, .. }) if !calls.is_empty())))
+        let holds_calls =
+            self.cuda_batch.lock().as_ref().is_some_and(|batch| !batch.calls.is_empty());
+        Ok(self.gpu().filter(|_| holds_calls))
     }
 
-    /// Ends the batch, and gives one Work for all its calls. Those on a GPU need `streams`.
-    pub fn end_batch(&self, streams: Option<&Streams>, wait: WaitOptions<'_>) -> Result<Work> {
+    /// Ends a batch, and gives one Work for all its calls. Those on a GPU need `streams`.
+    pub fn end_batch(
+        &self,
+        cuda: bool,
+        streams: Option<&Streams>,
+        wait: WaitOptions<'_>,
+    ) -> Result<Work> {
         self.group.check_process()?;
-        let batch = self.batch.lock().take();
-        match (batch, streams) {
-            (Some(Batch::Cpu(parts)), _) => Ok(parts.into_iter().collect()),
-            (Some(Batch::Cuda { calls, launched }), Some(streams)) if !calls.is_empty() => {
-                let options = CallOptions { async_op: true, wait, streams: Some(streams) };
-                let part = self.launch(calls, true, streams, options)?;
-                Ok(Work::from_iter([launched.get_or_init(|| part).clone()]))
-            }
-            _ => Ok(Work::default()),
+        if !cuda {
+            return Ok(self.cpu_batch.lock().take().unwrap_or_default().0.into_iter().collect());
         }
+        let CudaBatch { calls, launched } = self.cuda_batch.lock().take().unwrap_or_default();
+        let Some(streams) = streams.filter(|_| !calls.is_empty()) else {
+            return Ok(Work::default());
+        };
+        let options = CallOptions { async_op: true, wait, streams: Some(streams) };
+        let part = self.launch(calls, true, streams, options)?;
+        Ok(Work::from_iter([launched.get_or_init(|| part).clone()]))
     }
 
     /// How many calls have been made, messages too.

@@ -67,7 +67,7 @@ pub(crate) struct Mode<'a, 'py> {
 pub(crate) struct Communicator {
     comm: ringlet_comm::Communicator,
     frontend: Py<Frontend>,
-    /// Is given the outputs of each call in the open batch.
+    /// See `watch_outputs`.
     on_outputs: Mutex<Option<Py<PyAny>>>,
 }
 
@@ -351,24 +351,22 @@ impl Communicator {
         self.call(spec.py(), &spec.get().0, &arguments, Mode { async_op, timeout, stream, gpu })
     }
 
-    /// Opens a batch of the calls on the GPU, or of those on the CPU, in place of any that is open.
-    fn start_batch(
-        &self,
-        py: Python<'_>,
-        cuda: bool,
-        on_outputs: Option<Py<PyAny>>,
-    ) -> PyResult<()> {
-        let _earlier = std::mem::replace(&mut *self.on_outputs.lock(), on_outputs);
+    /// Opens a batch of the calls on the GPU, or of those on the CPU, in place of one that is open there.
+    fn start_batch(&self, py: Python<'_>, cuda: bool) -> PyResult<()> {
         self.wait(py, |_| self.comm.start_batch(cuda))
     }
 
     /// One Work for all the batch's calls. With no batch, one that has ended.
-    fn end_batch(&self, py: Python<'_>) -> PyResult<Work> {
-        let _ended = self.on_outputs.lock().take();
-        let gpu = self.wait(py, |_| self.comm.batch_gpu())?;
+    fn end_batch(&self, py: Python<'_>, cuda: bool) -> PyResult<Work> {
+        let gpu = self.wait(py, |_| self.comm.batch_gpu())?.filter(|_| cuda);
         self.with_streams(py, gpu, &Arguments::default(), None, |streams, interrupt| {
-            self.comm.end_batch(streams, WaitOptions { timeout: None, interrupt })
+            self.comm.end_batch(cuda, streams, WaitOptions { timeout: None, interrupt })
         })
+    }
+
+    /// Has the outputs of each of torch's calls that has a Work given to `on_outputs`.
+    fn watch_outputs(&self, on_outputs: Option<Py<PyAny>>) {
+        let _earlier = std::mem::replace(&mut *self.on_outputs.lock(), on_outputs);
     }
 
     /// Ends every call, pending or later, on all members.

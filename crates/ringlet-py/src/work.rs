@@ -1,6 +1,6 @@
 //! The handle on an operation.
 
-use pyo3::exceptions::{PyBaseException, PyRuntimeError, PyValueError};
+use pyo3::exceptions::{PyBaseException, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use ringlet_cpu::WaitOptions;
@@ -12,7 +12,7 @@ use crate::setting::duration;
 use crate::{cuda, logging, release};
 
 /// A call that was started with `async_op=True`. Leave its arrays alone until it has ended.
-#[pyclass(frozen, weakref, module = "ringlet")]
+#[pyclass(frozen, dict, weakref, module = "ringlet")]
 pub(crate) struct Work {
     pub(crate) work: ringlet_comm::Work,
     pub(crate) frontend: Py<Frontend>,
@@ -74,11 +74,13 @@ impl Work {
     }
 
     /// The GPU and the handle of the stream that it runs on, if the host need not wait for it.
-    fn _stream(&self) -> PyResult<Option<(i32, usize)>> {
-        if self.work.is_deferred() {
-            return Err(PyRuntimeError::new_err("a call has no future until its batch has ended"));
-        }
-        Ok(self.work.stream().map(|(gpu, stream)| (gpu, stream.handle())))
+    fn _stream(&self) -> Option<(i32, usize)> {
+        self.work.stream().map(|(gpu, stream)| (gpu, stream.handle()))
+    }
+
+    /// Whether its batch on the GPU is still open.
+    fn _is_deferred(&self) -> bool {
+        self.work.is_deferred()
     }
 
     /// Takes every rank's bytes, after a call that collects them.

@@ -39,8 +39,8 @@ def connect(
         everyone = range(thread.comm.size)
         config = make_config("world", everyone, timeout, options)
         return Communicator(thread.comm.split(FRONTEND, everyone, config), options)
-    # With all three, ranks of any jobs can meet.
-    is_launched = None in (rank, size, address)
+    # With all three, ranks of any jobs can meet, unless they only repeat what MPI or Slurm said.
+    is_launched = None in (rank, size, address) or _launchers.has_placed(rank, size)
     rank, size = _launchers.find_rank(rank, size)
     config = make_config("world", range(size), timeout, options)
     if size == 1:

@@ -1,5 +1,6 @@
 """A Communicator as torch sees it."""
 
+import functools
 import itertools
 import weakref
 from collections.abc import Collection, Sequence
@@ -15,7 +16,15 @@ from ringlet._torch.frontend import FRONTEND
 from ringlet._torch.operations import BARRIER, Operation
 from ringlet._torch.work import Work, wrap
 
+_Batches = dict[str, weakref.WeakValueDictionary[int, torch.Tensor]]
+"""The outputs of each device's open batch. Weak, since torch never ends one whose block raised."""
 _places = itertools.count()
+
+
+def _note_outputs(batches: _Batches, outputs: list[torch.Tensor]) -> None:
+    for tensor in outputs:
+        if (batch := batches.get(tensor.device.type)) is not None:
+            batch[next(_places)] = tensor
 
 
 def own_options(options: object) -> Options | None:
@@ -37,29 +46,28 @@ class Adapter:
         self.devices = devices
         self.options = options
         self.bound_device: torch.device | None = None
-        # Weak, since torch never ends a batch whose block raised.
-        self._batch_outputs: weakref.WeakValueDictionary[int, torch.Tensor] | None = None
+        self._batches: _Batches = {}
         self._unannounced: list[tuple[Operation, tuple[Any, ...], Work]] = []
         _lifetime.close_at_exit(comm)
 
     def post(self, operation: Operation, args: tuple[Any, ...]) -> Any:
         """Start a message, on a torch that does not say where its batches are."""
-        is_cuda = self._batch_outputs is None and all(tensor.is_cuda for tensor in args[0])
+        is_cuda = "cuda" not in self._batches and all(tensor.is_cuda for tensor in args[0])
         if not is_cuda or (place := compat.place_in_unannounced_batch()) is None:
             return operation.run(self.comm, args)
         index, length = place
         self._unannounced[index:] = [(operation, args, work := wrap(None, list(args[0])))]
         if index + 1 == length:
             messages, self._unannounced = self._unannounced, []
-            self.comm.start_batch(True, None)
+            self.comm.start_batch(cuda=True)
             try:
                 for operation, args, each in messages:
                     each.inner = operation.run(self.comm, args).inner
             except BaseException:
-                self.comm.start_batch(False, None)  # drops the messages
+                self.comm.start_batch(cuda=True)  # drops the messages
                 raise
             finally:
-                self.comm.end_batch()
+                self.comm.end_batch(cuda=True)
         return work
 
     def barrier_device(self, opts: Any) -> torch.device:
@@ -84,15 +92,18 @@ class Adapter:
             self.comm.connect_gpu(device.index)
 
     def start_coalescing(self, device: torch.device) -> None:
-        outputs = self._batch_outputs = weakref.WeakValueDictionary()
-        self.comm.start_batch(
-            device.type == "cuda", lambda more: outputs.update(zip(_places, more, strict=False))
-        )
+        self._batches[device.type] = weakref.WeakValueDictionary()
+        self.comm.watch_outputs(functools.partial(_note_outputs, self._batches))
+        self.comm.start_batch(cuda=device.type == "cuda")
 
-    def end_coalescing(self) -> Work:
+    def end_coalescing(self, device: torch.device) -> Work:
         """One Work for all that was started since `start_coalescing`."""
-        outputs, self._batch_outputs = list((self._batch_outputs or {}).values()), None
-        return wrap(self.comm.end_batch(), outputs)
+        outputs = (
+            list(self._batches.pop(device.type).values()) if device.type in self._batches else []
+        )
+        if not self._batches:
+            self.comm.watch_outputs(None)
+        return wrap(self.comm.end_batch(cuda=device.type == "cuda"), outputs)
 
     def split(
         self,

@@ -54,7 +54,7 @@ class Backend(compat.BackendBase):  # type: ignore[misc]
         self.adapter.start_coalescing(self._device)
 
     def end_coalescing(self) -> Any:
-        return self.adapter.end_coalescing()
+        return self.adapter.end_coalescing(self._device)
 
     def eager_connect_single_device(self, device: torch.device) -> None:
         self.adapter.connect(device)

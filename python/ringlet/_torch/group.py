@@ -100,7 +100,7 @@ class Group(compat.GroupBase):  # type: ignore[misc]
     def end_coalescing(self, device: torch.device) -> Any:
         if device.type in self._other_types:
             return self._others._end_coalescing(device)
-        return self._adapter.end_coalescing()
+        return self._adapter.end_coalescing(device)
 
     _start_coalescing, _end_coalescing = start_coalescing, end_coalescing
 

@@ -16,6 +16,7 @@ from ringlet._torch.operations import Operation
 _OPTIONAL = {"opts", "op", "timeout"}
 _FIELDS = {"root": "rootRank", "op": "reduceOp", "timeout": "timeout"}
 _TYPES: dict[str, Any] = {
+    "opts": (),
     "op": (ReduceOp, ReduceOp.RedOpType),
     "timeout": (timedelta, type(None)),
     **dict.fromkeys(("root", "dstRank", "srcRank", "tag"), (int, SupportsIndex)),
@@ -27,7 +28,7 @@ def full_arguments(
 ) -> tuple[Any, ...]:
     options, forms = operation.options, operation.forms
     for form in forms:
-        if (given := _bind(form, args, kwargs, options)) is not None:
+        if (given := _bind(form, args, kwargs)) is not None:
             break
     else:
         accepted = " or ".join(f"({', '.join(form)})" for form in forms)
@@ -47,7 +48,7 @@ def full_arguments(
 
 
 def _bind(
-    parameters: list[str], args: Sequence[Any], kwargs: dict[str, Any], options: Any
+    parameters: list[str], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> dict[str, Any] | None:
     """The value of each parameter that has one, in order; None if the call has another form."""
     given = dict(zip(parameters, args, strict=False))
@@ -56,8 +57,8 @@ def _bind(
         return None
     for parameter, value in given.items():
         operand = Sequence if parameter.endswith("]") else Tensor
-        if not isinstance(
-            value, options if parameter == "opts" else _TYPES.get(parameter, operand)
-        ):
+        # The direct route reads any kind of options that has the fields.
+        is_options = parameter == "opts" and hasattr(value, "asyncOp")
+        if not (is_options or isinstance(value, _TYPES.get(parameter, operand))):
             return None
     return given

@@ -62,6 +62,8 @@ class Work(compat.WorkBase):  # type: ignore[misc]
     _source_rank = source_rank
 
     def get_future(self) -> Future[list[torch.Tensor]]:
+        if self.inner._is_deferred():
+            raise RuntimeError("a call has no future until its batch has ended")
         if (place := self.inner._stream()) is not None:
             if self.exception() is not None:
                 self._future = None
