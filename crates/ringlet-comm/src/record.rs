@@ -55,7 +55,11 @@ impl Record {
     }
 
     /// Like collectives that are made together count as one.
+    #[inline]
     pub(crate) fn of_all(calls: &[Call]) -> Records {
+        if let [call] = calls {
+            return [Self::of(call)].into();
+        }
         let kind = |call: &Call| (call.op_type(), call.dtype(), call.peer());
         let runs = calls.chunk_by(|a, b| kind(a) == kind(b) && !a.op_type().is_message());
         runs.map(|run| Self { bytes: run.iter().map(Call::bytes).sum(), ..Self::of(&run[0]) })

@@ -167,10 +167,17 @@ impl Row {
         if work.is_none() && on_write.is_none() {
             return Ok(None);
         }
-        let mut outputs = SmallVec::new();
-        flatten(first, &mut outputs);
-        let (output, outputs) = (outputs.first().cloned(), PyList::new(py, outputs)?);
-        if let (Some(on_write), Some(output)) = (on_write, output)
+        let outputs = match first.cast_exact::<PyList>() {
+            // The list around a lone operand was made for this call.
+            Ok(list) if count == 1 && !self.coalesced => list.clone(),
+            _ => {
+                let mut outputs = SmallVec::new();
+                flatten(first, &mut outputs);
+                PyList::new(py, outputs)?
+            }
+        };
+        if let Some(on_write) = on_write
+            && let Some(output) = outputs.iter().next()
             && (comm.gpu().is_none() || output.getattr(intern!(py, "is_cpu"))?.is_truthy()?)
         {
             on_write.bind(py).call1((&outputs,))?;

@@ -30,6 +30,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(1);
 const AT_ONCE: Duration = Duration::from_micros(50);
 /// Reading the clock twice would be a tenth of a small call. A prime, so no loop hides from it.
 const TIMED: u64 = 7;
+const PROBED: u64 = 31;
 /// From this size on a call takes longer than waking the worker.
 const LARGE: usize = 64 << 10;
 
@@ -42,12 +43,21 @@ pub(super) enum Task {
 
 struct Job {
     task: Task,
-    /// Of one in [`TIMED`], while callers wait at once.
+    /// Of small jobs; while callers wait at once, only of one in [`TIMED`].
     issued_at: Option<Instant>,
     /// The number of the first.
     seq: u64,
     timeout: Option<Duration>,
     work_state: Arc<WorkState>,
+}
+
+impl Job {
+    /// A worker that is woken often takes its caller's core, and would never learn that the caller
+    /// waits at once. So it leaves the caller one small job in [`PROBED`], for a moment.
+    fn head_start(&self) -> Option<Duration> {
+        let issued_at = self.issued_at.filter(|_| self.seq.is_multiple_of(PROBED))?;
+        AT_ONCE.checked_sub(issued_at.elapsed())
+    }
 }
 
 #[derive(Default)]
@@ -165,7 +175,8 @@ impl Queue {
         state.issued += count as u64;
         let pending = Pending::of_collective(self.clone(), work_state.clone(), op_type, seq);
         state.awaited_at_once &= state.jobs.is_empty() && bytes < LARGE;
-        let issued_at = (!state.awaited_at_once || seq.is_multiple_of(TIMED)).then(Instant::now);
+        let issued_at = (bytes < LARGE && (!state.awaited_at_once || seq.is_multiple_of(TIMED)))
+            .then(Instant::now);
         state.jobs.push_back(Job { task, issued_at, seq, timeout, work_state });
         if state.executor.is_some() && !(state.awaited_at_once && state.worker_polls) {
             self.executor_free.notify_all();
@@ -187,6 +198,8 @@ impl Queue {
             state.worker_polls = state.awaited_at_once && std::mem::take(&mut state.helped);
             if state.worker_polls {
                 self.executor_free.wait_for(&mut state, POLL_INTERVAL);
+            } else if let Some(head_start) = state.jobs.front().and_then(Job::head_start) {
+                self.executor_free.wait_for(&mut state, head_start);
             } else if self.run_next(&mut state, UNINTERRUPTED).is_some() {
                 state.awaited_at_once = false;
             } else {
@@ -236,9 +249,9 @@ impl Queue {
         let outcome = MutexGuard::unlocked(state, || {
             let options = WaitOptions { timeout, interrupt };
             match task {
-                Task::Run(calls) => calls.into_iter().zip(seq..).try_for_each(|(mut call, seq)| {
+                Task::Run(mut calls) => calls.iter_mut().zip(seq..).try_for_each(|(call, seq)| {
                     self.execute(call.op_type(), seq, options, |monitor| {
-                        executor.running(&self.group, monitor)?.run(&mut call, Some(&work_state))
+                        executor.running(&self.group, monitor)?.run(call, Some(&work_state))
                     })
                 }),
                 Task::Compare(call) => self.execute(call.op_type, seq, options, |monitor| {
