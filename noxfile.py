@@ -104,6 +104,12 @@ def lint(session: nox.Session) -> None:
     python = environment(session, *nox.project.dependency_groups(PROJECT, "lint"))
     session.run("cargo", "fmt", "--all", "--check")
     session.run("cargo", "clippy", "--locked", "--workspace", "--all-targets", "--", "-Dwarnings")
+    for fuzz in ("fuzz", "crates/ringlet-store/fuzz"):
+        manifest, env = f"--manifest-path={fuzz}/Cargo.toml", {"RUSTFLAGS": "--cfg fuzzing"}
+        session.run("cargo", "fmt", manifest, "--check")
+        session.run(
+            "cargo", "clippy", manifest, "--target-dir=target/fuzz", "--", "-Dwarnings", env=env
+        )
     session.run(python, "-m", "ruff", "format", "--check")
     session.run(python, "-m", "ruff", "check")
     session.run(python, "-m", "mypy", "--strict")
