@@ -8,8 +8,8 @@ In each round the teams take turns at each job, and every answer is checked. A t
 over the rounds. The status is 1 if a team failed; a missed target is only reported.
 
 Teams: `ringlet` and `gloo` go through torch.distributed, `communicator` is ringlet without torch,
-`-tcp` is loopback TCP, `null` is a ProcessGroup that does nothing, `free` is a model that leaves
-out its communication, and `bare` is benches/bare.
+`-shared` has its buffers from `ringlet.empty`, `-tcp` is loopback TCP, `null` is a ProcessGroup
+that does nothing, `free` is a model that leaves out its communication, and `bare` is benches/bare.
 """
 
 import argparse

@@ -16,12 +16,18 @@ from ringlet._bench.torch_library import TorchLibrary
 class ArrayLibrary:
     """A `timing.Library` over a `ringlet.Communicator`."""
 
-    def __init__(self, communicator):
-        self._communicator = communicator
+    def __init__(self, communicator, empty):
+        self._communicator, self.empty = communicator, empty
         self.rank, self.size = communicator.rank, communicator.size
         self.barrier = communicator.barrier
 
     def bind(self, collective, output, input, dtype):
+        if collective == "round_trip":
+            send, recv = self._communicator.send, self._communicator.recv
+            return timing.round_trip(self.rank, send, recv, output, input)
+        if collective == "async_all_reduce":
+            start = self._communicator.all_reduce
+            return lambda: start(output, async_op=True).wait()
         arguments = {"all_reduce": (output,), "broadcast": (output, 0), "barrier": ()}
         method = getattr(self._communicator, collective)
         return partial(method, *arguments.get(collective, (output, input)))
@@ -55,7 +61,7 @@ def _time_free(library, work, size, dtype):
 
 
 def _run(library, work, size, dtype):
-    if work in timing.COLLECTIVES:
+    if work in timing.COLLECTIVES + timing.OTHER_CALLS:
         return timing.measure(library, work, size, dtype)
     return getattr(workloads, work)(library)
 
@@ -67,16 +73,18 @@ def be_rank(team, address, listener, rendezvous):
     host, port = listener.getsockname()
     own = {"master_listen_fd": listener.detach()} if rank == 0 else {}
     store = dist.TCPStore(host, port, None, rank == 0, **own)
-    backend, _, transport = team.partition("-")
-    os.environ["RINGLET_TRANSPORT"] = transport or "auto"
+    backend, _, variant = team.partition("-")
+    os.environ["RINGLET_TRANSPORT"] = "tcp" if variant == "tcp" else "auto"
+    os.environ["DDP_DISABLE_COMM_MEM"] = "0" if variant == "shared" else "1"
+    empty = ringlet.empty if variant == "shared" else np.empty
     if backend == "communicator":
         with ringlet.connect(rank=rank, size=size, address=f"{host}:{port}") as communicator:
-            serve(address, partial(_run, ArrayLibrary(communicator)))
+            serve(address, partial(_run, ArrayLibrary(communicator, empty)))
         return 0
     if backend == "null":
         dist.Backend.register_backend("null", NullGroup, devices=["cpu"])
     backend = "ringlet" if team == "free" else backend
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     run = {"null": _time_null, "free": _time_free}.get(team, _run)
-    serve(address, partial(run, TorchLibrary()))
+    serve(address, partial(run, TorchLibrary(empty=empty)))
     return 0

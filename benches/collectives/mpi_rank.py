@@ -14,14 +14,21 @@ from mpi4py import MPI  # noqa: E402
 
 
 class MpiLibrary:
-    def __init__(self):
+    empty = staticmethod(np.empty)
+
+    def __init__(self, timing):
+        self._timing = timing
         self._world = MPI.COMM_WORLD
         self.rank, self.size = self._world.rank, self._world.size
         self.barrier = self._world.Barrier
 
     def bind(self, collective, output, input, dtype):
         world = self._world
+        if collective == "round_trip":
+            return self._timing.round_trip(self.rank, world.Send, world.Recv, output, input)
+        start, in_place = world.Iallreduce, MPI.IN_PLACE
         return {
+            "async_all_reduce": lambda: start(in_place, output).Wait(),
             "all_reduce": partial(world.Allreduce, MPI.IN_PLACE, output),
             "reduce_scatter": partial(world.Reduce_scatter_block, input, output),
             "all_gather": partial(world.Allgather, input, output),
@@ -45,4 +52,5 @@ def load(path):
 
 if __name__ == "__main__":
     timing_path, address = sys.argv[1:]
-    serve(address, partial(load(timing_path).measure, MpiLibrary()))
+    timing = load(timing_path)
+    serve(address, partial(timing.measure, MpiLibrary(timing)))

@@ -20,6 +20,7 @@ from ringlet._format import format_size
 _LABELS = {
     "ringlet": "ringlet, torch.distributed",
     "communicator": "ringlet, Communicator",
+    "ringlet-shared": "ringlet, torch.distributed, shared tensors",
     "gloo": "Gloo",
     "openmpi": "Open MPI",
     "mpich": "MPICH",

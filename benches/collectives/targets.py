@@ -24,13 +24,15 @@ COPIES = ("broadcast", "all_gather", "all_to_all")
 
 class Ratio(NamedTuple):
     """The fastest of `rivals` takes at least `least[span]` times as long as `ours`, for the sizes
-    in that span. It applies with more ranks than cores, or with no more, or either way."""
+    in that span. It applies with more ranks than cores, or with no more, or either way, and to
+    the median round or to the worst."""
 
     work: tuple[str, ...]
     ours: str
     rivals: tuple[str, ...]
     least: dict[tuple[float, float], float]
     crowded: bool | None = False
+    in_worst_round: bool = False
 
 
 RATIOS = [
@@ -41,7 +43,13 @@ RATIOS = [
         {AT_1_MIB: 1, AT_16_MIB: 1.5, AT_128_MIB: 2.5},
     ),
     Ratio(COPIES, "ringlet", MPIS, {(MIB, 128 * MIB): 1}),
-    Ratio(COLLECTIVES, "communicator", MPIS, {SMALL: 1}),
+    Ratio(COPIES, "ringlet-shared", MPIS, {(MIB, 128 * MIB): 1.1}),
+    Ratio(ALL_REDUCE, "ringlet-shared", MPIS, {AT_1_MIB: 2.5, AT_16_MIB: 3, AT_128_MIB: 3}),
+    Ratio((*COLLECTIVES, "async_all_reduce"), "communicator", MPIS, {SMALL: 1}),
+    Ratio(("round_trip",), "communicator", MPIS, {(0, 16 * MIB): 1}),
+    Ratio(("round_trip",), "communicator-shared", MPIS, {(MIB, math.inf): 1.1}),
+    Ratio(("beside_busy",), "ringlet", ("gloo",), {ANY: 10}, in_worst_round=True),
+    Ratio(("beside_busy",), "ringlet-tcp", ("gloo",), {ANY: 10}),
     Ratio(ALL_REDUCE, "ringlet", ("openmpi",), {(64 * KIB, math.inf): 1}, crowded=True),
     Ratio(ALL_REDUCE, "ringlet", ("gloo",), {SMALL: 50, AT_1_MIB: 10, LARGE: 3}),
     Ratio(ALL_REDUCE, "ringlet", ("gloo",), {SMALL: 20, ANY: 2}, crowded=True),
@@ -50,10 +58,11 @@ RATIOS = [
     ),
     Ratio(ALL_REDUCE, "ringlet-tcp", ("gloo",), {SMALL: 10, AT_1_MIB: 3, LARGE: 1.2}),
     Ratio(("ddp_step",), "ringlet", ("gloo",), {ANY: 1.6}),
+    Ratio(("ddp_step",), "ringlet-shared", ("free",), {ANY: 0.91}),
     Ratio(("token",), "ringlet", ("gloo",), {ANY: 4}),
     Ratio(("new_group",), "ringlet", ("gloo",), {ANY: 1}, crowded=None),
 ]
-MOST_OVERHEAD_US = 2
+MOST_OVER_NULL_GROUP = 1.6
 LEAST_NARROW_RATE = 0.8
 MOST_OVER_LARGER = 1.2
 MOST_WAITING_CPU_PERCENT = 1
@@ -119,14 +128,15 @@ def _against_rivals(ratio, job, times):
         fastest = min(rivals, key=lambda team: median(times[team]))
         field = f" (best of {len(rivals)})" if len(ratio.rivals) > 1 else ""
         what = f"{fastest}{field} / {ratio.ours}"
-        yield _verdict(job, what, _quotient, (times[fastest], times[ratio.ours]), bounds[0])
+        verdict = _verdict(job, what, _quotient, (times[fastest], times[ratio.ours]), bounds[0])
+        worst = verdict._replace(what=f"{what}, worst round", figure=min(verdict.rounds))
+        yield worst if ratio.in_worst_round else verdict
 
 
 def _overhead(job, times, samples):
     if {"ringlet", "null"} <= times.keys():
         series = times["ringlet"], times["null"]
-        what = "ringlet - null group, us"
-        yield _verdict(job, what, lambda a, b: (a - b) * 1e6, series, MOST_OVERHEAD_US, True)
+        yield _verdict(job, "ringlet / null group", _quotient, series, MOST_OVER_NULL_GROUP, True)
 
 
 def _narrow_floats(job, times, samples):

@@ -3,8 +3,11 @@
 It returns seconds, unless it says otherwise.
 """
 
+import contextlib
+import ctypes
 import functools
 import statistics
+import subprocess
 import time
 
 import torch
@@ -13,11 +16,13 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.nn import functional
 
+from ringlet import _core
 from ringlet._bench import timing
 
 DDP_WIDTH, DDP_LAYERS, DDP_BATCH = 2048, 4, 16
 TOKEN_WIDTH, TOKEN_BLOCKS, TOKEN_CONTEXT = 768, 12, 32
 WAIT_SECONDS = 0.5
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 
 def new_group(library):
@@ -47,6 +52,21 @@ def async_call(library):
     return asynchronous / blocking
 
 
+def beside_busy(library):
+    """An all_reduce of 4 bytes beside a busy process for each core. Its batches are many time
+    slices long, so that the slices that it loses count."""
+    tensor = torch.zeros(1)
+    with contextlib.ExitStack() as stack:
+        for _ in range(library.rank, _core.usable_cores(), library.size):
+            # It ends by itself if this rank is killed.
+            busy = subprocess.Popen(["sh", "-c", "while [ -e /proc/$PPID ]; do :; done"])
+            stack.callback(stack.enter_context(busy).kill)
+        seconds = timing.time_calls(library, lambda: dist.all_reduce(tensor), batch_seconds=0.1)
+    dist.all_reduce(tensor.fill_(1))
+    _check_close(tensor, torch.tensor(float(library.size)))
+    return seconds
+
+
 def long_wait(library):
     """The CPU time, of all its threads, that a rank uses for each second of waiting."""
     library.barrier()
@@ -64,6 +84,9 @@ def ddp_step(library, communicates=True):
 
 @functools.cache
 def _checked_ddp_step(rank, size, communicates):
+    # Otherwise glibc gives back the gradients' memory in each step, and page faults drown the rest.
+    ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, -1)
+    ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
     torch.manual_seed(0)
     pairs = [(nn.Linear(DDP_WIDTH, DDP_WIDTH), nn.Tanh()) for _ in range(DDP_LAYERS)]
     model = nn.Sequential(*(layer for pair in pairs for layer in pair))

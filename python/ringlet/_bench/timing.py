@@ -22,6 +22,8 @@ Array = NDArray[Any]
 Call = Callable[[], object]
 
 COLLECTIVES = ("all_reduce", "reduce_scatter", "all_gather", "broadcast", "all_to_all", "barrier")
+OTHER_CALLS = ("async_all_reduce", "round_trip")
+"""An all_reduce that is started and awaited, and a message from rank 0 to rank 1 and back."""
 DTYPES = ("float32", "float64", "float16", "bfloat16", "int32", "int64")
 
 BATCH_SECONDS = 0.01
@@ -40,6 +42,9 @@ class Library(Protocol):
 
     def bind(self, collective: str, output: Array, input: Array, dtype: str) -> Call:
         """The call to time. all_reduce sums `output` in place, and rank 0 broadcasts it."""
+
+    def empty(self, size: int, dtype: Any, /) -> Array:
+        """Where its buffers come from."""
 
     def barrier(self) -> object: ...
 
@@ -75,13 +80,29 @@ def measure(library: Library, collective: str, size: int, dtype: str = "float32"
     """Seconds for one call of `collective` on about `size` bytes, with its answer checked."""
     case = _Case(library, collective, size, dtype)
     # A sum in place grows with every call. Terms that cancel never overflow or turn subnormal.
-    cancelling = collective == "all_reduce"
+    cancelling = collective.endswith("all_reduce")
     case.load(cancelling)
     seconds = time_calls(library, case.call)
     case.check(cancelling)
     if cancelling:
         case.run_once()
     return seconds
+
+
+def round_trip(
+    rank: int, send: Callable[..., object], recv: Callable[..., object], output: Any, input: Any
+) -> Call:
+    """Rank 0's `input` goes to rank 1's `output`, and from there to rank 0's."""
+
+    def ask() -> None:
+        send(input, 1)
+        recv(output, 1)
+
+    def answer() -> None:
+        recv(output, 0)
+        send(output, 0)
+
+    return (ask, answer)[rank]
 
 
 def verify(library: Library, collective: str, size: int, dtype: str = "float32") -> None:
@@ -93,7 +114,7 @@ def exact_size(collective: str, size: int, dtype: str, ranks: int) -> int:
     """The bytes that `measure` uses: whole elements, and at least one for each part."""
     if collective == "barrier":
         return 0
-    parts = 1 if collective in ("all_reduce", "broadcast") else ranks
+    parts = ranks if collective in ("reduce_scatter", "all_gather", "all_to_all") else 1
     step = parts * _storage(dtype).itemsize
     return max(size // step, 1) * step
 
@@ -108,9 +129,9 @@ def _storage(dtype: str) -> np.dtype[Any]:
     return np.dtype("uint16" if dtype == "bfloat16" else dtype)
 
 
-def _allocate(size: int, dtype: str) -> Array:
+def _allocate(library: Library, size: int, dtype: str) -> Array:
     """Aligned as torch aligns a tensor."""
-    raw = np.empty(size + _CACHE_LINE, np.uint8)
+    raw = library.empty(size + _CACHE_LINE, np.uint8)
     start = -raw.ctypes.data % _CACHE_LINE
     return raw[start : start + size].view(_storage(dtype))
 
@@ -125,12 +146,13 @@ class _Case:
     """One rank's buffers. Each is a row of equal parts, and each part repeats a pattern."""
 
     def __init__(self, library: Library, collective: str, size: int, dtype: str) -> None:
-        self._library, self._collective, self._dtype = library, collective, dtype
+        self._library, self._dtype = library, dtype
+        self._collective = collective.removeprefix("async_")
         self._size = whole = exact_size(collective, size, dtype, library.size)
         part = whole // library.size
-        inputs = {"reduce_scatter": whole, "all_gather": part, "all_to_all": whole}
-        self.input = _allocate(inputs.get(collective, 0), dtype)
-        self.output = _allocate(part if collective == "reduce_scatter" else whole, dtype)
+        inputs = dict(reduce_scatter=whole, all_gather=part, all_to_all=whole, round_trip=whole)
+        self.input = _allocate(library, inputs.get(collective, 0), dtype)
+        self.output = _allocate(library, part if collective == "reduce_scatter" else whole, dtype)
         self.call = library.bind(collective, self.output, self.input, dtype)
 
     def run_once(self) -> None:
@@ -145,7 +167,7 @@ class _Case:
             before = _pattern(rank) - (_pattern((rank + 1) % size) if cancelling else 0)
         elif self._collective == "broadcast" and rank == 0:
             before = _pattern(rank)
-        parts = 1 if self._collective == "all_gather" else size
+        parts = 1 if self._collective in ("all_gather", "round_trip") else size
         inputs = [_pattern(rank, peer) for peer in range(parts)]
         for target, values in self._pair(self.output, [before]) + self._pair(self.input, inputs):
             target[...] = values
@@ -167,7 +189,7 @@ class _Case:
         parts = [_pattern(source, destination) for source in range(self._library.size)]
         if self._collective in ("all_reduce", "reduce_scatter"):
             return [np.sum(parts, axis=0)]
-        return parts[:1] if self._collective == "broadcast" else parts
+        return parts[:1] if self._collective in ("broadcast", "round_trip") else parts
 
     def _pair(self, buffer: Array, patterns: list[Array]) -> list[tuple[Array, Array]]:
         """The bits of `buffer` in pieces, each with the bits that broadcast over it."""

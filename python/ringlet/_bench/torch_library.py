@@ -3,10 +3,11 @@
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
-from ringlet._bench.timing import Array, Call
+from ringlet._bench.timing import Array, Call, round_trip
 
 
 def _newest(*names: str) -> Any:
@@ -24,7 +25,8 @@ _OUT_OF_PLACE = {
 class TorchLibrary:
     """A `timing.Library` over `group`, or over the default group."""
 
-    def __init__(self, group: Any = None) -> None:
+    def __init__(self, group: Any = None, empty: Any = np.empty) -> None:
+        self.empty = empty
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         self._group = {} if group is None else {"group": group}
 
@@ -38,6 +40,9 @@ class TorchLibrary:
         if collective == "broadcast":
             return partial(dist.broadcast, target, 0, **self._group)
         source = torch.from_numpy(input).view(kind)
+        if collective == "round_trip":
+            send, recv = partial(dist.send, **self._group), partial(dist.recv, **self._group)
+            return round_trip(self.rank, send, recv, target, source)
         return partial(_OUT_OF_PLACE[collective], target, source, **self._group)
 
     def barrier(self) -> None:
