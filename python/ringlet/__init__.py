@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ringlet._errors import PeerTimeoutError as PeerTimeoutError
     from ringlet._options import Options as Options
     from ringlet._recovery import shrink as shrink
+    from ringlet._shared import empty as empty
     from ringlet._status import Status as Status
     from ringlet._status import status as status
     from ringlet._store.torch_store import Store as Store
@@ -37,6 +38,7 @@ _MODULES = {
     "Work": "ringlet._core",
     "__version__": "ringlet._core",
     "connect": "ringlet._arrays.connect",
+    "empty": "ringlet._shared",
     "process_group": "ringlet._torch.registration",
     "run_threads": "ringlet._threads.world",
     "shrink": "ringlet._recovery",

@@ -33,6 +33,8 @@ class Options:
     host_timeout: Duration | None = None
     slot_size: str | int | None = None
     warn_after: Duration | None = None
+    threads: str | int | None = None
+    kernel_copy: str | bool | None = None
 
     def __post_init__(self) -> None:
         make_config("", [], 0, self)

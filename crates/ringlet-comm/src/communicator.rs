@@ -88,7 +88,7 @@ impl Communicator {
         self.cuda.get().ok_or_else(|| no_backend("cuda"))
     }
 
-    /// What [`submit`](Self::submit) does with one blocking collective on the CPU, but with no
+    /// What [`submit`](Self::submit) does with one blocking call on the CPU, but with no
     /// allocation. It does nothing with any other call, or if one is ahead of it.
     #[inline]
     pub fn try_run(&self, call: &mut Call, wait: WaitOptions<'_>) -> Option<Result<()>> {
@@ -100,6 +100,8 @@ impl Communicator {
             self.group.run_now(call, wait, |seq| self.log.lock().start(&mut record, seq))?;
         if record.seq.is_some() {
             self.log.lock().finish(&record, outcome.is_ok());
+        } else if outcome.is_ok() {
+            self.log.lock().add_finished(record);
         }
         Some(outcome)
     }

@@ -105,6 +105,13 @@ impl CallLog {
         }
     }
 
+    /// For a message that never had to be queued.
+    #[inline]
+    pub(crate) fn add_finished(&mut self, record: Record) {
+        self.issued += 1;
+        self.count(Record { index: self.issued, ..record });
+    }
+
     pub(crate) fn add(&mut self, records: Records, part: &Arc<Part>) {
         if self.pending.len() >= self.sweep_at {
             self.sweep();

@@ -4,14 +4,17 @@
 //! between hosts, and carries point-to-point messages beside them (`p2p`). All of a rank's groups
 //! share one node (`control`), which knows where the peers are and whether they live.
 
+mod cache;
 mod control;
 mod group;
 mod hierarchical;
 mod membership;
 mod monitor;
 mod p2p;
+mod remote;
 mod settings;
 mod shm;
+mod threads;
 mod work_state;
 
 #[cfg(fuzzing)]

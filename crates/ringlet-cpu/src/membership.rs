@@ -111,7 +111,7 @@ impl Membership {
     }
 
     pub(crate) fn spin(&self) -> Spin {
-        self.node.directory.spin
+        if self.node.directory.cores == 0 { Spin::Oversubscribed } else { Spin::Dedicated }
     }
 
     pub(crate) fn shares_host_with(&self, rank: Rank) -> bool {

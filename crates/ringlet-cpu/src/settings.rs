@@ -15,6 +15,10 @@ pub struct Settings {
     pub slot_size: Option<usize>,
     /// How long a call waits before it logs who is missing.
     pub warn_after: Duration,
+    /// The threads of a large collective; by default, as many as the rank computes on.
+    pub threads: Option<usize>,
+    /// Whether the kernel may be asked to copy from a peer's private memory.
+    pub kernel_copy: bool,
 }
 
 /// How a rank finds its peers.
@@ -41,14 +45,28 @@ impl Default for Settings {
             host_timeout: Duration::from_secs(30),
             host_label: None,
         };
-        Self { node, slot_size: None, warn_after: Duration::from_secs(60) }
+        Self {
+            node,
+            slot_size: None,
+            warn_after: Duration::from_secs(60),
+            threads: None,
+            kernel_copy: true,
+        }
     }
 }
 
 impl Settings {
     /// The options' names. Each is also a variable, in capitals after `RINGLET_`.
-    pub const NAMES: [&str; 6] =
-        ["transport", "socket_ifname", "port_range", "host_timeout", "slot_size", "warn_after"];
+    pub const NAMES: [&str; 8] = [
+        "transport",
+        "socket_ifname",
+        "port_range",
+        "host_timeout",
+        "slot_size",
+        "warn_after",
+        "threads",
+        "kernel_copy",
+    ];
 
     /// The defaults, overridden by the environment, overridden by `options`.
     pub fn resolve(options: &[(String, String)]) -> Result<Self> {
@@ -71,6 +89,12 @@ impl Settings {
             "socket_ifname" if is_auto => self.node.socket_ifname = None,
             "port_range" if is_auto => self.node.port_range = None,
             "slot_size" if is_auto => self.slot_size = None,
+            "threads" if is_auto => self.threads = None,
+            "kernel_copy" => self.kernel_copy = is_auto || setting::boolean(text)?,
+            "threads" => {
+                let count = text.parse().ok().filter(|count| (1..=256).contains(count));
+                self.threads = Some(count.ok_or("a number from 1 to 256, or auto")?);
+            }
             "transport" => self.node.tcp_only = setting::choice(text, &["auto", "tcp"])? == 1,
             "socket_ifname" => self.node.socket_ifname = Some(setting::list(text).join(",")),
             "port_range" => {
@@ -97,7 +121,7 @@ impl Settings {
     }
 
     /// The value in force for each of [`Settings::NAMES`].
-    pub fn values(&self) -> [String; 6] {
+    pub fn values(&self) -> [String; 8] {
         let or_auto = |value: Option<String>| value.unwrap_or_else(|| "auto".into());
         let ports = self.node.port_range.as_ref();
         [
@@ -110,6 +134,8 @@ impl Settings {
                 Duration::MAX => "off".into(),
                 delay => format!("{delay:?}"),
             },
+            or_auto(self.threads.map(|count| count.to_string())),
+            or_auto((!self.kernel_copy).then(|| "off".into())),
         ]
     }
 }
@@ -127,12 +153,14 @@ mod tests {
 
     #[test]
     fn the_values_that_are_printed_can_be_typed_in() {
-        let resolve = |values: [String; 6]| {
+        let resolve = |values: [String; 8]| {
             Settings::resolve(
                 &Settings::NAMES.map(String::from).into_iter().zip(values).collect::<Vec<_>>(),
             )
         };
-        let set = resolve(["tcp", "a, b", "7:9", "1min", "1K", "never"].map(String::from)).unwrap();
+        let set =
+            resolve(["tcp", "a, b", "7:9", "1min", "1K", "never", "3", "no"].map(String::from))
+                .unwrap();
         for settings in [Settings::default(), set] {
             assert_eq!(resolve(settings.values()), Ok(settings));
         }

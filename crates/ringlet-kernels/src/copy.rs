@@ -23,6 +23,18 @@ impl Cache {
     }
 }
 
+/// Starts to fetch the cache line of `address`, which need not be valid.
+#[inline]
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+#[allow(clippy::not_unsafe_ptr_arg_deref, reason = "a prefetch never faults")]
+pub fn prefetch(address: *const u8) {
+    // SAFETY: every x86-64 has SSE, and a prefetch never faults.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+}
+
 #[cfg(target_arch = "x86_64")]
 fn stream(dst: &mut [u8], src: &[u8]) {
     use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};

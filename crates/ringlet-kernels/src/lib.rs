@@ -24,7 +24,7 @@ mod sign;
 mod vector;
 
 pub use convert::{narrow, to_f64, widen};
-pub use copy::Cache;
+pub use copy::{Cache, prefetch};
 pub use dtype::DType;
 pub use instruction_set::InstructionSet;
 pub use op::ReduceOp;

@@ -1,4 +1,4 @@
-//! The collectives of `ringlet.Communicator`, made from the table of operations. A Python frame
+//! The calls of `ringlet.Communicator`, made from the table of operations. A Python frame
 //! would be a quarter of a small call.
 #![allow(clippy::too_many_arguments, reason = "they are the arguments in Python")]
 
@@ -17,7 +17,12 @@ use crate::work::Work;
 
 const fn spec(op_type: OpType, output: &'static str, input: &'static str) -> OpSpec {
     let (output, input) = (Cow::Borrowed(output), Cow::Borrowed(input));
-    OpSpec { op_type, output, input, peer: Cow::Borrowed("root") }
+    let peer = match op_type {
+        OpType::Send => "dst",
+        OpType::Recv => "src",
+        _ => "root",
+    };
+    OpSpec { op_type, output, input, peer: Cow::Borrowed(peer) }
 }
 
 /// PREMUL_SUM needs a factor, for which arrays have no argument.
@@ -45,6 +50,12 @@ fn op_name<'a>(op: &'a Bound<'_, PyAny>) -> PyResult<&'a str> {
 
 fn truth(value: &Bound<'_, PyAny>) -> PyResult<bool> {
     value.is_truthy()
+}
+
+#[derive(IntoPyObject)]
+enum Received {
+    From(i64),
+    Later(Work),
 }
 
 /// The base of `ringlet.Communicator`.
@@ -89,6 +100,43 @@ macro_rules! methods {
                 };
                 self.0.get().call(py, &SPEC, &arguments, Mode { async_op, stream, ..Mode::default() })
             })*
+
+            /// Send `array` to rank `dst`. Messages with one tag arrive in order.
+            #[pyo3(signature = (array, dst, tag = 0, *, async_op = false, stream = None))]
+            fn send<'py>(
+                &self,
+                py: Python<'py>,
+                array: Argument<'_, 'py>,
+                dst: Option<i64>,
+                tag: i64,
+                #[pyo3(from_py_with = truth)] async_op: bool,
+                stream: Argument<'_, 'py>,
+            ) -> PyResult<Option<Work>> {
+                static SPEC: OpSpec = spec(OpType::Send, "", "array");
+                let arguments = Arguments { input: array, peer: dst, tag, ..Arguments::default() };
+                self.0.get().call(py, &SPEC, &arguments, Mode { async_op, stream, ..Mode::default() })
+            }
+
+            /// Fill `array` from rank `src`, or from any if that is None. Returns the sender.
+            #[pyo3(signature = (array, src = None, tag = 0, *, async_op = false, stream = None))]
+            fn recv<'py>(
+                &self,
+                py: Python<'py>,
+                array: Argument<'_, 'py>,
+                src: Option<i64>,
+                tag: i64,
+                #[pyo3(from_py_with = truth)] async_op: bool,
+                stream: Argument<'_, 'py>,
+            ) -> PyResult<Option<Received>> {
+                static SPEC: OpSpec = spec(OpType::Recv, "array", "");
+                let arguments = Arguments { output: array, peer: src, tag, ..Arguments::default() };
+                let mode = Mode { async_op: async_op || src.is_none(), stream, ..Mode::default() };
+                Ok(match self.0.get().call(py, &SPEC, &arguments, mode)? {
+                    Some(work) if async_op => Some(Received::Later(work)),
+                    Some(work) => Some(Received::From(work.source_rank(py)? as i64)),
+                    None => src.map(Received::From),
+                })
+            }
 
             /// Wait until every rank has called this.
             #[pyo3(signature = (*, async_op = false))]

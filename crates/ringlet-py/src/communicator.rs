@@ -131,7 +131,7 @@ impl Communicator {
             .map_err(|error| frontend.exception(py, &error))?;
         if let Some(call) = &mut checked
             && call.device() == Device::Cpu
-            && !(async_op || mode.gpu.is_some() || spec.op_type.is_message())
+            && !(async_op || mode.gpu.is_some())
         {
             let run = |interrupt: Interrupt<'_>| {
                 self.comm.try_run(call, WaitOptions { timeout, interrupt }).transpose()

@@ -13,6 +13,7 @@ mod logging;
 mod release;
 mod rendezvous;
 mod setting;
+mod shared;
 mod store;
 mod torch_api;
 mod work;
@@ -37,6 +38,7 @@ mod _core {
         frontend::Frontend,
         release::finish_releasing,
         setting::{clock, parse_bool, parse_choice, parse_list, parse_size, seconds},
+        shared::SharedBlock,
         store::{StoreClient, StoreServer},
         torch_api::{Gate, Operation},
         work::Work,

@@ -62,7 +62,7 @@ impl Work {
     }
 
     /// Wait for a receive, and return the rank that sent the message.
-    fn source_rank(&self, py: Python<'_>) -> PyResult<usize> {
+    pub(crate) fn source_rank(&self, py: Python<'_>) -> PyResult<usize> {
         self.wait(py, None)?;
         self.work.source().ok_or_else(|| PyValueError::new_err("only a receive has a source rank"))
     }

@@ -3,7 +3,11 @@
 //! Peers learn that a rank died from its sockets closing, so a child's copies would hide the
 //! death. In the child every [`Guarded`] descriptor is replaced with an inert one of the same
 //! number, which its owner can still drop.
+//!
+//! It also tells which [`children`] live, since they keep their parent's shared memory mapped.
 #![allow(unsafe_code)]
+
+pub(crate) mod children;
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -13,14 +17,20 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
-type Registry = MutexGuard<'static, BTreeSet<RawFd>>;
+use self::children::Children;
+
+struct Registry {
+    guarded: BTreeSet<RawFd>,
+    children: Children,
+}
 
 /// Descriptors belong to the process, so this is the one thing that threads as ranks share.
-static GUARDED: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
+static REGISTRY: Mutex<Registry> =
+    Mutex::new(Registry { guarded: BTreeSet::new(), children: Children::NONE });
 static GENERATION: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
-    static HELD_ACROSS_FORK: RefCell<Option<Registry>> = const { RefCell::new(None) };
+    static HELD_ACROSS_FORK: RefCell<Option<MutexGuard<'static, Registry>>> = const { RefCell::new(None) };
 }
 
 /// Changes in a forked child, where nothing made before the fork may be used: its threads are
@@ -34,21 +44,35 @@ pub fn generation() -> u64 {
     GENERATION.load(Ordering::Relaxed)
 }
 
-fn registry() -> Registry {
-    GUARDED.lock().unwrap_or_else(PoisonError::into_inner)
+/// Whether this process was forked and has run no new program since, even before ringlet was loaded.
+pub fn is_forked() -> bool {
+    const PF_FORKNOEXEC: u32 = 0x40;
+    let stat = std::fs::read_to_string("/proc/self/stat").unwrap_or_default();
+    let flags = stat.rsplit(')').next().and_then(|fields| fields.split_whitespace().nth(6));
+    flags.and_then(|flags| flags.parse::<u32>().ok()).is_none_or(|flags| flags & PF_FORKNOEXEC != 0)
+}
+
+fn registry() -> MutexGuard<'static, Registry> {
+    REGISTRY.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 extern "C" fn before() {
-    let _ = HELD_ACROSS_FORK.try_with(|held| held.replace(Some(registry())));
+    let mut registry = registry();
+    registry.children.before_fork();
+    let _ = HELD_ACROSS_FORK.try_with(|held| held.replace(Some(registry)));
 }
 
 extern "C" fn in_parent() {
-    let _ = HELD_ACROSS_FORK.try_with(RefCell::take);
+    if let Ok(Some(mut registry)) = HELD_ACROSS_FORK.try_with(RefCell::take) {
+        registry.children.in_parent();
+    }
 }
 
 extern "C" fn in_child() {
     GENERATION.fetch_add(1, Ordering::Relaxed);
-    let Ok(Some(guarded)) = HELD_ACROSS_FORK.try_with(RefCell::take) else { return };
+    let Ok(Some(mut registry)) = HELD_ACROSS_FORK.try_with(RefCell::take) else { return };
+    registry.children.in_child();
+    let guarded = &registry.guarded;
     let Some(&first) = guarded.first() else { return };
     // SAFETY: these calls are async-signal-safe and take plain integers. Each number in the set
     // is open and owned by a `Guarded`, and is open again, as an inert descriptor, afterwards.
@@ -73,17 +97,17 @@ impl<T: AsFd> Guarded<T> {
     /// Opens a descriptor with no fork in between. `open` must not block.
     pub fn open(open: impl FnOnce() -> io::Result<T>) -> io::Result<Self> {
         generation();
-        let mut guarded = registry();
+        let mut registry = registry();
         let inner = open()?;
-        guarded.insert(inner.as_fd().as_raw_fd());
+        registry.guarded.insert(inner.as_fd().as_raw_fd());
         Ok(Self(std::mem::ManuallyDrop::new(inner)))
     }
 }
 
 impl<T: AsFd> Drop for Guarded<T> {
     fn drop(&mut self) {
-        let mut guarded = registry();
-        guarded.remove(&self.0.as_fd().as_raw_fd());
+        let mut registry = registry();
+        registry.guarded.remove(&self.0.as_fd().as_raw_fd());
         // SAFETY: the value is not used again. It is closed under the lock, so that no child
         // inherits it between leaving the set and closing.
         unsafe { std::mem::ManuallyDrop::drop(&mut self.0) };

@@ -4,6 +4,7 @@ use std::fs::read_to_string;
 use std::io;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::os::unix::fs::MetadataExt;
+use std::sync::LazyLock;
 
 use rustix::thread::{CpuSet, sched_getaffinity};
 
@@ -33,6 +34,20 @@ pub fn affinity() -> Vec<usize> {
         Ok(set) => (0..CpuSet::MAX_CPU).filter(|&core| set.is_set(core)).collect(),
         Err(_) => (0..usable_cores()).collect(),
     }
+}
+
+/// Whether memory is nearer to some cores than to others.
+pub fn has_numa_nodes() -> bool {
+    static HAS: LazyLock<bool> = LazyLock::new(|| {
+        read_to_string("/sys/devices/system/node/online").is_ok_and(|nodes| nodes.trim() != "0")
+    });
+    *HAS
+}
+
+/// The bytes of memory and swap.
+pub fn memory() -> u64 {
+    let info = rustix::system::sysinfo();
+    (info.totalram + info.totalswap) * u64::from(info.mem_unit)
 }
 
 /// The bytes of the third-level cache, divided among the processors that share it.

@@ -3,8 +3,11 @@
 pub mod descriptors;
 pub mod event;
 pub mod fork;
+pub mod heap;
 pub mod host;
 pub mod memory;
+pub mod openmp;
+pub mod process;
 pub mod sigint;
 pub mod socket;
 

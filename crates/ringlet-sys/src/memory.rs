@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
@@ -37,14 +38,18 @@ pub struct SharedMemory {
     pub file: Option<Arc<Guarded<OwnedFd>>>,
 }
 
-const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+pub(crate) const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+/// An empty file that can be sealed.
+pub(crate) fn memfd(name: &str) -> io::Result<Guarded<OwnedFd>> {
+    let create = || Ok(fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
+    Guarded::open(|| descriptors::open(create))
+}
 
 impl SharedMemory {
     /// A memfd of `len` bytes.
     pub fn for_processes(len: usize) -> io::Result<Self> {
-        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-        let create = || Ok(fs::memfd_create("ringlet", flags)?);
-        let file = Guarded::open(|| descriptors::open(create))?;
+        let file = memfd("ringlet")?;
         fs::ftruncate(&file, len as u64)?;
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         Ok(Self { region: Arc::new(Region::map(&file)?), file: Some(Arc::new(file)) })
@@ -60,14 +65,17 @@ impl SharedMemory {
 }
 
 impl Region {
-    /// Maps the whole of a memfd.
+    /// Maps the whole of a memfd. One that may grow is a [heap](crate::heap), which only its
+    /// owner writes.
     pub fn map(file: impl AsFd) -> io::Result<Self> {
-        if !fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK) {
+        let seals = fs::fcntl_get_seals(&file)?;
+        if !seals.contains(SealFlags::SHRINK) {
             return Err(io::Error::other("the memory is not sealed"));
         }
+        let access = if seals.contains(SealFlags::GROW) { READ_WRITE } else { ProtFlags::READ };
         let len = usize::try_from(fs::fstat(&file)?.st_size).map_err(io::Error::other)?;
         // SAFETY: the kernel picks the address, and the seal keeps all `len` bytes in being.
-        let base = unsafe { mm::mmap(ptr::null_mut(), len, READ_WRITE, MapFlags::SHARED, file, 0) };
+        let base = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0) };
         Self::own(base?.cast(), len)
     }
 
@@ -90,6 +98,24 @@ impl Region {
         self.len
     }
 
+    /// Asks that the whole pages among `bytes` come from this thread's NUMA node, whichever process
+    /// touches them first. Tells whether the kernel agreed; if not, they come from the toucher's.
+    pub fn prefer_local_node(&self, bytes: Range<usize>) -> bool {
+        assert!(bytes.end <= self.len);
+        let page = rustix::param::page_size();
+        let start = bytes.start.next_multiple_of(page);
+        let len = (bytes.end / page * page).saturating_sub(start);
+        let (mut node, mut nodes) = (0u32, [0u64; 16]);
+        // SAFETY: `getcpu` writes one integer. `mbind` reads the mask, whose bits it is told, and
+        // sets a policy for pages of this mapping that have yet to be made.
+        unsafe {
+            libc::syscall(libc::SYS_getcpu, 0usize, &raw mut node, 0usize);
+            nodes[node as usize / 64 % 16] = 1 << (node % 64);
+            let (start, mode) = (self.base().wrapping_add(start), libc::MPOL_PREFERRED);
+            libc::syscall(libc::SYS_mbind, start, len, mode, nodes.as_ptr(), 1025usize, 0) == 0
+        }
+    }
+
     /// The word at `offset`, which is only ever accessed as such.
     pub fn word(&self, offset: usize) -> &AtomicU32 {
         assert!(offset.is_multiple_of(4) && offset + 4 <= self.len);
@@ -105,5 +131,33 @@ impl Drop for Region {
             // SAFETY: the range is this mapping, and every borrow of it has ended.
             let _ = unsafe { mm::munmap(self.base().cast(), self.len) };
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_preferred_node_holds_for_every_mapping_of_the_memory() {
+        let memory = SharedMemory::for_processes(1 << 20).unwrap();
+        let other = Region::map(memory.file.as_deref().unwrap()).unwrap();
+        let has_policy = |offset| {
+            let (mut mode, address, of_address) = (-1, other.base().wrapping_add(offset), 2usize);
+            // SAFETY: with no mask, it writes one integer.
+            unsafe {
+                libc::syscall(
+                    libc::SYS_get_mempolicy,
+                    &raw mut mode,
+                    0usize,
+                    0usize,
+                    address,
+                    of_address,
+                )
+            };
+            mode == libc::MPOL_PREFERRED
+        };
+        let is_granted = memory.region.prefer_local_node(100..512 << 10);
+        assert_eq!([0, 256 << 10, 512 << 10].map(has_policy), [false, is_granted, false]);
     }
 }

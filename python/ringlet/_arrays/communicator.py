@@ -1,16 +1,11 @@
-"""`ringlet.Communicator`: its messages, splits and lifetime. Its collectives are in its base."""
+"""`ringlet.Communicator`: its splits and lifetime. Its collectives and messages are in its base."""
 
 import array as stdlib_array
-from typing import Any, Self, Unpack, overload
+from typing import Self, overload
 
 from ringlet import _core, _lifetime
 from ringlet._arrays.cuda import FRONTEND
-from ringlet._arrays.keywords import Async, Stream, Sync
-from ringlet._core import Work
 from ringlet._options import Options, make_config
-
-_SEND = _core.OpSpec("send", input="array", peer="dst")
-_RECV = _core.OpSpec("recv", output="array", peer="src")
 
 
 class Communicator(_core.ArrayApi):
@@ -52,38 +47,6 @@ class Communicator(_core.ArrayApi):
     def size(self) -> int:
         """The number of ranks."""
         return self._comm.size
-
-    @overload
-    def send(self, array: Any, dst: int, tag: int = 0, **kw: Unpack[Sync]) -> None: ...
-    @overload
-    def send(self, array: Any, dst: int, tag: int = 0, **kw: Unpack[Async]) -> Work: ...
-    def send(
-        self, array: Any, dst: int, tag: int = 0, *, async_op: bool = False, stream: Stream = None
-    ) -> Work | None:
-        """Send `array` to rank `dst`. Messages with one tag arrive in order."""
-        return self._comm.submit(_SEND, array, dst, tag, bool(async_op), stream)
-
-    @overload
-    def recv(self, array: Any, src: int | None = None, tag: int = 0, **kw: Unpack[Sync]) -> int: ...
-    @overload
-    def recv(
-        self, array: Any, src: int | None = None, tag: int = 0, **kw: Unpack[Async]
-    ) -> Work: ...
-    def recv(
-        self,
-        array: Any,
-        src: int | None = None,
-        tag: int = 0,
-        *,
-        async_op: bool = False,
-        stream: Stream = None,
-    ) -> Work | int:
-        """Fill `array` from rank `src`, or from any if that is None. Returns the sender."""
-        if async_op or src is None:
-            work = self._comm.submit(_RECV, array, src, tag, True, stream)
-            return work if async_op else work.source_rank()
-        self._comm.submit(_RECV, array, src, tag, False, stream)
-        return src
 
     @overload
     def split(self, color: int, key: int = 0) -> Self: ...

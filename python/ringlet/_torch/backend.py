@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ringlet._shared import empty
 from ringlet._torch import compat, dispatch
 from ringlet._torch.adapter import Adapter
 from ringlet._torch.monitored import monitored_barrier
@@ -77,6 +78,15 @@ class Backend(compat.BackendBase):  # type: ignore[misc]
         labels = range(len(ranks)) if is_default else None
         adapter = self.adapter.split(ranks, f"{comm.name}-shrunk", None, options, labels=labels)
         return Backend(adapter, self._device.type)
+
+    def supports_tensor_alloc(self, device: torch.device | int) -> bool:
+        # From C++ comes an index alone, which for the CPU is -1.
+        is_cpu = device < 0 if isinstance(device, int) else device.type == "cpu"
+        return is_cpu and "cpu" in self.adapter.devices
+
+    def allocate_tensor(self, size: int, *, dtype: torch.dtype, device: torch.device) -> Any:
+        is_cpu = torch.device(device).type == "cpu"
+        return empty(size, dtype) if is_cpu else torch.empty(size, dtype=dtype, device=device)
 
     def set_timeout(self, timeout: timedelta) -> None:
         self.adapter.comm.set_timeout(timeout)

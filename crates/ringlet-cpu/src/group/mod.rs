@@ -148,8 +148,8 @@ impl Group {
         self.membership.set_timeout(timeout);
     }
 
-    /// Runs a collective on this thread, and tells `on_start` its number. Does nothing if another
-    /// is ahead of it, or for a message.
+    /// Runs a call on this thread, and tells `on_start` a collective's number. Does nothing if
+    /// another is ahead of it, or for a message that has to be queued.
     #[inline]
     pub fn run_now(
         &self,
@@ -158,7 +158,7 @@ impl Group {
         on_start: impl FnOnce(u64),
     ) -> Option<Result<()>> {
         match self.check_call(call) {
-            Ok(()) if call.op_type().is_message() => None,
+            Ok(()) if call.op_type().is_message() => self.p2p.run_now(call),
             Ok(()) => self.queue.run_now(call, options, on_start),
             refused => Some(refused),
         }

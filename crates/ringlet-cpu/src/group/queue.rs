@@ -192,6 +192,7 @@ impl Queue {
     }
 
     fn work(&self) {
+        crate::threads::become_worker();
         let mut state = self.state.lock();
         while !(state.stopping && state.jobs.is_empty()) {
             // It only looks on, for as long as callers go on running their own jobs.

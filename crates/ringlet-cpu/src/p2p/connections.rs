@@ -7,6 +7,7 @@ use std::sync::Arc;
 use ringlet_call::OpType;
 use ringlet_net::Connection;
 use ringlet_sys::event::Interest;
+use ringlet_sys::process::Identity;
 use ringlet_sys::socket::Socket;
 use ringlet_work::{Error, Rank, Result, Work};
 
@@ -17,6 +18,7 @@ use super::pipe::{Doorbell, Pipe};
 use super::ring::{self, End, Ring};
 use crate::control::{Channel, Connector, Endpoint};
 use crate::membership::Membership;
+use crate::remote::{Heaps, Tuner};
 
 pub(super) struct Connections {
     group: Arc<Membership>,
@@ -24,6 +26,10 @@ pub(super) struct Connections {
     pub(super) outbound: BTreeMap<Rank, Outbound>,
     pub(super) inbound: BTreeMap<Rank, Inbound>,
     connector: Connector,
+    pub(super) heaps: Heaps,
+    /// Absent if the kernel may not copy, or has refused to.
+    pub(super) tuner: Option<Tuner>,
+    pub(super) identity: Identity,
 }
 
 impl Connections {
@@ -31,11 +37,15 @@ impl Connections {
         let doorbell =
             Doorbell::new(&group).map_err(|cause| Error::system("open a Unix socket", cause))?;
         let doorbell = Arc::new(doorbell);
-        let ringer = doorbell.clone();
-        let connector = group.connector(Channel::P2p);
-        connector.on_arrival(move || ringer.ring_own());
+        let [connector, for_heaps] = [Channel::P2p, Channel::P2pHeap].map(|channel| {
+            let (connector, ringer) = (group.connector(channel), doorbell.clone());
+            connector.on_arrival(move || ringer.ring_own());
+            connector
+        });
         let (outbound, inbound) = Default::default();
-        Ok(Self { group, doorbell, outbound, inbound, connector })
+        let (heaps, identity) = (Heaps::new(for_heaps), Identity::own());
+        let tuner = group.settings.kernel_copy.then(Tuner::default);
+        Ok(Self { group, doorbell, outbound, inbound, connector, heaps, tuner, identity })
     }
 
     /// The way to `rank`, opened at first use.
@@ -51,6 +61,7 @@ impl Connections {
         }
         let region = self.connector.share(ring::BYTES, &[rank])?;
         let ring = Ring::new(region, End::Writer)?;
+        ring.owner.introduce(self.identity);
         // A small send ends once it is in the ring, and the process may end right after. So
         // nothing goes in before the ring itself is on its way.
         let (handed_over, doorbell) = (self.connector.flush(rank), self.doorbell.clone());
@@ -129,7 +140,8 @@ impl Connections {
         let is_it = |request: &Request| std::ptr::eq(&request.work_state.work, work);
         let to = self.outbound.values().find(|to| to.under_way().any(is_it));
         let from = || self.inbound.values().find(|from| from.receives().any(is_it));
-        to.map(|to| to.moved).or_else(|| from().map(|from| from.moved))
+        let read = || self.outbound.values().flat_map(Outbound::being_read).find(|it| is_it(&it.0));
+        to.map(|to| to.moved).or_else(|| from().map(|from| from.moved)).or_else(|| Some(read()?.1))
     }
 
     /// Whether something waits to be written to a pipe that may yet take it.

@@ -3,8 +3,10 @@
 use ringlet_call::{Call, DType};
 use serde::{Deserialize, Serialize};
 
-/// The size of an encoded frame.
-pub(super) const FRAME: usize = 48;
+use crate::remote::Exposed;
+
+/// The size of an encoded frame: a cache line, so that a payload in a ring begins on one.
+pub(super) const FRAME: usize = 64;
 /// A message up to this size is sent without asking, while the window allows.
 pub(super) const LARGEST_EAGER: usize = 32 << 10;
 /// The most that a receiver holds of one sender's messages that it has not asked for yet.
@@ -25,7 +27,7 @@ impl Envelope {
 
     /// What sending it eagerly takes of the window.
     pub(super) fn cost(&self) -> usize {
-        self.len + 2 * FRAME
+        self.len + 3 * FRAME / 2
     }
 
     pub(super) fn describe(&self) -> String {
@@ -38,10 +40,12 @@ impl Envelope {
 pub(super) enum Frame {
     /// The whole message follows.
     Eager(Envelope),
-    /// A message waits at the sender.
-    ReadyToSend { id: u32, envelope: Envelope },
-    /// The receiver wants an offered message.
+    /// A message waits at the sender, where a receiver on its host may be able to read it.
+    ReadyToSend { id: u32, envelope: Envelope, exposed: Option<Exposed> },
+    /// The receiver wants what is left of an offered message.
     ClearToSend { id: u32 },
+    /// The receiver has itself read the next `len` bytes of an offered message.
+    Read { id: u32, len: usize },
     /// The receive that matched an offer expects something else.
     Reject { id: u32, expected: Envelope },
     /// The next `len` bytes of an accepted message follow.
@@ -71,7 +75,11 @@ mod tests {
     fn the_largest_frame_fits() {
         let dtype = DType::Opaque { size: u32::MAX, tag: u16::MAX };
         let expected = Envelope { tag: i64::MIN, dtype, len: usize::MAX };
-        let decoded = Frame::decode(&Frame::Reject { id: u32::MAX, expected }.encode());
-        assert!(matches!(decoded, Some(Frame::Reject { expected: same, .. }) if same == expected));
+        let exposed = Some(Exposed::Private { address: usize::MAX });
+        let frame = Frame::ReadyToSend { id: u32::MAX, envelope: expected, exposed };
+        let decoded = Frame::decode(&frame.encode());
+        assert!(
+            matches!(decoded, Some(Frame::ReadyToSend { envelope, .. }) if envelope == expected)
+        );
     }
 }

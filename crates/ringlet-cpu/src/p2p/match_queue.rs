@@ -39,6 +39,10 @@ impl<T> MatchQueue<T> {
         self.items.remove(&key)
     }
 
+    pub(super) fn has(&self, source: Source, tag: i64) -> bool {
+        !self.is_empty() && self.oldest([source].into_iter(), Tag(tag)).is_some()
+    }
+
     /// Removes the oldest with this tag.
     pub(super) fn take_from_any(&mut self, tag: i64) -> Option<T> {
         let key = self.oldest(self.sources(), Tag(tag))?;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ringlet_call::{Cache, OpType, message_mismatch};
+use ringlet_call::{Cache, Call, OpType, message_mismatch};
 use ringlet_work::{Error, Rank, Result};
 
 use super::Request;
@@ -11,6 +11,7 @@ use super::frame::{Envelope, Frame, LARGEST_EAGER};
 use super::inbound::Arrival;
 use super::match_queue::MatchQueue;
 use crate::membership::Membership;
+use crate::remote::Exposed;
 
 /// A message that has come, or been offered.
 struct Unexpected {
@@ -21,7 +22,7 @@ struct Unexpected {
 
 enum Payload {
     Here(Vec<u8>),
-    AtSender(u32),
+    AtSender(u32, Option<Exposed>),
     /// From this rank to itself, and too large to keep a copy of.
     Own(Request),
 }
@@ -47,12 +48,50 @@ impl Matcher {
         request.work_state.work.start();
         match (request.call.op_type(), request.call.peer()) {
             (OpType::Send, Some(peer)) if peer != self.group.rank_info.rank => {
-                self.connections.outbound_to(peer)?.send(request)
+                let is_near = self.group.shares_host_with(peer);
+                let exposed =
+                    if is_near { self.connections.expose(&request.call, peer)? } else { None };
+                self.connections.outbound_to(peer)?.send(request, exposed)
             }
             (OpType::Send, _) => self.send_to_self(request)?,
             _ => self.match_receive(request)?,
         }
         Ok(())
+    }
+
+    /// What [`post`](Self::post) and [`progress`](Self::progress) do with a small message within a
+    /// host, if that needs no queue. `None` if it may yet, once the message has come.
+    #[inline]
+    pub(super) fn transfer_now(&mut self, call: &mut Call, peer: Rank) -> Result<Option<bool>> {
+        let is_first = self.posted.is_empty() && !self.unexpected.has(Some(peer), call.tag());
+        let Connections { outbound, inbound, doorbell, .. } = &mut self.connections;
+        let (outcome, pipe) =
+            match (call.op_type(), outbound.get_mut(&peer), inbound.get_mut(&peer)) {
+                (OpType::Send, Some(to), _) => (Some(to.send_now(call)), &mut to.pipe),
+                (OpType::Recv, _, Some(from)) if is_first => {
+                    (from.receive_now(call), &mut from.pipe)
+                }
+                _ => return Ok(Some(false)),
+            };
+        if pipe.must_wake_peer() {
+            doorbell.ring(&self.group, peer);
+        }
+        if outcome == Some(true)
+            && call.op_type() == OpType::Recv
+            && self.free(peer, Envelope::of(call))?
+        {
+            self.connections.write(succeed);
+        }
+        Ok(outcome)
+    }
+
+    /// Notes that a small message has been received, and tells whether its sender is due credit.
+    fn free(&mut self, source: Rank, envelope: Envelope) -> Result<bool> {
+        let credit = self.connections.inbound.get_mut(&source).and_then(|from| from.free(envelope));
+        if let Some(credit) = credit {
+            self.connections.outbound_to(source)?.push_frame(Frame::Credit(credit));
+        }
+        Ok(credit.is_some())
     }
 
     fn send_to_self(&mut self, send: Request) -> Result<()> {
@@ -113,20 +152,12 @@ impl Matcher {
                     receive.call.output().write(&bytes);
                     succeed(receive);
                 }
-                if let Some(credit) =
-                    self.connections.inbound.get_mut(&source).and_then(|from| from.free(envelope))
-                {
-                    self.connections.outbound_to(source)?.push_frame(Frame::Credit(credit));
-                }
+                self.free(source, envelope)?;
             }
-            Payload::AtSender(id) if fits => {
-                self.connections
-                    .inbound
-                    .get_mut(&source)
-                    .map(|from| from.accepted.insert(id, (receive, 0)));
-                self.connections.outbound_to(source)?.push_frame(Frame::ClearToSend { id });
+            Payload::AtSender(id, exposed) if fits => {
+                self.connections.accept(source, id, exposed, receive)?;
             }
-            Payload::AtSender(id) => {
+            Payload::AtSender(id, _) => {
                 self.connections.outbound_to(source)?.push_frame(Frame::Reject { id, expected })
             }
             Payload::Own(send) if fits => {
@@ -159,6 +190,7 @@ impl Matcher {
                     arrival => self.handle(source, arrival)?,
                 }
             }
+            moved |= self.connections.read_exposed(source)?;
             next = source + 1;
         }
         Ok(self.connections.write(succeed) || moved)
@@ -171,14 +203,17 @@ impl Matcher {
             Arrival::Eager(envelope, bytes) => {
                 return self.match_message(message(envelope, Payload::Here(bytes)));
             }
-            Arrival::Frame(Frame::ReadyToSend { id, envelope }) => {
-                return self.match_message(message(envelope, Payload::AtSender(id)));
+            Arrival::Frame(Frame::ReadyToSend { id, envelope, exposed }) => {
+                return self.match_message(message(envelope, Payload::AtSender(id, exposed)));
             }
-            Arrival::Received(receive) => {
-                succeed(receive);
+            Arrival::Received(accepted) => {
+                succeed(self.connections.received(accepted));
                 return Ok(());
             }
             Arrival::Frame(Frame::ClearToSend { id }) => to.and_then(|to| to.accept(id)),
+            Arrival::Frame(Frame::Read { id, len }) => to
+                .and_then(|to| to.was_read(id, len))
+                .map(|send| send.into_iter().for_each(succeed)),
             Arrival::Frame(Frame::Credit(bytes)) => to.map(|to| to.credit(bytes)),
             Arrival::Frame(Frame::Reject { id, expected }) => {
                 to.and_then(|to| to.withdraw(id)).map(|send| {

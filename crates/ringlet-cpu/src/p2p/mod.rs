@@ -7,6 +7,7 @@
 //! at most; at all other times the group's progress thread does.
 
 mod connections;
+mod direct;
 mod frame;
 mod inbound;
 mod match_queue;
@@ -25,6 +26,7 @@ use parking_lot::{Condvar, Mutex};
 use ringlet_call::{Call, OpType};
 use ringlet_work::{Error, Monitor, Rank, Result, TICK, Work};
 
+use self::frame::LARGEST_EAGER;
 use self::matcher::Matcher;
 use self::progress::Progress;
 use crate::membership::Membership;
@@ -78,6 +80,37 @@ impl P2p {
         self.progress(&mut state);
         state.caller_polls += 1;
         self.wake_progress_thread(&mut state, false).map_err(|error| self.group.fail(error))
+    }
+
+    /// Sends or receives a small message on this thread, with no allocation, if nothing else is
+    /// pending and its peer is on this host and prompt. If not, it has done nothing.
+    #[inline]
+    pub(crate) fn run_now(self: &Arc<Self>, call: &mut Call) -> Option<Result<()>> {
+        let peer = call.peer().filter(|&peer| self.group.shares_host_with(peer))?;
+        let (mut spinner, mut has_drained) = (self.group.spin().start(), false);
+        while call.bytes() <= LARGEST_EAGER {
+            let mut state = self.state.lock();
+            let matcher = state.matcher.as_mut().filter(|matcher| !matcher.is_busy())?;
+            match matcher.transfer_now(call, peer) {
+                Err(error) => return Some(Err(self.group.fail(error))),
+                Ok(Some(true)) => {
+                    return Some(
+                        self.wake_progress_thread(&mut state, false)
+                            .map_err(|e| self.group.fail(e)),
+                    );
+                }
+                // What stands in the way is usually credit that has not been read.
+                Ok(Some(false)) if !std::mem::replace(&mut has_drained, true) => {
+                    self.progress(&mut state);
+                }
+                Ok(Some(false)) => break,
+                Ok(None) => {
+                    drop(state);
+                    spinner.once_more().then_some(())?;
+                }
+            }
+        }
+        None
     }
 
     /// Tells whether anything moved. An error ends every request and breaks the group.

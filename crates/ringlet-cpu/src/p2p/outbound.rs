@@ -4,12 +4,13 @@ use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
-use ringlet_call::Span;
+use ringlet_call::{Call, Span};
 use ringlet_work::Work;
 
 use super::Request;
 use super::frame::{Envelope, FRAME, Frame, LARGEST_EAGER, WINDOW};
 use super::pipe::Pipe;
+use crate::remote::Exposed;
 
 /// A large message goes in pieces, so that other frames can pass between them.
 const PIECE: usize = 256 << 10;
@@ -17,7 +18,7 @@ const PIECE: usize = 256 << 10;
 /// A frame to write, with the message whose `payload` follows it.
 struct QueuedFrame {
     frame: Frame,
-    /// The send, and the range of its bytes that goes with this frame.
+    /// The request that waits for it, and the range of its bytes that goes with this frame.
     payload: Option<(Request, Range<usize>)>,
 }
 
@@ -29,7 +30,8 @@ pub(super) struct Outbound {
     queue: VecDeque<QueuedFrame>,
     /// How much of the first of those has gone.
     written: usize,
-    offered: HashMap<u32, Request>,
+    /// Messages that wait for the peer, with how much of each it has read.
+    offered: HashMap<u32, (Request, usize)>,
     /// Messages that the peer has asked for, with how much of each has gone.
     accepted: VecDeque<(u32, Request, usize)>,
     window: usize,
@@ -58,17 +60,41 @@ impl Outbound {
         }
     }
 
-    pub(super) fn send(&mut self, send: Request) {
+    fn is_eager(&self, envelope: Envelope) -> bool {
+        envelope.len <= LARGEST_EAGER && envelope.cost() <= self.window
+    }
+
+    /// Sends a small message at once, if nothing is ahead of it and the ring has room for all of it.
+    #[inline]
+    pub(super) fn send_now(&mut self, send: &Call) -> bool {
+        let envelope = Envelope::of(send);
+        let may_go = self.is_eager(envelope) && !self.has_frames() && self.held_for.is_none();
+        let (Some(ring), true) = (self.pipe.ring(), may_go) else { return false };
+        if ring.available(FRAME + envelope.len) < FRAME + envelope.len {
+            return false;
+        }
+        let mut rest = send.input();
+        // The first step has room for the frame, which begins on a line.
+        rest.take(ring.send(&Frame::Eager(envelope).encode(), rest) - FRAME);
+        while !rest.is_empty() {
+            rest.take(ring.send(&[], rest));
+        }
+        (self.window, self.moved) =
+            (self.window - envelope.cost(), self.moved + FRAME + envelope.len);
+        true
+    }
+
+    pub(super) fn send(&mut self, send: Request, exposed: Option<Exposed>) {
         let envelope = Envelope::of(&send.call);
         self.unfinished += 1;
-        if envelope.len <= LARGEST_EAGER && envelope.cost() <= self.window {
+        if self.is_eager(envelope) {
             self.window -= envelope.cost();
             let payload = Some((send, 0..envelope.len));
             self.queue.push_back(QueuedFrame { frame: Frame::Eager(envelope), payload });
         } else {
             self.next_id = self.next_id.wrapping_add(1);
-            self.offered.insert(self.next_id, send);
-            self.push_frame(Frame::ReadyToSend { id: self.next_id, envelope });
+            self.offered.insert(self.next_id, (send, 0));
+            self.push_frame(Frame::ReadyToSend { id: self.next_id, envelope, exposed });
         }
     }
 
@@ -81,12 +107,31 @@ impl Outbound {
     }
 
     pub(super) fn accept(&mut self, id: u32) -> Option<()> {
-        self.accepted.push_back((id, self.offered.remove(&id)?, 0));
+        let (send, gone) = self.offered.remove(&id)?;
+        self.accepted.push_back((id, send, gone));
         Some(())
     }
 
+    /// Notes that the peer has read more of an offer. Gives the send once it has read all.
+    pub(super) fn was_read(&mut self, id: u32, len: usize) -> Option<Option<Request>> {
+        let (send, gone) = self.offered.get_mut(&id)?;
+        *gone = gone.checked_add(len).filter(|&gone| gone <= send.call.bytes())?;
+        Some(if *gone == send.call.bytes() { self.withdraw(id) } else { None })
+    }
+
+    /// Ends `receive` once `frame` has gone, so that its sender hears even if this process ends.
+    pub(super) fn acknowledge(&mut self, frame: Frame, receive: Request) {
+        self.unfinished += 1;
+        self.queue.push_back(QueuedFrame { frame, payload: Some((receive, 0..0)) });
+    }
+
+    /// The offers that the peer has begun to read, and how much of each.
+    pub(super) fn being_read(&self) -> impl Iterator<Item = &(Request, usize)> {
+        self.offered.values().filter(|(_, gone)| *gone > 0)
+    }
+
     pub(super) fn withdraw(&mut self, id: u32) -> Option<Request> {
-        self.offered.remove(&id).inspect(|_| self.unfinished -= 1)
+        self.offered.remove(&id).map(|(send, _)| send).inspect(|_| self.unfinished -= 1)
     }
 
     pub(super) fn has_frames(&self) -> bool {
@@ -95,7 +140,7 @@ impl Outbound {
 
     /// The sends that have not ended.
     pub(super) fn sends(&self) -> impl Iterator<Item = &Request> {
-        self.under_way().chain(self.offered.values())
+        self.under_way().chain(self.offered.values().map(|(send, _)| send))
     }
 
     /// The sends that do not wait for the peer to ask for them.

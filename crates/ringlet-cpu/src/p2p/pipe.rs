@@ -33,6 +33,10 @@ impl Pipe {
         }
     }
 
+    pub(super) fn ring(&mut self) -> Option<&mut Ring> {
+        if let Self::Ring(ring) = self { Some(ring) } else { None }
+    }
+
     pub(super) fn connection(&self) -> Option<&Connection> {
         if let Self::Network(connection) = self { Some(connection) } else { None }
     }
@@ -46,7 +50,7 @@ impl Pipe {
     }
 
     pub(super) fn must_wake_peer(&mut self) -> bool {
-        if let Self::Ring(ring) = self { ring.must_wake_peer() } else { false }
+        self.ring().is_some_and(Ring::must_wake_peer)
     }
 }
 

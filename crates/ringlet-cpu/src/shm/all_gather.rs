@@ -7,15 +7,15 @@
 
 use std::time::Instant;
 
-use ringlet_call::{CollectiveArgs, Exit, OpType, Span, SpanMut};
+use ringlet_call::{CollectiveArgs, OpType, Span, SpanMut};
 use ringlet_work::Rank;
 
 use super::LINE;
 use super::autotune::Autotune;
-use super::cache::cache_for;
-use super::rounds::{PerRank, Rounds, wrong_length};
+use super::rounds::{PerRank, Rounds, Stop, wrong_length};
+use crate::cache::cache_for;
 
-pub(super) fn run(rounds: &mut Rounds<'_>, call: &CollectiveArgs<'_>) -> Result<(), Exit> {
+pub(super) fn run(rounds: &mut Rounds<'_>, call: &CollectiveArgs<'_>) -> Result<(), Stop> {
     let (me, root) = (rounds.rank(), call.root);
     let mut unsent = call.input();
     let mut own_output = Span::default();

@@ -9,12 +9,12 @@
 //! Safe: both add in rank order in the accumulator type, so the bits are the same on every rank
 //!   and at every size. In place, a slice is overwritten only after it has been sent.
 
-use ringlet_call::{CollectiveArgs, Exit, Fold, OpType, Reducer, Span, SpanMut, Terms};
+use ringlet_call::{CollectiveArgs, Fold, OpType, Reducer, Span, SpanMut, Terms};
 use ringlet_work::Rank;
 
 use super::LINE;
 use super::layout::ShmLayout;
-use super::rounds::{PerRank, Rounds, exactly};
+use super::rounds::{PerRank, Rounds, Stop, exactly};
 use super::slots::RecvSlots;
 
 pub(super) fn run(
@@ -22,7 +22,7 @@ pub(super) fn run(
     fold: &mut Fold,
     reducer: &Reducer,
     call: &CollectiveArgs<'_>,
-) -> Result<(), Exit> {
+) -> Result<(), Stop> {
     let input = call.input();
     let wants_result = call.op_type == OpType::AllReduce || call.root == rounds.rank();
     let output = wants_result.then(|| call.output());
@@ -77,10 +77,10 @@ fn add_slices(
     reducer: &Reducer,
     input: Span<'_>,
     output: Option<SpanMut<'_>>,
-) -> Result<(), Exit> {
+) -> Result<(), Stop> {
     let (me, peers) = (rounds.rank(), rounds.peers());
     let slices = Slices::new(input.len(), rounds.layout());
-    let collect = |recv_slots: RecvSlots<'_>, segment: usize| -> Result<(), Exit> {
+    let collect = |recv_slots: RecvSlots<'_>, segment: usize| -> Result<(), Stop> {
         let Some(output) = output else { return Ok(()) };
         for peer in peers.clone() {
             let slice = slices.of(output, segment, peer);

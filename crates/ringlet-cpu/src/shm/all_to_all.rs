@@ -6,10 +6,10 @@
 //! Safe: the fingerprints show that each pair agrees on its sizes, and rounds go on while any rank has
 //!   more, so the sizes need not be known to all. reduce_scatter adds in rank order.
 
-use ringlet_call::{CollectiveArgs, Exit, Fold, OpType, Reducer, Span, Terms};
+use ringlet_call::{CollectiveArgs, Fold, OpType, Reducer, Span, Terms};
 
-use super::cache::cache_for;
-use super::rounds::{PerRank, Rounds};
+use super::rounds::{PerRank, Rounds, Stop};
+use crate::cache::cache_for;
 
 /// Publishes the piece at `offset` of each peer's part. `parts` has one for every rank, or none.
 fn send_parts(rounds: &mut Rounds<'_>, parts: &[Span<'_>], offset: usize) {
@@ -25,7 +25,7 @@ fn send_parts(rounds: &mut Rounds<'_>, parts: &[Span<'_>], offset: usize) {
 }
 
 /// scatter is an all_to_all in which only the root sends.
-pub(super) fn all_to_all(rounds: &mut Rounds<'_>, call: &CollectiveArgs<'_>) -> Result<(), Exit> {
+pub(super) fn all_to_all(rounds: &mut Rounds<'_>, call: &CollectiveArgs<'_>) -> Result<(), Stop> {
     let (me, width) = (rounds.rank(), rounds.layout().cell);
     let is_scatter = call.op_type == OpType::Scatter;
     let inputs = if is_scatter && me != call.root { &[] } else { call.inputs };
@@ -59,7 +59,7 @@ pub(super) fn reduce_scatter(
     fold: &mut Fold,
     reducer: &Reducer,
     call: &CollectiveArgs<'_>,
-) -> Result<(), Exit> {
+) -> Result<(), Stop> {
     let (me, width, output) = (rounds.rank(), rounds.layout().cell, call.output());
     for offset in (0..).step_by(width) {
         send_parts(rounds, call.inputs, offset);

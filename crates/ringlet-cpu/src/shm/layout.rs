@@ -77,6 +77,20 @@ impl ShmLayout {
         3 * rank * PADDING
     }
 
+    /// The offset of what `rank` tells those who read its buffers.
+    pub(super) fn owner(self, rank: Rank) -> usize {
+        self.sleepers(rank) + LINE
+    }
+
+    /// The common buffers and cells that `rank` writes whenever they have not changed hands.
+    pub(super) fn home(self, rank: Rank) -> [Range<usize>; 2] {
+        let part = |begin, stride| begin + 2 * rank * stride..begin + 2 * (rank + 1) * stride;
+        [
+            part(self.sleepers(self.ranks), self.common_stride()),
+            part(self.cells_begin(), self.row_stride()),
+        ]
+    }
+
     pub(super) fn header(self, slot: usize, rank: Rank) -> usize {
         self.sleepers(rank) + (1 + slot) * PADDING
     }
@@ -112,6 +126,17 @@ impl ShmLayout {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::remote::Owner;
+
+    #[test]
+    fn a_rank_first_writes_at_home() {
+        let layout = ShmLayout::new(5, None, Spin::Dedicated);
+        for (rank, round) in (0..5).flat_map(|rank| [(rank, Round(0)), (rank, Round(1))]) {
+            let [commons, cells] = layout.home(rank);
+            assert!(commons.contains(&layout.common(round, rank).start));
+            assert!(cells.contains(&(layout.cell(round, rank, (rank + 4) % 5).end - 1)));
+        }
+    }
 
     /// The safety of `slots` rests on this.
     #[test]
@@ -120,6 +145,7 @@ mod tests {
             let layout = ShmLayout::new(ranks, Some(1000), Spin::Dedicated);
             let mut places: Vec<_> =
                 (0..ranks).map(|r| layout.sleepers(r)..layout.sleepers(r) + 4).collect();
+            places.extend((0..ranks).map(|r| layout.owner(r)..layout.owner(r) + Owner::BYTES));
             for (round, writer) in
                 (0..ranks).flat_map(|w| [(Round(first), w), (Round(first).next(), w)])
             {

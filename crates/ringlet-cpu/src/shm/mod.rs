@@ -3,49 +3,49 @@
 //! A collective is a series of rounds in which every rank fills its share of a slot and then reads
 //! the others' ([`lockstep`]). A rank's share is bounded ([`layout`]), so memory grows with the
 //! ranks, and not with pairs of them or with the message.
+//!
+//! Before a [`large`] call the ranks may agree on a [`plan`]: to read each other's buffers where
+//! they lie ([`direct`]), and to divide the call among threads ([`lanes`]).
 
 mod all_gather;
 mod all_reduce;
 mod all_to_all;
 mod autotune;
-mod cache;
+mod direct;
+mod lanes;
+mod large;
 mod layout;
 mod lockstep;
+mod opener;
+mod plan;
 mod rounds;
 mod slots;
 
-use std::sync::Arc;
+use ringlet_call::{Cache, CollectiveArgs, Collectives, Exit, Fold, OpType, Terms, total_len};
+use ringlet_work::{Error, Monitor, Rank, Result};
 
-use ringlet_call::{Cache, CollectiveArgs, Collectives, Exit, Fold, OpType, Terms};
-use ringlet_sys::memory::Region;
-use ringlet_work::{Error, Monitor, Rank, Result, Spin};
-
-pub(crate) use self::layout::ShmLayout;
-use self::rounds::Rounds;
+use self::large::Large;
+use self::opener::Opener;
+use self::rounds::{Rounds, Stop};
 use self::slots::Slots;
+use crate::membership::Membership;
 
 /// Segments are cut at multiples of this, which every reducible element's size divides.
 const LINE: usize = 64;
 
-/// One rank's end of its host's shared memory.
-pub(crate) struct Shm {
+/// What one thread runs collectives with.
+struct Lane {
     slots: Slots,
     fold: Fold,
 }
 
-impl Shm {
-    pub(crate) fn new(
-        region: Arc<Region>,
-        layout: ShmLayout,
-        rank: Rank,
-        spin: Spin,
-    ) -> Result<Self> {
-        Ok(Self { slots: Slots::new(region, layout, rank, spin)?, fold: Fold::default() })
-    }
-}
-
-impl Collectives for Shm {
-    fn run(&mut self, call: &CollectiveArgs<'_>, monitor: &mut dyn Monitor) -> Result<(), Exit> {
+impl Lane {
+    #[inline]
+    fn through_slots(
+        &mut self,
+        call: &CollectiveArgs<'_>,
+        monitor: &mut dyn Monitor,
+    ) -> Result<(), Stop> {
         let (rounds, fold) = (&mut Rounds::new(&mut self.slots, call, monitor), &mut self.fold);
         match (call.op_type, &call.reducer) {
             (OpType::Barrier, _) => rounds.barrier(),
@@ -59,6 +59,39 @@ impl Collectives for Shm {
             }
             (op_type, _) => Err(Error::System(format!("{op_type} is not a collective")).into()),
         }
+    }
+}
+
+/// One rank's end of its host's shared memory.
+pub(crate) struct Shm {
+    lane: Lane,
+    large: Large,
+}
+
+impl Shm {
+    /// The transport among `ranks`, which are all the group's ranks on this host, in order. It
+    /// numbers them from 0; `monitor` here takes ranks of the group.
+    pub(crate) fn open(
+        group: &Membership,
+        ranks: &[Rank],
+        monitor: &mut dyn Monitor,
+    ) -> Result<Self> {
+        let mut opener = Opener::new(group, ranks);
+        Ok(Self { lane: opener.open(ranks[0], monitor)?, large: Large::new(group, opener) })
+    }
+}
+
+impl Collectives for Shm {
+    fn run(&mut self, call: &CollectiveArgs<'_>, monitor: &mut dyn Monitor) -> Result<(), Exit> {
+        let bytes = total_len(call.inputs).max(total_len(call.outputs));
+        if !self.large.is_worth_a_plan(call, bytes) {
+            match self.lane.through_slots(call, monitor) {
+                Ok(()) => return Ok(()),
+                Err(Stop::Exit(exit)) => return Err(exit),
+                Err(Stop::Restart) => {}
+            }
+        }
+        self.large.run(&mut self.lane, call, bytes, monitor)
     }
 }
 

@@ -10,9 +10,22 @@ use super::slots::{RecvSlots, RoundHeader, SendSlot, Slots};
 /// A value for each rank.
 pub(super) type PerRank<T> = SmallVec<[T; 16]>;
 
+/// Why the rounds of a call end early.
+pub(super) enum Stop {
+    Exit(Exit),
+    /// Some rank has asked that all begin the call again, in another way.
+    Restart,
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::Exit(error.into())
+    }
+}
+
 pub(super) struct Rounds<'a> {
     slots: &'a mut Slots,
-    monitor: &'a mut dyn Monitor,
+    pub(super) monitor: &'a mut dyn Monitor,
     round_header: RoundHeader,
     has_factors: bool,
     completed: usize,
@@ -25,7 +38,7 @@ impl<'a> Rounds<'a> {
         monitor: &'a mut dyn Monitor,
     ) -> Self {
         let CollectiveArgs { fingerprint, factor, reducer, .. } = *call;
-        let round_header = RoundHeader { fingerprint, factor, more: false };
+        let round_header = RoundHeader { fingerprint, factor, more: false, restart: false };
         let has_factors = reducer.is_some_and(|reducer| reducer.op() == ReduceOp::PremulSum);
         Self { slots, monitor, round_header, has_factors, completed: 0 }
     }
@@ -72,28 +85,38 @@ impl<'a> Rounds<'a> {
         self.slots.publish(self.round_header);
     }
 
+    /// In place of [`Self::publish`]: this round then ends in [`Stop::Restart`] on every rank.
+    pub(super) fn publish_restart(&mut self) {
+        self.round_header.restart = true;
+        self.publish(false);
+    }
+
     /// Completes the round, and tells whether any rank needs another.
-    pub(super) fn wait(&mut self) -> Result<bool, Exit> {
+    #[inline]
+    pub(super) fn wait(&mut self) -> Result<bool, Stop> {
         self.slots.wait(self.monitor)?;
         self.completed += 1;
         let recv_slots = self.slots.recv_slots();
-        let mut headers = self.peers().map(|peer| recv_slots.round_header(peer));
-        if self.completed == 1 {
-            let own = self.round_header.fingerprint;
-            let merged = headers.clone().fold(own, |all, header| all.merge(header.fingerprint));
-            if !merged.is_agreed() {
-                return Err(Exit::Mismatch(merged));
-            }
+        let RoundHeader { mut fingerprint, mut more, mut restart, .. } = self.round_header;
+        for header in self.peers().map(|peer| recv_slots.round_header(peer)) {
+            fingerprint = fingerprint.merge(header.fingerprint);
+            (more, restart) = (more | header.more, restart | header.restart);
+        }
+        if self.completed == 1 && !fingerprint.is_agreed() {
+            return Err(Stop::Exit(Exit::Mismatch(fingerprint)));
+        }
+        if restart {
+            return Err(Stop::Restart);
         }
         // A very long message that never blocks must still yield to an abort.
         if self.completed.is_multiple_of(256) {
             self.monitor.blocked(&[])?;
             self.monitor.resumed();
         }
-        Ok(self.round_header.more || headers.any(|round_header| round_header.more))
+        Ok(more)
     }
 
-    pub(super) fn barrier(&mut self) -> Result<(), Exit> {
+    pub(super) fn barrier(&mut self) -> Result<(), Stop> {
         self.publish(false);
         self.wait().map(drop)
     }
@@ -101,13 +124,13 @@ impl<'a> Rounds<'a> {
 
 /// A peer's payload, which must have `len` bytes since the fingerprints agree.
 #[inline]
-pub(super) fn exactly(common_bytes: &[u8], len: usize) -> Result<&[u8], Exit> {
+pub(super) fn exactly(common_bytes: &[u8], len: usize) -> Result<&[u8], Stop> {
     if common_bytes.len() == len { Ok(common_bytes) } else { Err(wrong_length()) }
 }
 
 #[cold]
-pub(super) fn wrong_length() -> Exit {
+pub(super) fn wrong_length() -> Stop {
     let message = "a rank on this host did not post what its call promised; \
                      check that all run the same version of ringlet";
-    Exit::Failed(Error::System(message.into()))
+    Error::System(message.into()).into()
 }

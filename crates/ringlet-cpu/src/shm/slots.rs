@@ -11,21 +11,24 @@ use std::time::Duration;
 
 use ringlet_call::Fingerprint;
 use ringlet_sys::event::{futex_wait, futex_wake};
+use ringlet_sys::host;
 use ringlet_sys::memory::Region;
 use ringlet_work::{Error, Monitor, Rank, Result, Spin};
 
 use super::layout::{Round, ShmLayout};
 use super::lockstep::{Lockstep, Word, Words};
+use crate::remote::Owner;
 
 /// Up to this many bytes, of a payload or of all peers' pieces, follow the header in its cache
 /// line, so that a tiny call moves one line for each peer.
 const INLINE: usize = 32;
 /// Flags in a header's length: its rank has more to send in this call; it used its common buffer;
-/// it used its cells.
+/// it used its cells; it wants the call begun again.
 const MORE: u32 = 1 << 31;
 const COMMON: u32 = 1 << 30;
 const CELLS: u32 = 1 << 29;
-const LENGTH: u32 = CELLS - 1;
+const RESTART: u32 = 1 << 28;
+const LENGTH: u32 = RESTART - 1;
 
 #[repr(C)]
 struct Header {
@@ -43,6 +46,7 @@ pub(super) struct RoundHeader {
     pub(super) fingerprint: Fingerprint,
     pub(super) factor: f64,
     pub(super) more: bool,
+    pub(super) restart: bool,
 }
 
 /// Which headers, common buffers and cells a round has.
@@ -169,6 +173,9 @@ impl Slots {
                 "the ranks of this host disagree on `slot_size`; set it alike on all".into(),
             ));
         }
+        if host::has_numa_nodes() {
+            layout.home(rank).into_iter().for_each(|bytes| _ = region.prefer_local_node(bytes));
+        }
         let lockstep = Lockstep::new(rank, layout.ranks, spin);
         let last = SlotIndex::default();
         let next = SlotIndex { headers: last.headers.next(), ..last };
@@ -182,6 +189,10 @@ impl Slots {
 
     pub(super) fn layout(&self) -> ShmLayout {
         self.memory.layout
+    }
+
+    pub(super) fn owner(&self, rank: Rank) -> Owner {
+        Owner { region: self.memory.region.clone(), offset: self.memory.layout.owner(rank) }
     }
 
     pub(super) fn recv_slots(&self) -> RecvSlots<'_> {
@@ -199,8 +210,9 @@ impl Slots {
     pub(super) fn publish(&mut self, round_header: RoundHeader) {
         assert!(std::mem::take(&mut self.in_step));
         let header = self.memory.header(self.next.headers.slot(), self.lockstep.rank);
-        let len = self.filled;
-        header.len.store(if round_header.more { len | MORE } else { len }, Relaxed);
+        let flag = |is_set, flag| if is_set { flag } else { 0 };
+        let flags = flag(round_header.more, MORE) | flag(round_header.restart, RESTART);
+        header.len.store(self.filled | flags, Relaxed);
         header.hash.store(round_header.fingerprint.hash, Relaxed);
         header.balance.store(round_header.fingerprint.balance, Relaxed);
         header.factor.store(round_header.factor.to_bits(), Relaxed);
@@ -262,10 +274,12 @@ impl<'a> RecvSlots<'a> {
     pub(super) fn round_header(&self, rank: Rank) -> RoundHeader {
         let header = self.memory.header(self.index.headers.slot(), rank);
         let (hash, balance) = (header.hash.load(Relaxed), header.balance.load(Relaxed));
+        let flags = header.len.load(Relaxed);
         RoundHeader {
             fingerprint: Fingerprint { hash, balance },
             factor: f64::from_bits(header.factor.load(Relaxed)),
-            more: header.len.load(Relaxed) & MORE != 0,
+            more: flags & MORE != 0,
+            restart: flags & RESTART != 0,
         }
     }
 

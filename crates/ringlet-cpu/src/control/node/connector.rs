@@ -79,11 +79,16 @@ impl Connector {
         };
         let memory =
             allocate(len).map_err(|e| Error::system(format!("map {len} bytes to share"), e))?;
-        for &rank in ranks {
+        self.send(&memory, ranks.iter().copied());
+        Ok(memory.region)
+    }
+
+    /// Sends `memory` to `ranks`, on this host.
+    pub(crate) fn send(&self, memory: &SharedMemory, ranks: impl Iterator<Item = Rank>) {
+        for rank in ranks {
             let message = Message::Memory { channel: self.channel, memory: Some(memory.clone()) };
             self.node.with(|protocol| protocol.links.send(self.peers[rank], self.group, message));
         }
-        Ok(memory.region)
     }
 
     /// Ends once what was shared with `rank` would reach it even if this process ended.

@@ -8,7 +8,7 @@ use super::GroupId;
 use super::agree::AgreeMessage;
 
 /// The version of all that ranks say to each other: in the store, on sockets and in memory.
-pub(crate) const VERSION: u16 = 2;
+pub(crate) const VERSION: u16 = 3;
 /// The longest frame that a peer may send.
 const LONGEST: usize = 16 << 20;
 
@@ -19,6 +19,9 @@ pub(crate) enum Channel {
     Slots,
     Collectives,
     P2p,
+    /// The sender's shared tensors, for collectives and for messages.
+    Heap,
+    P2pHeap,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -1,7 +1,6 @@
-//! Whether the ranks on a machine have a core each.
+//! How many cores the ranks on a machine have each.
 
 use ringlet_sys::host;
-use ringlet_work::Spin;
 use serde::{Deserialize, Serialize};
 
 /// The cores that a process may run on.
@@ -24,9 +23,9 @@ impl Cores {
         Self { mask, quota }
     }
 
-    /// How the ranks of one machine should wait. Ranks pinned to a core each have room, though
-    /// each sees only one.
-    pub(super) fn spin_for<'a>(ranks: impl Iterator<Item = &'a Self>) -> Spin {
+    /// The whole cores for each of one machine's ranks. Ranks pinned to a core each have one,
+    /// though each sees no other.
+    pub(super) fn for_each<'a>(ranks: impl Iterator<Item = &'a Self>) -> usize {
         let (mut union, mut quota, mut total) = (Vec::new(), usize::MAX, 0);
         for cores in ranks {
             union.resize(union.len().max(cores.mask.len()), 0);
@@ -34,7 +33,7 @@ impl Cores {
             quota = quota.min(cores.quota.unwrap_or(usize::MAX));
             total += 1;
         }
-        if total <= count(&union).min(quota) { Spin::Dedicated } else { Spin::Oversubscribed }
+        count(&union).min(quota) / total.max(1)
     }
 }
 
@@ -46,16 +45,17 @@ fn count(mask: &[u8]) -> usize {
 mod tests {
     use super::*;
 
-    fn spin(ranks: &[(u8, Option<usize>)]) -> Spin {
+    fn each(ranks: &[(u8, Option<usize>)]) -> usize {
         let cores: Vec<_> =
             ranks.iter().map(|&(mask, quota)| Cores { mask: vec![mask], quota }).collect();
-        Cores::spin_for(cores.iter())
+        Cores::for_each(cores.iter())
     }
 
     #[test]
-    fn ranks_spin_only_if_each_can_have_a_core() {
-        assert_eq!(spin(&[(0b01, None), (0b10, None)]), Spin::Dedicated);
-        assert_eq!(spin(&[(0b01, None), (0b01, None)]), Spin::Oversubscribed);
-        assert_eq!(spin(&[(0xff, Some(1)), (0xff, Some(1))]), Spin::Oversubscribed);
+    fn ranks_share_the_cores_that_any_of_them_may_use() {
+        assert_eq!(each(&[(0b01, None), (0b10, None)]), 1);
+        assert_eq!(each(&[(0xff, None), (0xff, None), (0xff, None)]), 2);
+        assert_eq!(each(&[(0b01, None), (0b01, None)]), 0);
+        assert_eq!(each(&[(0xff, Some(1)), (0xff, Some(1))]), 0);
     }
 }

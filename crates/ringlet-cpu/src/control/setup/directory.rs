@@ -4,8 +4,8 @@ use std::fmt;
 use std::net::SocketAddr;
 
 use ringlet_sys::socket::Address;
+use ringlet_work::Process;
 use ringlet_work::handshake::Secret;
-use ringlet_work::{Process, Spin};
 use serde::{Deserialize, Serialize};
 
 use crate::control::protocol::Peer;
@@ -64,6 +64,6 @@ pub(crate) struct Directory {
     /// This node's own.
     pub(crate) credential: Credential,
     pub(crate) entries: Vec<Entry>,
-    /// How ranks on this machine wait.
-    pub(crate) spin: Spin,
+    /// The whole cores that each rank on this machine has.
+    pub(crate) cores: usize,
 }

@@ -93,7 +93,7 @@ pub(super) fn meet(
     })?;
     let (here, mut listeners) = (own?, vec![unix?]);
     let on_kernel = first.iter().filter(|(entry, it)| here.shares_kernel(&it.host, entry.token));
-    let spin = Cores::spin_for(on_kernel.map(|(_, other)| &other.cores));
+    let cores = Cores::for_each(on_kernel.map(|(_, other)| &other.cores));
     let mut entries = Vec::from_iter(first.iter().map(|(entry, _)| entry.clone()));
 
     let is_with_rank_0 = |it: &HostInfo| here.would_share(&it.host) && it.reaches_rank_0;
@@ -117,18 +117,18 @@ pub(super) fn meet(
                 (other.host, (other.host != host).then_some(other.address));
         }
     }
-    Ok((Directory { key, credential, entries, spin }, listeners))
+    Ok((Directory { key, credential, entries, cores }, listeners))
 }
 
 /// The directory of `size` threads of this process.
 pub(super) fn for_threads(size: usize) -> Result<Directory> {
     let entry = |_| Ok(Entry::local(Token(random()?), this_process()));
-    let spin = Cores::spin_for(std::iter::repeat_n(&Cores::of_this_process(), size));
+    let cores = Cores::for_each(std::iter::repeat_n(&Cores::of_this_process(), size));
     Ok(Directory {
         key: Key::default(),
         credential: Credential::default(),
         entries: (0..size).map(entry).collect::<Result<_>>()?,
-        spin,
+        cores,
     })
 }
 

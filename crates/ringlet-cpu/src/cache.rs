@@ -11,15 +11,20 @@ const ALWAYS_KEPT: usize = 4 << 20;
 /// A virtual machine's few cores may report a whole socket's cache.
 const LARGEST_SHARE: usize = 16 << 20;
 
-/// Bypasses the cache once no more than half of what a rank touches could stay there.
 #[inline]
-pub(super) fn cache_for(call: &CollectiveArgs<'_>) -> Cache {
-    static SHARE: LazyLock<usize> =
-        LazyLock::new(|| ringlet_sys::host::cache_per_core().unwrap_or(0));
+pub(crate) fn cache_for(call: &CollectiveArgs<'_>) -> Cache {
     let (read, written) = (total_len(call.inputs), total_len(call.outputs));
     let touched =
         if call.op_type == OpType::Broadcast { read.max(written) } else { read + written };
-    if read.max(written) > ALWAYS_KEPT && touched >= 2 * LARGEST_SHARE.min(*SHARE) {
+    cache_for_sizes(read.max(written), touched)
+}
+
+/// Bypasses the cache once no more than half of what a rank touches could stay there.
+#[inline]
+pub(crate) fn cache_for_sizes(message: usize, touched: usize) -> Cache {
+    static SHARE: LazyLock<usize> =
+        LazyLock::new(|| ringlet_sys::host::cache_per_core().unwrap_or(0));
+    if message > ALWAYS_KEPT && touched >= 2 * LARGEST_SHARE.min(*SHARE) {
         Cache::Bypass
     } else {
         Cache::Keep

@@ -1,0 +1,205 @@
+//! Runs a call by a [`Plan`]: what this rank proposes, and what it does with the decision.
+
+use std::time::{Duration, Instant};
+
+use ringlet_call::{CollectiveArgs, Exit, OpType};
+use ringlet_sys::process::Identity;
+use ringlet_work::{Error, Monitor, Rank, Result};
+
+use super::direct::{self, Sources, sent_to};
+use super::opener::Opener;
+use super::plan::{self, Access, Plan, Proposal};
+use super::rounds::{PerRank, Stop, wrong_length};
+use super::{Lane, lanes};
+use crate::control::Channel;
+use crate::membership::Membership;
+use crate::remote::{Exposed, Heaps, Owner, Remote, Tuner};
+use crate::threads::{Team, Threads};
+
+/// Alone, the root of a reduce reads more than each rank does through slots, beyond this many.
+const MOST_RANKS_FOR_ONE_READER: usize = 3;
+
+pub(super) struct Large {
+    opener: Opener,
+    /// All but the first.
+    lanes: Vec<Lane>,
+    threads: Threads,
+    heaps: Heaps,
+    /// Absent if the kernel may not copy, or has refused to.
+    tuner: Option<Tuner>,
+    /// Each rank's, from the first plan on.
+    owners: Vec<Owner>,
+    identity: Identity,
+}
+
+/// Withdraws a rank's buffers, unless its call has ended well.
+struct Exposure(Option<Owner>);
+
+impl Drop for Exposure {
+    fn drop(&mut self) {
+        self.0.iter().for_each(Owner::withdraw);
+    }
+}
+
+impl Large {
+    pub(super) fn new(group: &Membership, opener: Opener) -> Self {
+        Self {
+            opener,
+            lanes: Vec::new(),
+            threads: Threads::new(group.settings.threads, group.node.directory.cores.max(1)),
+            heaps: Heaps::new(group.connector(Channel::Heap)),
+            tuner: group.settings.kernel_copy.then(Tuner::default),
+            owners: Vec::new(),
+            identity: Identity::default(),
+        }
+    }
+
+    /// Sizes go by that of a common buffer, which is what dwarfs the cost of a round here.
+    #[inline]
+    pub(super) fn is_worth_a_plan(&self, call: &CollectiveArgs<'_>, bytes: usize) -> bool {
+        let common = self.opener.layout.common;
+        let is_shared = |span| matches!(Exposed::of(span), Some(Exposed::Heap { .. }));
+        bytes > common / 8
+            && (call.inputs.iter().any(|&span| is_shared(span))
+                || call.outputs.iter().any(|span| is_shared(span.read_only()))
+                || (bytes >= common && self.tuner.is_some() && call.reducer.is_none())
+                || (bytes >= 4 * common && self.threads.team().size > 1))
+    }
+
+    #[inline(never)]
+    pub(super) fn run(
+        &mut self,
+        first: &mut Lane,
+        call: &CollectiveArgs<'_>,
+        bytes: usize,
+        monitor: &mut dyn Monitor,
+    ) -> Result<(), Exit> {
+        let (me, size) = (self.opener.me, self.opener.ranks.len());
+        if self.owners.is_empty() {
+            self.owners.extend((0..size).map(|rank| first.slots.owner(rank)));
+            self.identity = Identity::own();
+            self.owners[me].introduce(self.identity);
+        }
+        let mut exposure = Exposure(Some(self.owners[me].clone()));
+        let outcome = loop {
+            match self.attempt(first, call, bytes, monitor) {
+                // The kernel has refused some rank. The inputs are as they were.
+                Err(Stop::Restart) if self.tuner.take().is_some() => {}
+                Err(Stop::Restart) => return Err(Error::bug().into()),
+                Err(Stop::Exit(failed @ Exit::Failed(_))) => return Err(failed),
+                Err(Stop::Exit(mismatch)) => break Err(mismatch),
+                Ok(()) => break Ok(()),
+            }
+        };
+        exposure.0 = None;
+        outcome
+    }
+
+    fn attempt(
+        &mut self,
+        first: &mut Lane,
+        call: &CollectiveArgs<'_>,
+        bytes: usize,
+        monitor: &mut dyn Monitor,
+    ) -> Result<(), Stop> {
+        let (me, team) = (self.opener.me, self.threads.team());
+        let exposed = |peer| Exposed::of(sent_to(call, me, peer));
+        let proposal = self.propose(call, bytes, team);
+        let plan = plan::agree(&mut first.slots, call, proposal, exposed, monitor)?;
+        while 1 + self.lanes.len() < plan.lanes {
+            self.lanes.push(self.opener.open(0, monitor)?);
+        }
+        if plan.access != Access::Slots {
+            self.exchange_heaps(call, &plan, monitor)?;
+        }
+        let start = plan.copy_by.map(|way| (way, Instant::now()));
+        let Self { lanes, heaps, owners, opener, identity, .. } = self;
+        let remote = |(rank, source): (Rank, &Option<Exposed>)| {
+            let len = direct::due_from(call, me, rank);
+            match *source {
+                _ if rank == me || len == 0 => Some(None),
+                Some(Exposed::Heap { offset }) => {
+                    heaps.find(opener.ranks[rank], offset, len).map(Some)
+                }
+                Some(Exposed::Private { address }) => {
+                    Some(Some(Remote::private(identity, &owners[rank], address, len)))
+                }
+                None => None,
+            }
+        };
+        let remotes: PerRank<_> = match plan.access {
+            Access::Slots => PerRank::new(),
+            _ => plan
+                .sources
+                .iter()
+                .enumerate()
+                .map(remote)
+                .collect::<Option<_>>()
+                .ok_or_else(wrong_length)?,
+        };
+        let others = &mut lanes[..plan.lanes - 1];
+        lanes::run(team, first, others, call, monitor, &|lane, call, share, monitor| {
+            if remotes.is_empty() {
+                return lane.through_slots(call, monitor);
+            }
+            let part = |remote: Remote<'_>| share.of(remote.len());
+            let remotes =
+                remotes.iter().map(|it| it.map(|it| it.window(part(it).start, part(it).len())));
+            direct::run(lane, call, &Sources { remotes: remotes.collect(), owners }, monitor)
+        })?;
+        if let (Some(tuner), Some((way, start))) = (&mut self.tuner, start) {
+            tuner.record(call.op_type, bytes, way, start.elapsed());
+        }
+        Ok(())
+    }
+
+    fn propose(&mut self, call: &CollectiveArgs<'_>, bytes: usize, team: Team) -> Proposal {
+        let (me, size) = (self.opener.me, self.opener.ranks.len());
+        let access_to = |peer| match sent_to(call, me, peer) {
+            sent if peer == me || sent.is_empty() => Access::Heap,
+            sent => match Exposed::of(sent) {
+                Some(Exposed::Heap { .. }) => Access::Heap,
+                Some(Exposed::Private { .. }) if call.reducer.is_none() => Access::Kernel,
+                _ => Access::Slots,
+            },
+        };
+        let access = match call.op_type {
+            // Peers take the results from where they took the terms.
+            OpType::AllReduce if !call.output().is_same(&call.input()) => Access::Slots,
+            OpType::Reduce if size > MOST_RANKS_FOR_ONE_READER => Access::Slots,
+            _ => (0..size).map(access_to).max().unwrap_or(Access::Slots),
+        };
+        let is_contiguous = call.outputs.iter().all(|output| output.address().is_some());
+        let tuner = self.tuner.as_mut().filter(|_| is_contiguous && call.reducer.is_none());
+        let copy_by = tuner.map(|tuner| tuner.choose(call.op_type, bytes));
+        let lanes = bytes / (2 * self.opener.layout.common * team.start_cost());
+        Proposal { bytes, threads: team.size, lanes, access, copy_by }
+    }
+
+    /// Sends this rank's heap to those who will read it, and waits for those that it will read.
+    fn exchange_heaps(
+        &mut self,
+        call: &CollectiveArgs<'_>,
+        plan: &Plan,
+        monitor: &mut dyn Monitor,
+    ) -> Result<()> {
+        let Self { heaps, opener: Opener { ranks, me, .. }, .. } = self;
+        let peers = (0..ranks.len()).filter(|peer| peer != me);
+        for peer in peers.clone() {
+            let sent = sent_to(call, *me, peer);
+            if let Some(Exposed::Heap { offset }) = Exposed::of(sent) {
+                heaps.share(ranks[peer], offset + sent.len())?;
+            }
+        }
+        for peer in peers {
+            let len = direct::due_from(call, *me, peer);
+            let (Some(Exposed::Heap { offset }), 1..) = (plan.sources[peer], len) else { continue };
+            heaps.receive(Duration::ZERO);
+            while heaps.find(ranks[peer], offset, len).is_none() {
+                heaps.receive(monitor.blocked(&[peer])?);
+            }
+            monitor.resumed();
+        }
+        Ok(())
+    }
+}
