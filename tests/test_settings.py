@@ -31,6 +31,12 @@ def in_force(**options):
         ("warn_after", math.inf, "off"),
         ("warn_after", timedelta(minutes=2), "120s"),
         ("slot_size", "64 KiB", "65536"),
+        ("threads", 4, "4"),
+        ("threads", " '16' ", "16"),
+        ("threads", "Auto", "auto"),
+        ("kernel_copy", False, "off"),
+        ("kernel_copy", "No", "off"),
+        ("kernel_copy", "1", "auto"),
     ],
 )
 def test_an_option_and_its_variable_mean_the_same(option, typed, meant, monkeypatch):
@@ -55,6 +61,12 @@ def test_a_bad_value_names_its_source_and_what_is_allowed(monkeypatch):
     monkeypatch.setenv("RINGLET_TRANSPORT", "udp")
     with pytest.raises(ValueError, match=r'^RINGLET_TRANSPORT is "udp", but must be auto or tcp$'):
         in_force()
+
+
+@pytest.mark.parametrize("threads", [0, -1, 257, 1.5, "many", True])
+def test_a_number_of_threads_is_whole_and_bounded(threads):
+    with pytest.raises(ValueError, match="must be a number from 1 to 256, or auto"):
+        in_force(threads=threads)
 
 
 def test_a_variable_that_is_not_utf8_is_not_taken_for_unset(monkeypatch):

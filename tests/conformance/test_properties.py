@@ -7,17 +7,21 @@ import torch
 import torch.distributed as dist
 
 import reference
+import ringlet
 from reference import all_gather_single, reduce_scatter_single
 
 # Around a cache line, the slot that the tests set, and the default one.
 COUNTS = [0, 1, 2, 7, 8, 9, 16, 63, 64, 65, 255, 257, 1000, 4099]
 LAYOUTS = ["contiguous", "contiguous", "offset", "stepped", "transposed", "padded"]
+# Peers read only contiguous buffers where they lie, and only if all ranks' are. So most cases
+# have all of one kind.
+MEMORIES = ["shared", "shared", "private", "either"]
 
 
 class Case:
     """Every rank draws the same case from the seed, but for its own layouts."""
 
-    def __init__(self, seed, rank, size, exact, scale):
+    def __init__(self, seed, rank, size, exact, scale, contiguous=False):
         self.rng, self.own_rng = random.Random(seed), random.Random(f"{seed} {rank}")
         self.generator = torch.Generator().manual_seed(seed)
         self.rank, self.size, self.exact, self.scale = rank, size, exact, scale
@@ -26,6 +30,13 @@ class Case:
         self.root = self.rng.randrange(size)
         self.factors = [self.rng.choice([0.5, 1.0, 2.0]) for _ in range(size)]
         self.async_op = self.own_rng.random() < 0.3
+        self.layouts = LAYOUTS[:3] if contiguous else LAYOUTS
+        self.memory = self.rng.choice(MEMORIES)
+
+    def zeros(self, count):
+        kind = self.own_rng.choice(MEMORIES[1:3]) if self.memory == "either" else self.memory
+        allocate = ringlet.empty if kind == "shared" else torch.empty
+        return allocate(count, dtype=self.dtype).zero_()
 
     def count(self):
         return self.rng.choice(COUNTS) * self.scale
@@ -49,9 +60,9 @@ class Case:
 
     def place(self, values):
         """`values` in memory of some layout."""
-        count, layout = values.numel(), self.own_rng.choice(LAYOUTS)
+        count, layout = values.numel(), self.own_rng.choice(self.layouts)
         rows = next((rows for rows in (7, 5, 3, 2) if count and count % rows == 0), 1)
-        memory = torch.zeros(3 * count + 9, dtype=self.dtype)
+        memory = self.zeros(3 * count + 9)
         view = {
             "contiguous": lambda: memory[:count],
             "offset": lambda: memory[1 : 1 + count],
@@ -180,10 +191,10 @@ COLLECTIVES = [
 ]
 
 
-def check(world, size, seeds, scale=1, env=None):
+def check(world, size, seeds, scale=1, env=None, contiguous=False):
     def main(rank):
         for seed in seeds:
-            case = Case(seed, rank, size, world.is_one_host, scale)
+            case = Case(seed, rank, size, world.is_one_host, scale, contiguous)
             if case.op == "PREMUL_SUM" and not world.has_premul_sum:
                 case.op = "SUM"
             collective = COLLECTIVES[seed % len(COLLECTIVES)]
@@ -197,6 +208,14 @@ def check(world, size, seeds, scale=1, env=None):
 @pytest.mark.parametrize("size", [1, 2, 3, 4, 7])
 def test_small_slots_put_every_boundary_within_reach(world, size):
     check(world, size, range(1000 * size, 1000 * size + 330), env={"RINGLET_SLOT_SIZE": "1K"})
+
+
+@pytest.mark.parametrize(("size", "threads"), [(2, "1"), (3, "3"), (5, "2")])
+def test_buffers_that_peers_can_read_on_any_number_of_threads(world, size, threads):
+    if world.placement == "tcp" or world.route not in ("direct", "asynchronous"):
+        pytest.skip("this is decided below the routes, and within a host")
+    env = {"RINGLET_SLOT_SIZE": "1K", "RINGLET_THREADS": threads}
+    check(world, size, range(100 * size, 100 * size + 330), scale=9, env=env, contiguous=True)
 
 
 @pytest.mark.parametrize("size", [2, 5])

@@ -45,6 +45,8 @@ class Program:
     """The first is the default group."""
     threads: list[list[Step]]
     slot_size: str
+    shared: float
+    """The share of the tensors that come from `ringlet.empty`."""
 
     @classmethod
     def draw(cls, seed):
@@ -61,7 +63,8 @@ class Program:
         for number in range(rng.randint(10, 40)):
             group = rng.randrange(len(groups))
             threads[group % 2].append(_draw_step(rng, number, group, len(groups[group])))
-        return cls(seed, places, groups, threads, rng.choice(["", "", "16K", "64K"]))
+        slot_size, shared = rng.choice(["", "", "2K", "16K", "64K"]), rng.choice([0, 0.5, 1])
+        return cls(seed, places, groups, threads, slot_size, shared)
 
 
 def _draw_step(rng, number, group, size):

@@ -1,8 +1,9 @@
 """Seeded random programs on real processes, each checked against what one process works out.
 
 A program has 2 to 7 ranks with two threads each, in overlapping groups. It makes collectives and
-passes messages, blocking and asynchronous. Its ranks are placed at random on hosts, in pid
-namespaces and under users. It fails on a wrong value, an error, a hang or the wrong transport.
+passes messages, blocking and asynchronous, on shared and private tensors. Its ranks are placed at
+random on hosts, in pid namespaces and under users. It fails on a wrong value, an error, a hang or
+the wrong transport.
 
     ./nox -s programs -- --count 2000
 """
@@ -43,7 +44,7 @@ def run_thread(program, rank, groups, steps):
 
     for step in steps:
         if rank in (members := program.groups[step.group]):
-            call = Call(step, groups[step.group], members, rank, rng)
+            call = Call(step, groups[step.group], members, rank, rng, program.shared)
             pending.append((call, call.start(async_op=rng.random() < 0.5)))
             while pending and rng.random() < 0.5:
                 finish()
@@ -59,6 +60,7 @@ def be_rank(program, rank, address, network):
             confine.contain(f"container{rank}")
         confine.become(place.user)
     os.environ["RINGLET_SLOT_SIZE"] = program.slot_size
+    os.environ["RINGLET_THREADS"] = random.Random(hash((program.seed, rank))).choice("12234")
     size, timeout = len(program.places), timedelta(seconds=TIMEOUT)
     dist.init_process_group("ringlet", f"ringlet://{address}", timeout, size, rank)
     groups = [None, *(dist.new_group(members, timeout) for members in program.groups[1:])]
@@ -128,6 +130,7 @@ def import_all_that_a_rank_needs():
     import encodings.idna  # noqa: F401
 
     import ringlet._autoload
+    import ringlet._shared
     import ringlet._status
     import ringlet._store.rendezvous
     import ringlet._torch.registration

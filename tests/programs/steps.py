@@ -6,6 +6,7 @@ import random
 import torch
 import torch.distributed as dist
 
+import ringlet
 from reference import all_gather_single, reduce_scatter_single
 
 _COMBINE = {"SUM": torch.add, "MIN": torch.minimum, "MAX": torch.maximum}
@@ -18,10 +19,10 @@ _UNWRITTEN = 200
 class Call:
     """`checks` pairs each tensor that is passed with what it must hold afterwards."""
 
-    def __init__(self, step, group, members, rank, rng):
+    def __init__(self, step, group, members, rank, rng, shared):
         self.step, self.group, self.members, self.rng = step, group, members, rng
         self.me, self.ranks = members.index(rank), range(len(members))
-        self.checks = []
+        self.checks, self.shared = [], shared
 
     def data(self, source, target):
         """What `source` has for `target`. An uneven part's size goes by its owner."""
@@ -41,7 +42,8 @@ class Call:
     def tensor(self, before, after=None):
         """One time in five it has gaps."""
         stride = 2 if self.rng.random() < 0.2 else 1
-        tensor = before.new_empty(stride * len(before))[::stride].copy_(before)
+        empty = ringlet.empty if self.rng.random() < self.shared else torch.empty
+        tensor = empty(stride * len(before), dtype=before.dtype)[::stride].copy_(before)
         self.checks.append((tensor, before if after is None else after))
         return tensor
 

@@ -36,6 +36,29 @@ impl Fold {
         output: Option<SpanMut<'_>>,
         copy: Option<&mut [u8]>,
     ) {
+        self.fold(reducer, terms, output, copy, None);
+    }
+
+    /// Like [`Fold::run`], where `copy` holds one more term, which comes at `position` among all.
+    pub fn run_over(
+        &mut self,
+        reducer: &Reducer,
+        terms: Terms<'_>,
+        output: Option<SpanMut<'_>>,
+        (position, copy): (usize, &mut [u8]),
+    ) {
+        self.fold(reducer, terms, output, Some(copy), Some(position));
+    }
+
+    #[inline(always)]
+    fn fold(
+        &mut self,
+        reducer: &Reducer,
+        terms: Terms<'_>,
+        output: Option<SpanMut<'_>>,
+        copy: Option<&mut [u8]>,
+        copy_position: Option<usize>,
+    ) {
         let len = terms.own.len();
         let in_place = output.is_some_and(|out| out.address().is_some() && out.is_same(&terms.own));
         let is_apart = !in_place && output.is_none_or(|out| !out.may_meet(&terms.own));
@@ -54,7 +77,14 @@ impl Fold {
         sources.insert(terms.own_position, own);
 
         // SAFETY: no source is a slice of the output, and no span is used while this one lives.
-        match (output.and_then(|out| unsafe { out.as_mut_slice() }), copy) {
+        let flat_output = output.and_then(|out| unsafe { out.as_mut_slice() });
+        if let Some(position) = copy_position {
+            sources.insert(
+                position,
+                if flat_output.is_some() { Source::Copy } else { Source::Destination },
+            );
+        }
+        match (flat_output, copy) {
             (Some(out), copy) => reducer.reduce_and_copy(out, copy, &sources, terms.factors),
             (None, copy) => {
                 let result = copy.unwrap_or_else(|| {

@@ -6,7 +6,7 @@
 //!   block go through the one-lane kernel if they are few, else through a zero-padded block.
 //! Cost: each source is read once and the result is written once. Past one group, every further
 //!   group also writes and reads the tile's accumulators, in the L1 cache.
-//! Safe: only a tile's last pass writes the destination, so it can be a source in any group. Every
+//! Safe: only a tile's last pass writes the outputs, so they can be sources in any group. Every
 //!   route does the same operations on an element in the same order, so all give the same bits.
 #![allow(unsafe_code)]
 
@@ -54,7 +54,11 @@ impl<'a> Passes<'a> {
     ) -> Self {
         let len = dst.len();
         assert!(!sources.is_empty(), "a reduction needs a source");
-        let fits = |source: &Source| !matches!(source, Source::Bytes(bytes) if bytes.len() != len);
+        let fits = |source: &Source| match source {
+            Source::Bytes(bytes) => bytes.len() == len,
+            Source::Destination => true,
+            Source::Copy => copy.is_some(),
+        };
         assert!(sources.iter().all(fits), "a source's length is not the destination's");
         let copy = copy.map_or(ptr::null_mut(), |copy| {
             assert!(copy.len() == len, "the copy's length is not the destination's");
@@ -135,7 +139,7 @@ impl<'a> Passes<'a> {
             ..self.group_pass(first, &pointers[..group.len()], kept)
         };
         // SAFETY: every slice covers `bytes`, and the borrows in `new` keep the outputs apart from
-        // each other and from the sources.
+        // each other and from the sources that are bytes.
         unsafe { (kernel.run)(&pass) };
     }
 
@@ -194,6 +198,7 @@ impl<'a> Passes<'a> {
         match source {
             Source::Bytes(bytes) => bytes.as_ptr(),
             Source::Destination => self.dst,
+            Source::Copy => self.copy,
         }
     }
 }

@@ -31,6 +31,8 @@ pub enum Source<'a> {
     Bytes(&'a [u8]),
     /// What the destination holds before the reduction.
     Destination,
+    /// What the copy holds before the reduction.
+    Copy,
 }
 
 /// An op on a type that takes it.

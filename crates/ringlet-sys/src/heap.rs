@@ -1,4 +1,4 @@
-//! The memory of shared tensors: one memfd for each process, which its peers map to read.
+//! The memory of shared tensors: one memfd for each process, which its peers map.
 //!
 //! The file grows by arenas, each as large as all before it. So one descriptor and a few mappings
 //! serve any number of blocks, and an offset names a block in every process. Pages come at first
@@ -10,18 +10,18 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::ptr;
-use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use range_alloc::RangeAllocator;
-use rustix::fs::{self, SealFlags};
-use rustix::mm::{self, Advice, MapFlags};
+use rustix::fs::{self, FallocateFlags, SealFlags};
+use rustix::mm::{self, Advice, MapFlags, MremapFlags};
 
 use crate::fork::children::{self, Epoch};
 use crate::fork::{self, Guarded};
 use crate::host;
-use crate::memory::{READ_WRITE, Region, SharedMemory, memfd};
+use crate::memory::{READ_WRITE, Region, SharedMemory, memfd, page_size, whole_pages};
 
 const FIRST_ARENA: usize = 64 << 20;
 /// Freed blocks keep their pages up to this many bytes, as malloc's do: a buffer that is made anew
@@ -40,6 +40,8 @@ struct Heap {
     generation: u64,
     /// Read without the lock. They double, so these are enough for any address space.
     arenas: [OnceLock<Arena>; 32],
+    /// Whether the state has any such addresses.
+    has_unshared: AtomicBool,
     state: Mutex<State>,
 }
 
@@ -52,6 +54,8 @@ struct State {
     kept: VecDeque<Range<usize>>,
     /// Freed blocks that forked children can read, with the epochs in which they were in use.
     inherited: Vec<(Range<usize>, Range<Epoch>)>,
+    /// Addresses that no longer map the file. No other block will have them.
+    unshared: Vec<Range<usize>>,
 }
 
 /// Never freed. A forked child starts its own, since the parent's may be locked.
@@ -70,8 +74,9 @@ impl Heap {
             if let Some(heap) = Self::current() {
                 return heap;
             }
-            let (generation, (arenas, state)) = (fork::generation(), Default::default());
-            let new = Box::into_raw(Box::new(Self { generation, arenas, state }));
+            let (generation, (arenas, has_unshared, state)) =
+                (fork::generation(), Default::default());
+            let new = Box::into_raw(Box::new(Self { generation, arenas, has_unshared, state }));
             let _ = HEAP.compare_exchange(seen, new, AcqRel, Acquire);
         }
     }
@@ -127,15 +132,19 @@ impl Heap {
 }
 
 impl State {
+    fn has_unshared(&self, addresses: &Range<usize>) -> bool {
+        self.unshared.iter().any(|it| it.start < addresses.end && addresses.start < it.end)
+    }
+
     /// Gives back the pages that nobody can read any more, beyond those that are kept.
     fn trim(&mut self) {
         let living = if self.inherited.is_empty() { Vec::new() } else { children::living() };
         let is_unread = |(_, in_use): &mut (_, Range<Epoch>)| {
             !living.iter().any(|forked_in| in_use.contains(forked_in))
         };
-        for (addresses, _) in self.inherited.extract_if(.., is_unread) {
-            if addresses.len() > KEPT {
-                self.kept.push_front(addresses);
+        for (addresses, _) in Vec::from_iter(self.inherited.extract_if(.., is_unread)) {
+            if addresses.len() > KEPT || self.has_unshared(&addresses) {
+                self.release(addresses);
             } else {
                 self.kept.push_back(addresses);
             }
@@ -145,14 +154,20 @@ impl State {
             && let Some(addresses) = self.kept.pop_front()
         {
             kept_bytes -= addresses.len();
-            let start = ptr::with_exposed_provenance_mut(addresses.start);
-            // SAFETY: the range is a block that was freed. If the kernel refuses, its pages serve
-            // the next block there.
-            let _ = unsafe { mm::madvise(start, addresses.len(), Advice::LinuxRemove) };
-            let mut arenas = self.free.iter_mut();
-            if let Some(free) = arenas.find(|it| it.initial_range().contains(&addresses.start)) {
-                free.free_range(addresses);
-            }
+            self.release(addresses);
+        }
+    }
+
+    fn release(&mut self, addresses: Range<usize>) {
+        let start = ptr::with_exposed_provenance_mut(addresses.start);
+        let is_lost = self.has_unshared(&addresses);
+        let advice = if is_lost { Advice::LinuxDontNeed } else { Advice::LinuxRemove };
+        // SAFETY: the range is a block that was freed. If the kernel refuses, its pages serve the
+        // next block there.
+        let _ = unsafe { mm::madvise(start, addresses.len(), advice) };
+        let mut arenas = self.free.iter_mut().filter(|_| !is_lost);
+        if let Some(free) = arenas.find(|it| it.initial_range().contains(&addresses.start)) {
+            free.free_range(addresses);
         }
     }
 }
@@ -171,7 +186,7 @@ impl Block {
             return Err(io::Error::new(io::ErrorKind::OutOfMemory, "the machine has less memory"));
         }
         let (heap, made_in) = (Heap::current_or_new(), children::epoch());
-        let addresses = heap.allocate(len.max(1).next_multiple_of(rustix::param::page_size()))?;
+        let addresses = heap.allocate(len.max(1).next_multiple_of(page_size()))?;
         Ok(Self { heap, addresses, made_in })
     }
 
@@ -195,12 +210,53 @@ impl Drop for Block {
 /// Where these bytes lie in the heap's file, if they do.
 #[inline]
 pub fn offset_of(address: usize, len: usize) -> Option<usize> {
-    let holds =
-        |arena: &&Arena| arena.address <= address && address + len <= arena.address + arena.len;
-    Heap::current()?.arenas().find(holds).map(|arena| arena.offset + address - arena.address)
+    let (heap, end) = (Heap::current()?, address + len);
+    let arena = heap.arenas().find(|it| it.address <= address && end <= it.address + it.len)?;
+    let is_shared = !(heap.has_unshared.load(Acquire) && heap.lock().has_unshared(&(address..end)));
+    is_shared.then(|| arena.offset + address - arena.address)
 }
 
-/// The heap as large as it is now, for a peer to read.
+/// Moves the whole pages among `addresses` to private memory, with their contents, so that no peer
+/// can write them any more. Where there is no memory for a copy, they are zeros afterwards.
+///
+/// # Safety
+/// They belong to a block, and nothing in this process uses them meanwhile.
+pub unsafe fn unshare(addresses: Range<usize>) {
+    /// Bounds the memory that is held twice.
+    const STEP: usize = 32 << 20;
+    let pages = whole_pages(addresses);
+    let (Some(heap), Some(offset)) = (Heap::current(), offset_of(pages.start, pages.len())) else {
+        return;
+    };
+    let file = {
+        let mut state = heap.lock();
+        state.unshared.extend(Some(pages.clone()).filter(|pages| !pages.is_empty()));
+        heap.has_unshared.store(true, Release);
+        state.file.clone()
+    };
+    for start in pages.clone().step_by(STEP) {
+        let (old, len) = (ptr::with_exposed_provenance_mut(start), STEP.min(pages.end - start));
+        let private = MapFlags::PRIVATE | MapFlags::NORESERVE;
+        // SAFETY: the kernel picks where the copy lies. It then replaces only the caller's pages.
+        unsafe {
+            let moved =
+                mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, private).and_then(|copy| {
+                    ptr::copy_nonoverlapping::<u8>(old, copy.cast(), len);
+                    mm::mremap_fixed(copy, len, len, MremapFlags::MAYMOVE, old.cast())
+                });
+            if moved.is_err() {
+                let _ = mm::mmap_anonymous(old.cast(), len, READ_WRITE, private | MapFlags::FIXED);
+            }
+        }
+        let (at, punch) = (offset + start - pages.start, FallocateFlags::PUNCH_HOLE);
+        if let Some(file) = &file {
+            let _ =
+                fs::fallocate(&**file, punch | FallocateFlags::KEEP_SIZE, at as u64, len as u64);
+        }
+    }
+}
+
+/// The heap as large as it is now, for a peer to map.
 pub fn share() -> io::Result<SharedMemory> {
     let file = Heap::current().and_then(|heap| heap.lock().file.clone());
     let file = file.ok_or(io::ErrorKind::NotFound)?;
@@ -228,6 +284,16 @@ mod tests {
         let resident =
             || 512 * fs::fstat(peer.file.as_deref().unwrap()).unwrap().st_blocks as usize;
         assert!(resident() > 4 * FIRST_ARENA);
+
+        let (base, page) = (blocks[3].base(), page_size());
+        let offset = offset_of(base.addr(), FIRST_ARENA).unwrap();
+        // SAFETY: all of these bytes are in that block.
+        unsafe {
+            unshare(base.addr() + 1..base.addr() + FIRST_ARENA);
+            peer.region.base().add(offset).write_bytes(99, 2 * page);
+            assert_eq!([page - 1, page, FIRST_ARENA - 1].map(|at| base.add(at).read()), [99, 4, 4]);
+        }
+        assert_eq!([page, page + 1].map(|len| offset_of(base.addr(), len)), [Some(offset), None]);
         drop(blocks);
         assert!(resident() <= KEPT + (4 << 20));
         assert!(Block::new(usize::MAX).is_err());

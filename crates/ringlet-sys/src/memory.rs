@@ -40,6 +40,17 @@ pub struct SharedMemory {
 
 pub(crate) const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
+/// The bytes in a page.
+pub fn page_size() -> usize {
+    rustix::param::page_size()
+}
+
+/// The whole pages among `bytes`.
+pub fn whole_pages(bytes: Range<usize>) -> Range<usize> {
+    let start = bytes.start.next_multiple_of(page_size());
+    start..start.max(bytes.end - bytes.end % page_size())
+}
+
 /// An empty file that can be sealed.
 pub(crate) fn memfd(name: &str) -> io::Result<Guarded<OwnedFd>> {
     let create = || Ok(fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
@@ -65,17 +76,14 @@ impl SharedMemory {
 }
 
 impl Region {
-    /// Maps the whole of a memfd. One that may grow is a [heap](crate::heap), which only its
-    /// owner writes.
+    /// Maps the whole of a memfd.
     pub fn map(file: impl AsFd) -> io::Result<Self> {
-        let seals = fs::fcntl_get_seals(&file)?;
-        if !seals.contains(SealFlags::SHRINK) {
+        if !fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK) {
             return Err(io::Error::other("the memory is not sealed"));
         }
-        let access = if seals.contains(SealFlags::GROW) { READ_WRITE } else { ProtFlags::READ };
         let len = usize::try_from(fs::fstat(&file)?.st_size).map_err(io::Error::other)?;
         // SAFETY: the kernel picks the address, and the seal keeps all `len` bytes in being.
-        let base = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0) };
+        let base = unsafe { mm::mmap(ptr::null_mut(), len, READ_WRITE, MapFlags::SHARED, file, 0) };
         Self::own(base?.cast(), len)
     }
 
@@ -102,9 +110,8 @@ impl Region {
     /// touches them first. Tells whether the kernel agreed; if not, they come from the toucher's.
     pub fn prefer_local_node(&self, bytes: Range<usize>) -> bool {
         assert!(bytes.end <= self.len);
-        let page = rustix::param::page_size();
-        let start = bytes.start.next_multiple_of(page);
-        let len = (bytes.end / page * page).saturating_sub(start);
+        let Range { start, end } = whole_pages(bytes);
+        let len = end - start;
         let (mut node, mut nodes) = (0u32, [0u64; 16]);
         // SAFETY: `getcpu` writes one integer. `mbind` reads the mask, whose bits it is told, and
         // sets a policy for pages of this mapping that have yet to be made.

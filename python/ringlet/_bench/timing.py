@@ -150,7 +150,8 @@ class _Case:
         self._collective = collective.removeprefix("async_")
         self._size = whole = exact_size(collective, size, dtype, library.size)
         part = whole // library.size
-        inputs = dict(reduce_scatter=whole, all_gather=part, all_to_all=whole, round_trip=whole)
+        inputs = dict.fromkeys(["reduce_scatter", "all_to_all", "round_trip"], whole)
+        inputs["all_gather"] = part
         self.input = _allocate(library, inputs.get(collective, 0), dtype)
         self.output = _allocate(library, part if collective == "reduce_scatter" else whole, dtype)
         self.call = library.bind(collective, self.output, self.input, dtype)

@@ -21,7 +21,7 @@ use super::frame::FRAME;
 use crate::remote::Owner;
 
 /// A power of two, so that the counters may wrap.
-const CAPACITY: usize = 256 << 10;
+const CAPACITY: usize = 128 << 10;
 /// Copies are this short, so that the other end can work on one while this does the next.
 const STEP: usize = 16 << 10;
 const OWNER: usize = 192;

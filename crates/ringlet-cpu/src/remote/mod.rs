@@ -1,16 +1,18 @@
-//! Reading a peer's buffer where it lies, in one copy.
+//! Using a peer's buffer where it lies.
 //!
 //! A rank *exposes* a buffer by telling a peer on its host where it is. The peer reads a shared
 //! tensor through its own mapping of that rank's heap, and any other through the kernel.
 //!
-//! Safe: nobody writes another rank's memory, so a call that fails leaves nothing under way that
-//! could spoil its tensors later. But its caller may then reuse them while a slow peer still reads.
-//! So the rank first *withdraws* them, and a reader looks for that after it has read.
+//! Safe: after a call has failed, its caller may reuse the buffers while a slow peer is still at
+//! work on them. So the rank first *withdraws* them, and a peer looks for that after it has read.
+//! Peers write only whole pages of a shared tensor. A stopped peer cannot be waited for, so if one
+//! may have begun to write, the rank moves those pages out of its reach.
 #![allow(unsafe_code)]
 
 mod heaps;
 mod tuner;
 
+use std::ops::Range;
 use std::slice;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -18,7 +20,7 @@ use std::sync::atomic::fence;
 
 use ringlet_call::{Cache, Span, SpanMut};
 use ringlet_sys::heap;
-use ringlet_sys::memory::Region;
+use ringlet_sys::memory::{Region, whole_pages};
 use ringlet_sys::process::Identity;
 use serde::{Deserialize, Serialize};
 
@@ -79,6 +81,35 @@ impl Owner {
     }
 }
 
+/// Withdraws a rank's buffers when it is dropped, unless their call has [ended](Self::end).
+pub(crate) struct Exposure<'a> {
+    owner: Option<Owner>,
+    /// What peers may be writing.
+    pub(crate) lent: SpanMut<'a>,
+}
+
+impl Exposure<'_> {
+    pub(crate) fn new(owner: Owner) -> Self {
+        Self { owner: Some(owner), lent: Span::default() }
+    }
+
+    /// No peer uses the buffers any more.
+    pub(crate) fn end(mut self) {
+        self.owner = None;
+    }
+}
+
+impl Drop for Exposure<'_> {
+    fn drop(&mut self) {
+        let Some(owner) = &self.owner else { return };
+        owner.withdraw();
+        if let Some(address) = self.lent.address().filter(|_| !self.lent.is_empty()) {
+            // SAFETY: the span has borrowed these bytes exclusively, and no slice of it is in use.
+            unsafe { heap::unshare(address..address + self.lent.len()) };
+        }
+    }
+}
+
 /// Bytes that a peer has exposed.
 #[derive(Clone, Copy)]
 pub(crate) enum Remote<'a> {
@@ -126,6 +157,24 @@ impl<'a> Remote<'a> {
         // SAFETY: the bytes lie in the mapping, which outlives 'a. Their owner leaves them alone
         // until it hears that they were read, or else withdraws them, and the result is dropped.
         Some(unsafe { slice::from_raw_parts(heap.base().add(offset), len) })
+    }
+
+    /// The bytes that lie in whole pages, which are all that may be written.
+    pub(crate) fn writable(self) -> Range<usize> {
+        let Self::Mapped { offset, len, .. } = self else { return 0..0 };
+        let pages = whole_pages(offset..offset + len);
+        pages.start - offset..pages.end - offset
+    }
+
+    /// The bytes themselves, if they are mapped.
+    ///
+    /// # Safety
+    /// Their owner has lent them to this rank alone, and no other slice of them is in use.
+    pub(crate) unsafe fn bytes_mut(self) -> Option<&'a mut [u8]> {
+        let Self::Mapped { heap, offset, len } = self else { return None };
+        assert!(offset.checked_add(len).is_some_and(|end| end <= heap.len()));
+        // SAFETY: the bytes lie in the mapping; the rest is the caller's promise.
+        Some(unsafe { slice::from_raw_parts_mut(heap.base().add(offset), len) })
     }
 
     /// Fills `output`, which has this length. The kernel may refuse, and needs it contiguous.

@@ -1,23 +1,30 @@
-//! Collectives that read the peers' buffers where they lie, and copy nothing through slots.
+//! Collectives that use the peers' buffers where they lie, and copy nothing through slots.
 //!
 //! Steps: a rank copies or adds the next piece of all that it is due, and then says so in a round.
-//!   all_reduce cuts each segment into P slices. A rank adds its slice of segment k in place, and
-//!   copies the peers' finished slices of segment k - 1.
-//! Cost: a rank reads what it is due and writes its output, once each. all_reduce of S bytes reads
-//!   S(2P - 1)/P and writes S.
-//! Safe: a rank writes only its own memory, and nothing that a peer has yet to read. Its call ends
-//!   with a round in which all say that they have read. Terms are added in rank order.
+//!   In all_reduce and reduce each rank adds one slice of all tensors, and stores the sums in each
+//!   that wants them while their lines are in its cache. A peer may not write a tensor's ends, which
+//!   share their pages with other data. Its owner adds those, and stores them after the last round.
+//! Cost: a rank reads what it is due and writes its output, once each. In all_reduce of S bytes it
+//!   reads S and writes S, and no other rank touches those lines.
+//! Safe: no byte is written that another rank reads or writes in the call. The call ends with a
+//!   round in which all say that they are done. Terms are added in rank order.
+#![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::thread;
 use std::time::Duration;
 
-use ringlet_call::{CollectiveArgs, Fold, OpType, ReduceOp, Reducer, Span, SpanMut, Terms};
+use ringlet_call::{Cache, CollectiveArgs, Fold, OpType, ReduceOp, Reducer, Span, SpanMut, Terms};
+use ringlet_sys::memory::whole_pages;
 use ringlet_work::{Monitor, Rank};
 
 use super::rounds::{PerRank, Rounds, Stop, wrong_length};
 use super::{LINE, Lane};
 use crate::cache::cache_for;
 use crate::remote::{Owner, Remote};
+
+/// Sums are passed on while they are in the first-level cache.
+const BLOCK: usize = 16 << 10;
 
 /// What each rank has exposed to this one.
 pub(super) struct Sources<'a> {
@@ -31,7 +38,7 @@ pub(super) fn sent_to<'a>(call: &CollectiveArgs<'a>, from: Rank, to: Rank) -> Sp
     match call.op_type {
         OpType::Broadcast if from != call.root || to == from => Span::default(),
         OpType::Scatter if from != call.root => Span::default(),
-        OpType::Gather | OpType::Reduce if to != call.root => Span::default(),
+        OpType::Gather if to != call.root => Span::default(),
         OpType::Scatter | OpType::AllToAll | OpType::ReduceScatter => call.inputs[to],
         _ => call.input(),
     }
@@ -70,23 +77,33 @@ pub(super) fn run(
     }
     let sum = Sum { fold, reducer, sources, factors: rounds.factors(), me: rounds.rank() };
     match call.op_type {
-        OpType::AllReduce => all_reduce(rounds, sum, call.output()),
-        _ => reduce(rounds, sum, call),
+        OpType::ReduceScatter => reduce_scatter(rounds, sum, call),
+        _ => all_reduce(rounds, sum, call),
     }
 }
 
 impl Sources<'_> {
-    /// Says that this rank has read its pieces, and tells whether any rank has `more`.
-    fn finish_round(&self, rounds: &mut Rounds<'_>, more: bool) -> Result<bool, Stop> {
-        // Its call has failed, and the news of why is on its way.
+    /// Fails if some peer has withdrawn its buffers, once the news of why has come.
+    fn check(&self, rounds: &mut Rounds<'_>) -> Result<(), Stop> {
         if let Some(peer) = rounds.peers().find(|&peer| self.owners[peer].has_withdrawn()) {
             loop {
                 thread::sleep(rounds.monitor.blocked(&[peer])?.min(Duration::from_millis(1)));
             }
         }
+        Ok(())
+    }
+
+    /// Says that this rank is done with its pieces, and tells whether any rank has `more`.
+    fn finish_round(&self, rounds: &mut Rounds<'_>, more: bool) -> Result<bool, Stop> {
+        self.check(rounds)?;
         rounds.publish(more);
         rounds.wait()
     }
+}
+
+/// The bytes of a part between two rounds, which only show progress and let a call be aborted.
+fn step(rounds: &Rounds<'_>) -> usize {
+    16 * rounds.layout().common
 }
 
 fn copy(
@@ -95,8 +112,7 @@ fn copy(
     sources: &Sources<'_>,
 ) -> Result<(), Stop> {
     let (me, size, cache) = (rounds.rank(), rounds.size(), cache_for(call));
-    // Rounds only show progress here, and let a call be aborted.
-    let step = 16 * rounds.layout().common;
+    let step = step(rounds);
     let longest = (0..size).map(|rank| received_from(call, me, rank).len()).max().unwrap_or(0);
     for offset in (0..).step_by(step) {
         let piece = |rank| received_from(call, me, rank).window(offset, step);
@@ -124,28 +140,52 @@ struct Sum<'a, 's> {
     me: Rank,
 }
 
-impl Sum<'_, '_> {
+impl<'s> Sum<'_, 's> {
     /// Reduces `own` with the peers' bytes from `offset` on.
     fn add(&mut self, own: Span<'_>, offset: usize, output: SpanMut<'_>) -> Result<(), Stop> {
         if own.is_empty() {
             return Ok(());
         }
-        let remotes = self.sources.remotes.iter().flatten();
-        let others = remotes.map(|remote| remote.window(offset, own.len()).bytes());
-        let others: PerRank<_> = others.collect::<Option<_>>().ok_or_else(wrong_length)?;
-        let terms = Terms { own, own_position: self.me, others: &others, factors: &self.factors };
+        let others = &self.others(offset, own.len(), None)?;
+        let terms = Terms { own, own_position: self.me, others, factors: &self.factors };
         self.fold.run(self.reducer, terms, Some(output), None);
         Ok(())
     }
+
+    /// The same, and over the bytes of one peer, which has lent them.
+    fn add_over(
+        &mut self,
+        own: Span<'_>,
+        offset: usize,
+        output: Option<SpanMut<'_>>,
+        (peer, lent): (Rank, &mut [u8]),
+    ) -> Result<(), Stop> {
+        let others = &self.others(offset, own.len(), Some(peer))?;
+        let own_position = self.me - usize::from(peer < self.me);
+        let terms = Terms { own, own_position, others, factors: &self.factors };
+        self.fold.run_over(self.reducer, terms, output, (peer, lent));
+        Ok(())
+    }
+
+    fn others(
+        &self,
+        offset: usize,
+        len: usize,
+        but: Option<Rank>,
+    ) -> Result<PerRank<&'s [u8]>, Stop> {
+        let remotes =
+            self.sources.remotes.iter().enumerate().filter(|&(rank, _)| Some(rank) != but);
+        let others = remotes.filter_map(|(_, remote)| Some((*remote)?.window(offset, len).bytes()));
+        others.collect::<Option<_>>().ok_or_else(wrong_length)
+    }
 }
 
-/// reduce_scatter, and reduce, in which only the root has terms.
-fn reduce(
+fn reduce_scatter(
     rounds: &mut Rounds<'_>,
     mut sum: Sum<'_, '_>,
     call: &CollectiveArgs<'_>,
 ) -> Result<(), Stop> {
-    let (own, step) = (sent_to(call, sum.me, sum.me), 4 * rounds.layout().common);
+    let (own, step) = (sent_to(call, sum.me, sum.me), step(rounds));
     for offset in (0..).step_by(step) {
         sum.add(own.window(offset, step), offset, call.output().window(offset, step))?;
         if !sum.sources.finish_round(rounds, own.len() > offset + step)? {
@@ -155,25 +195,74 @@ fn reduce(
     Ok(())
 }
 
+/// Whether the tensor of `rank` gets the result of an all_reduce or a reduce, from its peers.
+pub(super) fn is_written(call: &CollectiveArgs<'_>, rank: Rank) -> bool {
+    call.op_type == OpType::AllReduce || (call.op_type == OpType::Reduce && rank == call.root)
+}
+
+/// The bytes of a tensor that peers may write on every rank.
+fn middle(tensor: Span<'_>, sources: &Sources<'_>) -> Range<usize> {
+    let address = tensor.address().unwrap_or(0);
+    let own = whole_pages(address..address + tensor.len());
+    let all = sources.remotes.iter().flatten().map(|remote| remote.writable());
+    let all = all.fold(own.start - address..own.end - address, |a, b| {
+        a.start.max(b.start)..a.end.min(b.end)
+    });
+    Some(all.start.next_multiple_of(LINE)..all.end / LINE * LINE)
+        .filter(|it| !it.is_empty())
+        .unwrap_or(0..0)
+}
+
 fn all_reduce(
     rounds: &mut Rounds<'_>,
     mut sum: Sum<'_, '_>,
-    tensor: SpanMut<'_>,
+    call: &CollectiveArgs<'_>,
 ) -> Result<(), Stop> {
-    let (me, size, len) = (rounds.rank(), rounds.size(), tensor.len());
-    // A segment stays in the cache from one round to the next.
-    let segments = len.div_ceil(rounds.layout().common * size).max(1);
-    let width = len.div_ceil(segments * size).next_multiple_of(LINE);
-    let start = |segment: usize, rank: Rank| (segment * size + rank) * width;
-    for round in 0..=segments {
-        for peer in (me + 1..size).chain(0..me).filter(|_| round > 0) {
-            let offset = start(round - 1, peer);
-            let result = sum.sources.remotes[peer].and_then(|it| it.window(offset, width).bytes());
-            tensor.window(offset, width).write(result.unwrap_or_default());
+    let (me, sources, tensor) = (sum.me, sum.sources, call.input());
+    let middle = middle(tensor, sources);
+    let (head, tail) = (tensor.window(0, middle.start), tensor.window(middle.end, usize::MAX));
+    let wants_result = is_written(call, me);
+    let mut ends = vec![0; if wants_result { head.len() + tail.len() } else { 0 }];
+    let mut tail_sums = Span::of_mut(&mut ends);
+    let head_sums = tail_sums.take(head.len());
+    if wants_result {
+        sum.add(head, 0, head_sums)?;
+        sum.add(tail, middle.end, tail_sums)?;
+    }
+
+    // One peer's sums are stored in the pass that adds them. The rest are copied from this rank's.
+    let mut takers = (me + 1..rounds.size()).chain(0..me).filter(|&peer| is_written(call, peer));
+    let (nearest, further): (_, PerRank<_>) = (takers.next(), takers.collect());
+    // A peer that withdrew before all had come counts on nobody writing.
+    sources.check(rounds)?;
+    let width = middle.len().div_ceil(rounds.size()).next_multiple_of(LINE);
+    let mut offset = middle.start + me * width;
+    let (mut slice, mut more) =
+        (tensor.window(offset, width.min(middle.end.saturating_sub(offset))), true);
+    while more {
+        let mut piece = slice.take(step(rounds));
+        while !piece.is_empty() {
+            let own = piece.take(if further.is_empty() { usize::MAX } else { BLOCK });
+            let lent = |peer: Rank| {
+                let remote = sources.remotes[peer].map(|it| it.window(offset, own.len()));
+                // SAFETY: the bytes are of this rank's slice. Each is dropped before the next is made.
+                remote.and_then(|it| unsafe { it.bytes_mut() }).ok_or_else(wrong_length)
+            };
+            let sums = wants_result.then(|| call.output().window(offset, own.len()));
+            match nearest {
+                Some(peer) => sum.add_over(own, offset, sums, (peer, lent(peer)?))?,
+                None => sum.add(own, offset, sums.unwrap_or_default())?,
+            }
+            for &peer in &further {
+                own.read(lent(peer)?);
+            }
+            offset += own.len();
         }
-        let slice = tensor.window(start(round, me), width);
-        sum.add(slice.read_only(), start(round, me), slice)?;
-        sum.sources.finish_round(rounds, false)?;
+        more = sources.finish_round(rounds, !slice.is_empty())?;
+    }
+    if wants_result {
+        call.output().window(0, head.len()).copy_from(Cache::Keep, head_sums.read_only());
+        call.output().window(middle.end, tail.len()).copy_from(Cache::Keep, tail_sums.read_only());
     }
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use ringlet_call::{CollectiveArgs, Exit, OpType};
+use ringlet_call::{CollectiveArgs, Exit, Span};
 use ringlet_sys::process::Identity;
 use ringlet_work::{Error, Monitor, Rank, Result};
 
@@ -13,11 +13,8 @@ use super::rounds::{PerRank, Stop, wrong_length};
 use super::{Lane, lanes};
 use crate::control::Channel;
 use crate::membership::Membership;
-use crate::remote::{Exposed, Heaps, Owner, Remote, Tuner};
+use crate::remote::{Exposed, Exposure, Heaps, Owner, Remote, Tuner};
 use crate::threads::{Team, Threads};
-
-/// Alone, the root of a reduce reads more than each rank does through slots, beyond this many.
-const MOST_RANKS_FOR_ONE_READER: usize = 3;
 
 pub(super) struct Large {
     opener: Opener,
@@ -30,15 +27,6 @@ pub(super) struct Large {
     /// Each rank's, from the first plan on.
     owners: Vec<Owner>,
     identity: Identity,
-}
-
-/// Withdraws a rank's buffers, unless its call has ended well.
-struct Exposure(Option<Owner>);
-
-impl Drop for Exposure {
-    fn drop(&mut self) {
-        self.0.iter().for_each(Owner::withdraw);
-    }
 }
 
 impl Large {
@@ -80,9 +68,9 @@ impl Large {
             self.identity = Identity::own();
             self.owners[me].introduce(self.identity);
         }
-        let mut exposure = Exposure(Some(self.owners[me].clone()));
+        let mut exposure = Exposure::new(self.owners[me].clone());
         let outcome = loop {
-            match self.attempt(first, call, bytes, monitor) {
+            match self.attempt(first, call, bytes, &mut exposure, monitor) {
                 // The kernel has refused some rank. The inputs are as they were.
                 Err(Stop::Restart) if self.tuner.take().is_some() => {}
                 Err(Stop::Restart) => return Err(Error::bug().into()),
@@ -91,21 +79,38 @@ impl Large {
                 Ok(()) => break Ok(()),
             }
         };
-        exposure.0 = None;
+        exposure.end();
         outcome
     }
 
-    fn attempt(
+    fn attempt<'a>(
         &mut self,
         first: &mut Lane,
-        call: &CollectiveArgs<'_>,
+        call: &CollectiveArgs<'a>,
         bytes: usize,
+        exposure: &mut Exposure<'a>,
         monitor: &mut dyn Monitor,
     ) -> Result<(), Stop> {
         let (me, team) = (self.opener.me, self.threads.team());
         let exposed = |peer| Exposed::of(sent_to(call, me, peer));
         let proposal = self.propose(call, bytes, team);
-        let plan = plan::agree(&mut first.slots, call, proposal, exposed, monitor)?;
+        if proposal.access == Access::Heap && direct::is_written(call, me) {
+            exposure.lent = call.output();
+        }
+        let plan = plan::agree(&mut first.slots, call, proposal, exposed, monitor);
+        let peers_may_write = match &plan {
+            Ok(plan) => plan.access == Access::Heap,
+            // If some rank has yet to come, all will see this before they write.
+            Err(Stop::Exit(Exit::Failed(_))) => {
+                self.owners[me].withdraw();
+                first.slots.have_all_published()
+            }
+            Err(_) => false,
+        };
+        if !peers_may_write {
+            exposure.lent = Span::default();
+        }
+        let plan = plan?;
         while 1 + self.lanes.len() < plan.lanes {
             self.lanes.push(self.opener.open(0, monitor)?);
         }
@@ -163,12 +168,11 @@ impl Large {
                 _ => Access::Slots,
             },
         };
-        let access = match call.op_type {
-            // Peers take the results from where they took the terms.
-            OpType::AllReduce if !call.output().is_same(&call.input()) => Access::Slots,
-            OpType::Reduce if size > MOST_RANKS_FOR_ONE_READER => Access::Slots,
-            _ => (0..size).map(access_to).max().unwrap_or(Access::Slots),
-        };
+        // Peers store the results where they took the terms.
+        let can_take_results =
+            !direct::is_written(call, me) || call.output().is_same(&call.input());
+        let access =
+            (0..size).map(access_to).max().filter(|_| can_take_results).unwrap_or(Access::Slots);
         let is_contiguous = call.outputs.iter().all(|output| output.address().is_some());
         let tuner = self.tuner.as_mut().filter(|_| is_contiguous && call.reducer.is_none());
         let copy_by = tuner.map(|tuner| tuner.choose(call.op_type, bytes));

@@ -60,7 +60,7 @@ impl Lockstep {
         }
     }
 
-    fn has_published(&self, words: &impl Words, rank: Rank) -> bool {
+    pub(super) fn has_published(&self, words: &impl Words, rank: Rank) -> bool {
         // PUBLISH: pairs with the Release in `publish`.
         words.load(self.flag(rank), Acquire) == self.round.0
     }

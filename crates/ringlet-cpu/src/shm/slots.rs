@@ -219,6 +219,11 @@ impl Slots {
         self.lockstep.publish(&self.memory);
     }
 
+    /// Whether every peer has published this rank's last round by now.
+    pub(super) fn have_all_published(&self) -> bool {
+        (0..self.lockstep.size).all(|rank| self.lockstep.has_published(&self.memory, rank))
+    }
+
     pub(super) fn wait(&mut self, monitor: &mut dyn Monitor) -> Result<()> {
         self.lockstep.wait(&self.memory, monitor)?;
         // Every rank sees the same flags, and so keeps the same counts.

@@ -96,7 +96,10 @@ fn check(case: Case) {
         let reducer = reducer.with_instruction_set(instructions);
         let mut dst = Buffer::new(rng, &before);
         if rng.bool() {
-            let mut copy = Buffer::new(rng, &vec![GUARD; before.len()]);
+            let (mut sources, position) = (sources.clone(), rng.usize(..2 * sources.len()));
+            let mut copy =
+                Buffer::new(rng, contents.get(position).unwrap_or(&&*vec![GUARD; before.len()]));
+            sources.get_mut(position).into_iter().for_each(|source| *source = Source::Copy);
             reducer.reduce_and_copy(dst.bytes(), Some(copy.bytes()), &sources, &factors);
             copy.assert_holds(&expected, &("copy", instructions, case));
         } else {

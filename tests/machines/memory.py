@@ -1,0 +1,23 @@
+"""What this process has mapped."""
+
+import re
+from pathlib import Path
+
+
+def _mappings():
+    """Each one's first line, addresses and resident bytes."""
+    text = Path("/proc/self/smaps").read_text()
+    for line, start, end, size in re.findall(
+        r"^((\w+)-(\w+) .*)\n(?:.*\n)*?Rss: +(\d+)", text, re.M
+    ):
+        yield line, range(int(start, 16), int(end, 16)), int(size) << 10
+
+
+def resident(name):
+    return sum(size for line, _, size in _mappings() if name in line)
+
+
+def is_shared(tensor):
+    """Whether its middle is in the heap of shared tensors."""
+    middle = tensor.data_ptr() + tensor.nbytes // 2
+    return any(middle in span and "ringlet-tensors" in line for line, span, _ in _mappings())
