@@ -19,12 +19,17 @@ pub(crate) fn cache_for(call: &CollectiveArgs<'_>) -> Cache {
     cache_for_sizes(read.max(written), touched)
 }
 
-/// Bypasses the cache once no more than half of what a rank touches could stay there.
+/// For `len` bytes that a rank copies straight from where they lie.
+pub(crate) fn cache_for_copy(len: usize) -> Cache {
+    cache_for_sizes(len, 2 * len)
+}
+
+/// Bypasses the cache once no more than two thirds of what a rank touches could stay there.
 #[inline]
-pub(crate) fn cache_for_sizes(message: usize, touched: usize) -> Cache {
+fn cache_for_sizes(message: usize, touched: usize) -> Cache {
     static SHARE: LazyLock<usize> =
         LazyLock::new(|| ringlet_sys::host::cache_per_core().unwrap_or(0));
-    if message > ALWAYS_KEPT && touched >= 2 * LARGEST_SHARE.min(*SHARE) {
+    if message > ALWAYS_KEPT && touched >= LARGEST_SHARE.min(*SHARE) / 2 * 3 {
         Cache::Bypass
     } else {
         Cache::Keep

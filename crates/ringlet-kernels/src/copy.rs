@@ -10,15 +10,24 @@ pub enum Cache {
     Bypass,
 }
 
+/// `memcpy` makes its own choice for longer ones, which measured a quarter slower.
+const PIECE: usize = 128 << 10;
+
 impl Cache {
     /// Copies `src` to `dst`, which has its length.
     #[inline]
     pub fn copy(self, dst: &mut [u8], src: &[u8]) {
         match self {
             #[cfg(target_arch = "x86_64")]
-            Self::Bypass => stream(dst, src),
+            // SAFETY: the processor has AVX.
+            Self::Bypass if is_x86_feature_detected!("avx") => unsafe { stream(dst, src) },
             // Arm cores notice a run of whole-line writes by themselves.
-            _ => dst.copy_from_slice(src),
+            _ if dst.len() <= PIECE => dst.copy_from_slice(src),
+            _ => {
+                assert_eq!(dst.len(), src.len());
+                let pieces = dst.chunks_mut(PIECE).zip(src.chunks(PIECE));
+                pieces.for_each(|(dst, src)| dst.copy_from_slice(src));
+            }
         }
     }
 }
@@ -36,11 +45,12 @@ pub fn prefetch(address: *const u8) {
 }
 
 #[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx")]
 fn stream(dst: &mut [u8], src: &[u8]) {
-    use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+    use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256};
 
     #[repr(C, align(64))]
-    struct Line([__m128i; 4]);
+    struct Line([__m256i; 2]);
 
     // SAFETY: any bytes are a valid `Line`.
     let (head, lines, tail) = unsafe { dst.align_to_mut::<Line>() };
@@ -48,12 +58,12 @@ fn stream(dst: &mut [u8], src: &[u8]) {
     let (src_lines, src_tail) = rest.split_at(size_of_val(lines));
     head.copy_from_slice(src_head);
     tail.copy_from_slice(src_tail);
-    // SAFETY: every x86-64 has SSE2. Each load is of a 16-byte chunk, each store is to an aligned
+    // SAFETY: each load is of a 32-byte chunk, each store is to an aligned
     // vector, and the fence orders the stores before anything that follows.
     unsafe {
         for (line, bytes) in lines.iter_mut().zip(src_lines.chunks_exact(size_of::<Line>())) {
-            for (vector, bytes) in line.0.iter_mut().zip(bytes.chunks_exact(16)) {
-                _mm_stream_si128(vector, _mm_loadu_si128(bytes.as_ptr().cast()));
+            for (vector, bytes) in line.0.iter_mut().zip(bytes.chunks_exact(32)) {
+                _mm256_stream_si256(vector, _mm256_loadu_si256(bytes.as_ptr().cast()));
             }
         }
         _mm_sfence();

@@ -31,8 +31,8 @@ const AT_ONCE: Duration = Duration::from_micros(50);
 /// Reading the clock twice would be a tenth of a small call. A prime, so no loop hides from it.
 const TIMED: u64 = 7;
 const PROBED: u64 = 31;
-/// From this size on a call takes longer than waking the worker.
-const LARGE: usize = 64 << 10;
+/// From this size on a call takes many times longer than waking the worker.
+const LARGE: usize = 1 << 20;
 
 pub(super) enum Task {
     /// Collectives that end together.

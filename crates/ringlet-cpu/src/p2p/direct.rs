@@ -12,7 +12,7 @@ use super::Request;
 use super::connections::Connections;
 use super::frame::{Frame, LARGEST_EAGER};
 use super::inbound::Accepted;
-use crate::cache::cache_for_sizes;
+use crate::cache::cache_for_copy;
 use crate::remote::{CopyBy, Exposed, Remote};
 
 const PIECE: usize = 1 << 20;
@@ -81,8 +81,7 @@ impl Connections {
             return Ok(false);
         };
         let output = accepted.receive.call.output().window(accepted.filled, PIECE);
-        let (len, was_read) =
-            (piece.len(), piece.copy_to(cache_for_sizes(whole, 2 * whole), output));
+        let (len, was_read) = (piece.len(), piece.copy_to(cache_for_copy(whole), output));
         // The receive then waits for the news of why.
         if ring.owner.has_withdrawn() {
             from.to_read.clear();

@@ -20,7 +20,7 @@ use ringlet_work::{Monitor, Rank};
 
 use super::rounds::{PerRank, Rounds, Stop, wrong_length};
 use super::{LINE, Lane};
-use crate::cache::cache_for;
+use crate::cache::cache_for_copy;
 use crate::remote::{Owner, Remote};
 
 /// Sums are passed on while they are in the first-level cache.
@@ -111,9 +111,10 @@ fn copy(
     call: &CollectiveArgs<'_>,
     sources: &Sources<'_>,
 ) -> Result<(), Stop> {
-    let (me, size, cache) = (rounds.rank(), rounds.size(), cache_for(call));
-    let step = step(rounds);
-    let longest = (0..size).map(|rank| received_from(call, me, rank).len()).max().unwrap_or(0);
+    let (me, size, step) = (rounds.rank(), rounds.size(), step(rounds));
+    let lens = (0..size).map(|rank| received_from(call, me, rank).len());
+    let (longest, written) = (lens.clone().max().unwrap_or(0), lens.sum());
+    let cache = cache_for_copy(written);
     for offset in (0..).step_by(step) {
         let piece = |rank| received_from(call, me, rank).window(offset, step);
         // Each begins with its next neighbour, so that they do not all pin one process's pages.

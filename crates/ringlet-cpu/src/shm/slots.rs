@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 use std::time::Duration;
 
 use ringlet_call::Fingerprint;
+use ringlet_kernels::prefetch;
 use ringlet_sys::event::{futex_wait, futex_wake};
 use ringlet_sys::host;
 use ringlet_sys::memory::Region;
@@ -216,6 +217,10 @@ impl Slots {
         header.hash.store(round_header.fingerprint.hash, Relaxed);
         header.balance.store(round_header.fingerprint.balance, Relaxed);
         header.factor.store(round_header.factor.to_bits(), Relaxed);
+        // The first flag that `wait` looks at then travels while this one does, not after it.
+        let next =
+            if self.lockstep.rank + 1 < self.lockstep.size { self.lockstep.rank + 1 } else { 0 };
+        prefetch(std::ptr::from_ref(self.memory.header(self.next.headers.slot(), next)).cast());
         self.lockstep.publish(&self.memory);
     }
 
