@@ -41,7 +41,7 @@ impl Connections {
         let is_private = matches!(exposed, Some(Exposed::Private { .. }));
         let is_contiguous = receive.call.locations().1.address().is_some();
         let tuner = self.tuner.as_mut().filter(|_| is_private && is_contiguous);
-        let way = tuner.map(|tuner| tuner.choose(OpType::Recv, receive.call.bytes()));
+        let way = tuner.and_then(|tuner| tuner.next(OpType::Recv, receive.call.bytes()));
         let exposed = exposed.filter(|_| !is_private || way == Some(CopyBy::Kernel));
         if let Some(from) = self.inbound.get_mut(&source) {
             let timed = way.map(|way| (way, Instant::now()));

@@ -17,33 +17,22 @@ pub(crate) enum CopyBy {
     Kernel,
 }
 
-/// Each way is tried this often in a row, since its first call finds the caches set for the other.
-const TRIAL: u32 = 2;
-/// The slower way is tried again once the faster has run for this many times what that will lose.
-const PATIENCE: f32 = 64.0;
+/// Each way twice, since its first call finds the caches set for the other. A call that is made
+/// only once or twice never asks the kernel.
+const TRIAL: [CopyBy; 4] = [CopyBy::Ranks, CopyBy::Ranks, CopyBy::Kernel, CopyBy::Kernel];
+/// The calls between two trials, where the slower way takes twice as long. They grow with the
+/// difference, so that trials lose about a hundredth of the time.
+const BETWEEN_TRIALS: f32 = 200.0;
 
-/// For one operation and sizes within a factor of two.
+/// For one operation, and sizes within a factor of two.
 #[derive(Default)]
 struct Timings {
-    calls: u32,
-    /// The last two times a byte, for each way. The lesser counts, as a hiccup only adds.
-    costs: [[f32; 2]; 2],
-    /// The calls since the last trial.
-    streak: u32,
-    /// The way on trial, and the calls that it has left.
-    trial: Option<(CopyBy, u32)>,
-}
-
-impl Timings {
-    fn cost(&self, way: CopyBy) -> f32 {
-        let [last, before] = self.costs[way as usize];
-        last.min(before)
-    }
-
-    fn ranking(&self) -> [CopyBy; 2] {
-        let kernel_wins = self.cost(CopyBy::Kernel) < self.cost(CopyBy::Ranks);
-        if kernel_wins { [CopyBy::Kernel, CopyBy::Ranks] } else { [CopyBy::Ranks, CopyBy::Kernel] }
-    }
+    /// Since the last trial began.
+    calls: usize,
+    /// Each way's least time a byte in it, as a hiccup only adds.
+    costs: [Option<f32>; 2],
+    /// Whether another rank last chose the kernel.
+    follows_kernel: bool,
 }
 
 #[derive(Default)]
@@ -54,31 +43,29 @@ impl Tuner {
         self.0.entry((op_type as u8, bytes.max(1).ilog2())).or_default()
     }
 
-    /// The way for the next call. A call that is made only once or twice never asks the kernel.
-    pub(crate) fn choose(&mut self, op_type: OpType, bytes: usize) -> CopyBy {
-        let timings = self.timings(op_type, bytes);
-        match timings.trial {
-            _ if timings.calls < TRIAL => CopyBy::Ranks,
-            Some((way, _)) => way,
-            None => timings.ranking()[0],
+    /// The way for the next call, whose time is to be recorded. With none the ranks copy, untimed.
+    pub(crate) fn next(&mut self, op_type: OpType, bytes: usize) -> Option<CopyBy> {
+        let Timings { calls, costs, .. } = self.timings(op_type, bytes);
+        let [ranks, kernel] = costs.map(|cost| cost.unwrap_or(f32::MAX));
+        let loss = (ranks.max(kernel) / ranks.min(kernel) - 1.0).clamp(0.25, 4.0);
+        if *calls as f32 >= BETWEEN_TRIALS * loss {
+            (*calls, *costs) = Default::default();
         }
+        *calls += 1;
+        TRIAL.get(*calls - 1).copied().or((kernel < ranks).then_some(CopyBy::Kernel))
     }
 
     pub(crate) fn record(&mut self, op_type: OpType, bytes: usize, way: CopyBy, took: Duration) {
-        let timings = self.timings(op_type, bytes);
-        let costs = &mut timings.costs[way as usize];
-        *costs = [took.as_secs_f32() / bytes.max(1) as f32, costs[0]];
-        (timings.calls, timings.streak) = (timings.calls.saturating_add(1), timings.streak + 1);
-        let [faster, slower] = timings.ranking();
-        let loss = (timings.cost(slower) / timings.cost(faster) - 1.0).clamp(0.25, 8.0);
-        timings.trial = match timings.trial {
-            Some((way, left)) => (left > 1).then_some((way, left - 1)),
-            None if timings.streak as f32 >= PATIENCE * TRIAL as f32 * loss => {
-                Some((slower, TRIAL))
-            }
-            None => return,
-        };
-        timings.streak = 0;
+        let Timings { calls, costs, .. } = self.timings(op_type, bytes);
+        let cost = took.as_secs_f32().max(1e-9) / bytes.max(1) as f32;
+        if *calls <= TRIAL.len() || costs[way as usize].is_none() {
+            costs[way as usize] = Some(costs[way as usize].map_or(cost, |least| least.min(cost)));
+        }
+    }
+
+    /// Whether the rank that chooses for such calls last chose the kernel, and so likely will again.
+    pub(crate) fn follows_kernel(&mut self, op_type: OpType, bytes: usize) -> &mut bool {
+        &mut self.timings(op_type, bytes).follows_kernel
     }
 }
 
@@ -89,7 +76,7 @@ mod tests {
     /// The time that 2,000 calls take, over what the faster way alone would.
     fn regret(tuner: &mut Tuner, micros: [u64; 2]) -> f64 {
         let call = |number: u64| {
-            let way = tuner.choose(OpType::Broadcast, 1 << 20);
+            let way = tuner.next(OpType::Broadcast, 1 << 20).unwrap_or(CopyBy::Ranks);
             let hiccup = if number.is_multiple_of(97) { 10_000 } else { 0 };
             let took = Duration::from_micros(micros[way as usize] + hiccup);
             tuner.record(OpType::Broadcast, 1 << 20, way, took);
@@ -106,6 +93,6 @@ mod tests {
         let mut tuner = Tuner::default();
         regret(&mut tuner, [100, 150]);
         assert!(regret(&mut tuner, [100, 50]) < 1.1);
-        assert_eq!(tuner.choose(OpType::Broadcast, 4 << 20), CopyBy::Ranks);
+        assert_eq!(tuner.next(OpType::Broadcast, 4 << 20), Some(CopyBy::Ranks));
     }
 }

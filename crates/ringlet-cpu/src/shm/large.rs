@@ -13,7 +13,7 @@ use super::rounds::{PerRank, Stop, wrong_length};
 use super::{Lane, lanes};
 use crate::control::Channel;
 use crate::membership::Membership;
-use crate::remote::{Exposed, Exposure, Heaps, Owner, Remote, Tuner};
+use crate::remote::{CopyBy, Exposed, Exposure, Heaps, Owner, Remote, Tuner};
 use crate::threads::{Team, Threads};
 
 pub(super) struct Large {
@@ -24,6 +24,8 @@ pub(super) struct Large {
     heaps: Heaps,
     /// Absent if the kernel may not copy, or has refused to.
     tuner: Option<Tuner>,
+    /// What it has chosen for this call, if this rank chooses.
+    copy_by: Option<CopyBy>,
     /// Each rank's, from the first plan on.
     owners: Vec<Owner>,
     identity: Identity,
@@ -37,21 +39,37 @@ impl Large {
             threads: Threads::new(group.settings.threads, group.node.directory.cores.max(1)),
             heaps: Heaps::new(group.connector(Channel::Heap)),
             tuner: group.settings.kernel_copy.then(Tuner::default),
+            copy_by: None,
             owners: Vec::new(),
             identity: Identity::default(),
         }
     }
 
-    /// Sizes go by that of a common buffer, which is what dwarfs the cost of a round here.
+    /// Called once for each call. Sizes go by a common buffer's, which dwarfs the cost of a round.
     #[inline]
-    pub(super) fn is_worth_a_plan(&self, call: &CollectiveArgs<'_>, bytes: usize) -> bool {
-        let common = self.opener.layout.common;
+    pub(super) fn wants_plan(&mut self, call: &CollectiveArgs<'_>, bytes: usize) -> bool {
+        self.copy_by = None;
+        bytes > self.opener.layout.common / 8 && self.may_gain(call, bytes)
+    }
+
+    fn may_gain(&mut self, call: &CollectiveArgs<'_>, bytes: usize) -> bool {
+        let (common, mut expects_kernel) = (self.opener.layout.common, false);
+        if let Some(tuner) =
+            self.tuner.as_mut().filter(|_| bytes >= common && call.reducer.is_none())
+        {
+            // A call with no root has 0 there.
+            if self.opener.me == call.root {
+                self.copy_by = tuner.next(call.op_type, bytes);
+            } else {
+                expects_kernel = *tuner.follows_kernel(call.op_type, bytes);
+            }
+        }
         let is_shared = |span| matches!(Exposed::of(span), Some(Exposed::Heap { .. }));
-        bytes > common / 8
-            && (call.inputs.iter().any(|&span| is_shared(span))
-                || call.outputs.iter().any(|span| is_shared(span.read_only()))
-                || (bytes >= common && self.tuner.is_some() && call.reducer.is_none())
-                || (bytes >= 4 * common && self.threads.team().size > 1))
+        expects_kernel
+            || self.copy_by.is_some()
+            || call.inputs.iter().any(|&span| is_shared(span))
+            || call.outputs.iter().any(|span| is_shared(span.read_only()))
+            || (bytes >= 4 * common && self.threads.team().size > 1)
     }
 
     #[inline(never)]
@@ -152,13 +170,19 @@ impl Large {
                 remotes.iter().map(|it| it.map(|it| it.window(part(it).start, part(it).len())));
             direct::run(lane, call, &Sources { remotes: remotes.collect(), owners }, monitor)
         })?;
-        if let (Some(tuner), Some((way, start))) = (&mut self.tuner, start) {
-            tuner.record(call.op_type, bytes, way, start.elapsed());
+        match (&mut self.tuner, start) {
+            (Some(tuner), Some((way, start))) if me == call.root => {
+                tuner.record(call.op_type, bytes, way, start.elapsed());
+            }
+            (Some(tuner), _) => {
+                *tuner.follows_kernel(call.op_type, bytes) = plan.access == Access::Kernel;
+            }
+            (None, _) => {}
         }
         Ok(())
     }
 
-    fn propose(&mut self, call: &CollectiveArgs<'_>, bytes: usize, team: Team) -> Proposal {
+    fn propose(&self, call: &CollectiveArgs<'_>, bytes: usize, team: Team) -> Proposal {
         let (me, size) = (self.opener.me, self.opener.ranks.len());
         let access_to = |peer| match sent_to(call, me, peer) {
             sent if peer == me || sent.is_empty() => Access::Heap,
@@ -174,10 +198,9 @@ impl Large {
         let access =
             (0..size).map(access_to).max().filter(|_| can_take_results).unwrap_or(Access::Slots);
         let is_contiguous = call.outputs.iter().all(|output| output.address().is_some());
-        let tuner = self.tuner.as_mut().filter(|_| is_contiguous && call.reducer.is_none());
-        let copy_by = tuner.map(|tuner| tuner.choose(call.op_type, bytes));
+        let takes_kernel = is_contiguous && self.tuner.is_some();
         let lanes = bytes / (2 * self.opener.layout.common * team.start_cost());
-        Proposal { bytes, threads: team.size, lanes, access, copy_by }
+        Proposal { threads: team.size, lanes, access, takes_kernel, copy_by: self.copy_by }
     }
 
     /// Sends this rank's heap to those who will read it, and waits for those that it will read.

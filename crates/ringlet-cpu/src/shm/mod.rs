@@ -84,7 +84,7 @@ impl Shm {
 impl Collectives for Shm {
     fn run(&mut self, call: &CollectiveArgs<'_>, monitor: &mut dyn Monitor) -> Result<(), Exit> {
         let bytes = total_len(call.inputs).max(total_len(call.outputs));
-        if !self.large.is_worth_a_plan(call, bytes) {
+        if !self.large.wants_plan(call, bytes) {
             match self.lane.through_slots(call, monitor) {
                 Ok(()) => return Ok(()),
                 Err(Stop::Exit(exit)) => return Err(exit),

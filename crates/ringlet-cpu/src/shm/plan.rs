@@ -26,12 +26,13 @@ pub(super) enum Access {
 /// What a rank tells all its peers alike.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Proposal {
-    pub(super) bytes: usize,
     /// The lanes that it has threads for, and those that its bytes would keep busy.
     pub(super) threads: usize,
     pub(super) lanes: usize,
     pub(super) access: Access,
-    /// What it has found faster; absent if it cannot have the kernel copy.
+    /// Whether the kernel can fill its outputs.
+    pub(super) takes_kernel: bool,
+    /// From the one rank that chooses.
     pub(super) copy_by: Option<CopyBy>,
 }
 
@@ -78,9 +79,8 @@ pub(super) fn agree(
     let threads = proposals.clone().map(|it| it.threads).min().unwrap_or(1);
     let lanes = proposals.clone().map(|it| it.lanes).max().unwrap_or(1).min(threads).max(1);
     let access = proposals.clone().map(|it| it.access).max().unwrap_or(Access::Slots);
-    let has_choice = access == Access::Kernel && proposals.clone().all(|it| it.copy_by.is_some());
-    let copy_by =
-        proposals.max_by_key(|it| it.bytes).and_then(|it| it.copy_by).filter(|_| has_choice);
+    let has_choice = access == Access::Kernel && proposals.clone().all(|it| it.takes_kernel);
+    let copy_by = proposals.clone().find_map(|it| it.copy_by).filter(|_| has_choice);
     let access = match access {
         Access::Kernel if copy_by != Some(CopyBy::Kernel) => Access::Slots,
         access => access,
