@@ -20,10 +20,12 @@ use ringlet_work::{Error, Result};
 use super::frame::FRAME;
 use crate::remote::Owner;
 
-/// A power of two, so that the counters may wrap.
-const CAPACITY: usize = 128 << 10;
+/// The more the better, up to twice this. But a pair's two rings are to stay within 512 KiB.
+const CAPACITY: usize = 248 << 10;
+/// The counters wrap here, so that a full ring differs from an empty one.
+const PERIOD: usize = 2 * CAPACITY;
 /// Copies are this short, so that the other end can work on one while this does the next.
-const STEP: usize = 16 << 10;
+const STEP: usize = 32 << 10;
 const OWNER: usize = 192;
 const DATA: usize = 512;
 const _: () = assert!(OWNER + Owner::BYTES <= 256);
@@ -42,10 +44,10 @@ pub(super) struct Ring {
     /// The writer's, which has the ring's memory.
     pub(super) owner: Owner,
     end: End,
-    /// The bytes that have passed this end.
-    position: u32,
-    /// How far this end may go, when it last looked. Each look takes a line from the other's core.
-    limit: u32,
+    /// This end's counter.
+    position: usize,
+    /// The bytes that it owned when it last looked. Each look takes a line from the other's core.
+    owned: usize,
     /// Whether this end has moved since it last looked for a sleeper.
     moved: bool,
 }
@@ -59,7 +61,7 @@ impl Ring {
             owner: Owner { region, offset: OWNER },
             end,
             position: 0,
-            limit: 0,
+            owned: 0,
             moved: false,
         })
     }
@@ -81,7 +83,7 @@ impl Ring {
     }
 
     fn here(&self) -> *mut u8 {
-        self.owner.region.base().wrapping_add(DATA + self.position as usize % CAPACITY)
+        self.owner.region.base().wrapping_add(DATA + self.position % CAPACITY)
     }
 
     /// After this, look once more before sleeping.
@@ -104,15 +106,16 @@ impl Ring {
     /// How many of `wanted` bytes this end could move now.
     #[inline]
     pub(super) fn available(&mut self, wanted: usize) -> usize {
-        if (self.limit.wrapping_sub(self.position) as usize) < wanted {
+        if self.owned < wanted {
             // MOVE: pairs with the Release in `advance`, at the other end.
-            let other = self.counter(self.other_end()).load(Acquire);
-            self.limit = match self.end {
+            let other = self.counter(self.other_end()).load(Acquire) as usize;
+            let limit = match self.end {
                 End::Reader => other,
-                End::Writer => (other / FRAME as u32 * FRAME as u32).wrapping_add(CAPACITY as u32),
+                End::Writer => other / FRAME * FRAME + CAPACITY,
             };
+            self.owned = (limit + PERIOD - self.position) % PERIOD;
         }
-        wanted.min(self.limit.wrapping_sub(self.position) as usize)
+        wanted.min(self.owned)
     }
 
     /// The frame that a reader between two messages would receive next, if it has come.
@@ -121,8 +124,7 @@ impl Ring {
         // A small message then crosses between the cores together with the counter, not after it.
         prefetch(self.here());
         prefetch(self.here().wrapping_add(FRAME));
-        let has_come =
-            (self.position as usize).is_multiple_of(FRAME) && self.available(FRAME) == FRAME;
+        let has_come = self.position.is_multiple_of(FRAME) && self.available(FRAME) == FRAME;
         // SAFETY: as in `advance`; a whole line does not wrap.
         has_come.then(|| unsafe { self.here().cast::<[u8; FRAME]>().read() })
     }
@@ -146,18 +148,18 @@ impl Ring {
     /// Hands `copy` the next stretch that this end owns, of at most `wanted` bytes.
     #[inline]
     fn advance(&mut self, wanted: usize, copy: impl FnOnce(&mut [u8])) -> usize {
-        let len =
-            self.available(wanted.min(CAPACITY - self.position as usize % CAPACITY).min(STEP));
+        let len = self.available(wanted.min(CAPACITY - self.position % CAPACITY).min(STEP));
         if len == 0 {
             return 0;
         }
         // SAFETY: the stretch lies within the region, whose size `new` checked. The Acquire shows
         // all that the other end did with it, and that end leaves it alone until the counter moves.
         copy(unsafe { slice::from_raw_parts_mut(self.here(), len) });
-        let padding = if len == wanted { FRAME as u32 - 1 } else { 0 };
-        self.position = self.position.wrapping_add(len as u32 + padding) & !padding;
+        let end = (self.position + len).next_multiple_of(if len == wanted { FRAME } else { 1 });
+        (self.owned, self.position) =
+            (self.owned.saturating_sub(end - self.position), end % PERIOD);
         // MOVE: see `available`.
-        self.counter(self.end).store(self.position, Release);
+        self.counter(self.end).store(self.position as u32, Release);
         self.moved = true;
         len
     }
@@ -169,5 +171,41 @@ impl Drop for Ring {
         if self.end == End::Writer {
             self.owner.withdraw();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use ringlet_sys::memory::SharedMemory;
+
+    use super::*;
+
+    #[test]
+    fn payloads_of_any_length_come_whole_however_the_ends_take_turns() {
+        let region = SharedMemory::for_threads(BYTES).unwrap().region;
+        let [mut writer, mut reader] =
+            [End::Writer, End::Reader].map(|end| Ring::new(region.clone(), end).unwrap());
+        let mut rng = fastrand::Rng::with_seed(1);
+        let payload = |_| {
+            let most = 1 << rng.usize(1..20);
+            Vec::from_iter((0..rng.usize(1..most)).map(|index| (index + most) as u8 | 1))
+        };
+        let sent = Vec::from_iter((0..400).map(payload));
+        let mut received = Vec::from_iter(sent.iter().map(|payload| vec![0; payload.len()]));
+        let mut unsent = VecDeque::from_iter(sent.iter().map(|payload| Span::of(payload)));
+        let mut unfilled = VecDeque::from_iter(received.iter_mut().map(|it| Span::of_mut(it)));
+        while !unfilled.is_empty() {
+            for _ in 0..rng.usize(..40) {
+                unsent.front_mut().map(|rest| rest.take(writer.send(&[], *rest)));
+                unsent.retain(|rest| !rest.is_empty());
+            }
+            for _ in 0..rng.usize(..40) {
+                unfilled.front_mut().map(|rest| rest.take(reader.receive(*rest)));
+                unfilled.retain(|rest| !rest.is_empty());
+            }
+        }
+        assert!(received == sent);
     }
 }
