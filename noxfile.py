@@ -142,6 +142,9 @@ def bench(session: nox.Session) -> None:
         scripts = {path.stem: str(path) for path in ROOT.glob("benches/*.py")}
         if name not in scripts:
             session.error(f"{name!r} is none of the benchmarks: {', '.join(sorted(scripts))}")
+        if name == "deepspeed_kernel" and not (ROOT / ".nox/bench/deepspeed").exists():
+            apart = ("--no-deps", "--no-build-isolation", "--target=.nox/bench/deepspeed")
+            session.run(python, "-m", "pip", "install", "--quiet", *apart, "deepspeed", "ninja")
         session.run(python, scripts[name], *rest)
         return
     install_rivals(session)

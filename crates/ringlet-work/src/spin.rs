@@ -65,7 +65,7 @@ impl Yields {
             return self;
         }
         let is_repeat = self.suspended_until.is_some_and(|until| start < until + self.suspension);
-        let suspension = if is_repeat { 4 * self.suspension } else { 4 * Self::SLICE };
+        let suspension = if is_repeat { 2 * self.suspension } else { 4 * Self::SLICE };
         let suspension = suspension.min(Self::LONGEST_SUSPENSION);
         Self { suspended_until: Some(end + suspension), suspension }
     }

@@ -1,6 +1,6 @@
 //! Runs a call by a [`Plan`]: what this rank proposes, and what it does with the decision.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ringlet_call::{CollectiveArgs, Exit, Span};
 use ringlet_sys::process::Identity;
@@ -135,7 +135,6 @@ impl Large {
         if plan.access != Access::Slots {
             self.exchange_heaps(call, &plan, monitor)?;
         }
-        let start = plan.copy_by.map(|way| (way, Instant::now()));
         let Self { lanes, heaps, owners, opener, identity, .. } = self;
         let remote = |(rank, source): (Rank, &Option<Exposed>)| {
             let len = direct::due_from(call, me, rank);
@@ -170,9 +169,9 @@ impl Large {
                 remotes.iter().map(|it| it.map(|it| it.window(part(it).start, part(it).len())));
             direct::run(lane, call, &Sources { remotes: remotes.collect(), owners }, monitor)
         })?;
-        match (&mut self.tuner, start) {
-            (Some(tuner), Some((way, start))) if me == call.root => {
-                tuner.record(call.op_type, bytes, way, start.elapsed());
+        match (&mut self.tuner, plan.copy_by) {
+            (Some(tuner), Some(way)) if me == call.root => {
+                tuner.record(call.op_type, bytes, way, plan::now().saturating_sub(plan.start));
             }
             (Some(tuner), _) => {
                 *tuner.follows_kernel(call.op_type, bytes) = plan.access == Access::Kernel;
@@ -200,7 +199,14 @@ impl Large {
         let is_contiguous = call.outputs.iter().all(|output| output.address().is_some());
         let takes_kernel = is_contiguous && self.tuner.is_some();
         let lanes = bytes / (2 * self.opener.layout.common * team.start_cost());
-        Proposal { threads: team.size, lanes, access, takes_kernel, copy_by: self.copy_by }
+        Proposal {
+            threads: team.size,
+            lanes,
+            access,
+            takes_kernel,
+            copy_by: self.copy_by,
+            arrival: plan::now(),
+        }
     }
 
     /// Sends this rank's heap to those who will read it, and waits for those that it will read.

@@ -6,6 +6,8 @@
 //! Safe: every rank decides from the same proposals. No output was written before the restart, but
 //!   for a rank's copy of its own part.
 
+use std::time::{Duration, UNIX_EPOCH};
+
 use ringlet_call::CollectiveArgs;
 use ringlet_work::{Monitor, Rank};
 use serde::{Deserialize, Serialize};
@@ -34,15 +36,24 @@ pub(super) struct Proposal {
     pub(super) takes_kernel: bool,
     /// From the one rank that chooses.
     pub(super) copy_by: Option<CopyBy>,
+    /// When it came to the call, by a clock that all processes share.
+    pub(super) arrival: Duration,
 }
 
 pub(super) struct Plan {
+    /// When the last rank came. One that shares its core may learn of that much later.
+    pub(super) start: Duration,
     pub(super) lanes: usize,
     pub(super) access: Access,
     /// Present if it was a matter of choice.
     pub(super) copy_by: Option<CopyBy>,
     /// Where each rank has what it sends to this one.
     pub(super) sources: PerRank<Option<Exposed>>,
+}
+
+/// The clock of [`Plan::start`]. A jump in it spoils one trial, and nothing else.
+pub(super) fn now() -> Duration {
+    UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
 /// `sent_to` tells where this rank has what it sends to a peer.
@@ -76,6 +87,7 @@ pub(super) fn agree(
         (0..rounds.size()).map(of).collect::<Result<_, _>>()?;
     let proposals = all.iter().map(|(proposal, _)| proposal);
 
+    let start = proposals.clone().map(|it| it.arrival).max().unwrap_or_default();
     let threads = proposals.clone().map(|it| it.threads).min().unwrap_or(1);
     let lanes = proposals.clone().map(|it| it.lanes).max().unwrap_or(1).min(threads).max(1);
     let access = proposals.clone().map(|it| it.access).max().unwrap_or(Access::Slots);
@@ -85,5 +97,11 @@ pub(super) fn agree(
         Access::Kernel if copy_by != Some(CopyBy::Kernel) => Access::Slots,
         access => access,
     };
-    Ok(Plan { lanes, access, copy_by, sources: all.iter().map(|&(_, source)| source).collect() })
+    Ok(Plan {
+        start,
+        lanes,
+        access,
+        copy_by,
+        sources: all.iter().map(|&(_, source)| source).collect(),
+    })
 }
