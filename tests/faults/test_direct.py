@@ -1,6 +1,7 @@
 """Faults while ranks use each other's memory, or run a call on several threads."""
 
 import ctypes
+import gc
 import itertools
 import os
 import signal
@@ -14,7 +15,7 @@ import torch.distributed as dist
 
 import ringlet
 from harness import FORK, World, die, eventually
-from machines.memory import is_shared
+from machines.memory import heap_bytes, is_shared, resident
 
 MIB = 1 << 20
 PR_SET_DUMPABLE = 4
@@ -26,33 +27,47 @@ def peer_pid(rank):
     return pids[1 - rank]
 
 
-@pytest.mark.parametrize("threads", ["1", "3"])
-def test_a_peer_that_wakes_after_the_call_has_failed_writes_nothing_and_gets_an_error(threads):
+def stop_in_mid_call(peer, tensor, threads):
+    """Starts an all_reduce of ones, and stops the peer at one of the first sums that it writes."""
+    work, values = dist.all_reduce(tensor, async_op=True), tensor.numpy()
+    while values[len(values) // int(threads) // 2 + 2048] == 1:
+        pass
+    os.kill(peer, signal.SIGSTOP)
+    return work
+
+
+@pytest.mark.parametrize(("end", "threads"), [("timeout", "1"), ("timeout", "3"), ("signal", "1")])
+def test_a_peer_that_wakes_after_the_call_has_failed_writes_nothing_and_gets_an_error(end, threads):
     failed = FORK.Event()
 
     def main(rank):
-        peer, tensor = peer_pid(rank), ringlet.empty(64 * MIB, torch.int32).fill_(1)
+        peer, block = peer_pid(rank), ringlet.empty(200 * MIB, torch.int32).fill_(1)
+        tensor = block[: 160 * MIB]
         if rank == 1:
             with pytest.raises(ringlet.Error):
                 dist.all_reduce(tensor)
             return failed.set()
-        work, values = dist.all_reduce(tensor, async_op=True), tensor.numpy()
-        # The first sum of the peer's slice. It has many more to write.
-        while values[len(values) // int(threads) // 2 + 2048] == 1:
-            pass
-        os.kill(peer, signal.SIGSTOP)
-        dist.group.WORLD.set_timeout(timedelta(seconds=0.5))
+        if (child := os.fork()) == 0:
+            os._exit(int(not (failed.wait(60) and block.numpy().all())))
+        work = stop_in_mid_call(peer, tensor, threads)
+        if end == "timeout":
+            dist.group.WORLD.set_timeout(timedelta(seconds=0.5))
+        else:
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            signal.setitimer(signal.ITIMER_REAL, 0.3)
         try:
-            with pytest.raises(ringlet.PeerTimeoutError):
+            with pytest.raises(ringlet.PeerTimeoutError if end == "timeout" else KeyboardInterrupt):
                 work.wait()
-            assert tensor.min() == 1
-            assert tensor.max() == 2
-            assert not is_shared(tensor)
+            assert work.is_completed()
+            assert (tensor.min(), tensor.max(), is_shared(tensor)) == (1, 2, False)
             tensor.fill_(7)
         finally:
             os.kill(peer, signal.SIGCONT)
-        assert failed.wait(60)
+        assert os.waitpid(child, 0)[1] == 0
         assert (tensor == 7).all()
+        del work, tensor, block
+        gc.collect()
+        assert heap_bytes() < MIB
 
     World().run(2, main, env={"RINGLET_THREADS": threads})
 
@@ -100,6 +115,7 @@ def test_survivors_of_a_death_in_mid_call_go_on_with_the_same_tensor(empty, thre
         with pytest.raises(ringlet.PeerLostError) as caught:
             all(dist.all_reduce(tensor) is None for _ in itertools.count())
         assert list(caught.value.ranks) == [1]
+        assert resident("ringlet-tensors") <= tensor.nbytes
         dist.all_reduce(tensor.fill_(rank + 1), group=ringlet.shrink())
         assert (tensor == 4).all()
         eventually(lambda: not lane_threads())

@@ -1,5 +1,6 @@
 """What this process has mapped."""
 
+import os
 import re
 from pathlib import Path
 
@@ -15,6 +16,13 @@ def _mappings():
 
 def resident(name):
     return sum(size for line, _, size in _mappings() if name in line)
+
+
+def heap_bytes():
+    """What this process's shared tensors hold of the system's memory."""
+    links = [path for path in Path("/proc/self/fd").iterdir() if path.exists()]
+    (heap,) = (path for path in links if "ringlet-tensors" in os.readlink(path))
+    return 512 * heap.stat().st_blocks
 
 
 def is_shared(tensor):

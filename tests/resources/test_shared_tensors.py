@@ -20,7 +20,7 @@ import reference
 import ringlet
 import training
 from harness import FORK, World, run_processes
-from machines.memory import is_shared, resident
+from machines.memory import heap_bytes, is_shared, resident
 from reference import all_gather_single, reduce_scatter_single
 from versions import needs_dispatcher
 
@@ -29,12 +29,6 @@ MIB = 1 << 20
 
 def in_a_process(test):
     run_processes(1, lambda _: test())
-
-
-def heap_bytes():
-    links = [path for path in Path("/proc/self/fd").iterdir() if path.exists()]
-    (heap,) = (path for path in links if "ringlet-tensors" in os.readlink(path))
-    return 512 * heap.stat().st_blocks
 
 
 @pytest.mark.parametrize("shape", [5, (), (0, 3), [2, 3], torch.Size([4, 1]), np.int64(7)], ids=str)
@@ -124,7 +118,7 @@ def test_memory_goes_back_and_descriptors_do_not_grow_though_peers_have_mapped_i
     World().run(2, main)
 
 
-def test_a_forked_child_reads_what_it_inherited_even_once_its_parent_has_freed_it():
+def test_a_forked_child_reads_even_what_its_parent_has_freed_and_writes_only_its_own():
     def test():
         kept, dropped = (ringlet.empty(20 * MIB, np.uint8) for _ in range(2))
         kept[:], dropped[:] = 1, 2
@@ -133,6 +127,7 @@ def test_a_forked_child_reads_what_it_inherited_even_once_its_parent_has_freed_i
             own = ringlet.empty(20 * MIB, np.uint8)
             own[:] = 3
             is_right = freed.wait(60) and (kept == 1).all() and (dropped == 2).all()
+            kept[:] = 5
             del kept
             os._exit(int(not is_right))
         del dropped
@@ -142,6 +137,21 @@ def test_a_forked_child_reads_what_it_inherited_even_once_its_parent_has_freed_i
         assert (kept == 1).all()
         ringlet.empty(1, np.uint8)
         assert heap_bytes() <= 21 * MIB
+
+    in_a_process(test)
+
+
+def test_ranks_that_are_forked_after_it_was_made_each_have_their_own():
+    def test():
+        tensor = ringlet.empty(MIB, torch.int32)
+
+        def main(rank):
+            tensor.fill_(rank + 1)
+            dist.barrier()
+            dist.all_reduce(tensor)
+            assert (tensor == 3).all()
+
+        World().run(2, main)
 
     in_a_process(test)
 

@@ -18,6 +18,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 use self::children::Children;
+use crate::heap::Inheritance;
 
 struct Registry {
     guarded: BTreeSet<RawFd>,
@@ -29,8 +30,10 @@ static REGISTRY: Mutex<Registry> =
     Mutex::new(Registry { guarded: BTreeSet::new(), children: Children::NONE });
 static GENERATION: AtomicU64 = AtomicU64::new(0);
 
+type Held = (Option<Inheritance>, MutexGuard<'static, Registry>);
+
 thread_local! {
-    static HELD_ACROSS_FORK: RefCell<Option<MutexGuard<'static, Registry>>> = const { RefCell::new(None) };
+    static HELD_ACROSS_FORK: RefCell<Option<Held>> = const { RefCell::new(None) };
 }
 
 /// Changes in a forked child, where nothing made before the fork may be used: its threads are
@@ -44,7 +47,7 @@ pub fn generation() -> u64 {
     GENERATION.load(Ordering::Relaxed)
 }
 
-/// Whether this process was forked and has run no new program since, even before ringlet was loaded.
+/// Whether this process was forked, even before ringlet was loaded, and has run no program since.
 pub fn is_forked() -> bool {
     const PF_FORKNOEXEC: u32 = 0x40;
     let stat = std::fs::read_to_string("/proc/self/stat").unwrap_or_default();
@@ -57,20 +60,24 @@ fn registry() -> MutexGuard<'static, Registry> {
 }
 
 extern "C" fn before() {
-    let mut registry = registry();
+    // In the order in which the heap takes these locks.
+    let (heap, mut registry) = (Inheritance::hold(), registry());
     registry.children.before_fork();
-    let _ = HELD_ACROSS_FORK.try_with(|held| held.replace(Some(registry)));
+    let _ = HELD_ACROSS_FORK.try_with(|held| held.replace(Some((heap, registry))));
 }
 
 extern "C" fn in_parent() {
-    if let Ok(Some(mut registry)) = HELD_ACROSS_FORK.try_with(RefCell::take) {
+    if let Ok(Some((_heap, mut registry))) = HELD_ACROSS_FORK.try_with(RefCell::take) {
         registry.children.in_parent();
     }
 }
 
 extern "C" fn in_child() {
     GENERATION.fetch_add(1, Ordering::Relaxed);
-    let Ok(Some(mut registry)) = HELD_ACROSS_FORK.try_with(RefCell::take) else { return };
+    let Ok(Some((mut heap, mut registry))) = HELD_ACROSS_FORK.try_with(RefCell::take) else {
+        return;
+    };
+    heap.iter_mut().for_each(Inheritance::make_private);
     registry.children.in_child();
     let guarded = &registry.guarded;
     let Some(&first) = guarded.first() else { return };

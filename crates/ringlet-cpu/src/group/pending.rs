@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ringlet_call::{Call, OpType};
-use ringlet_work::{Deadline, Error, Rank, Result, Work};
+use ringlet_work::{Deadline, Error, Rank, Result, UNINTERRUPTED, Work};
 
 use super::WaitOptions;
 use super::queue::Queue;
@@ -14,6 +14,8 @@ use crate::p2p::P2p;
 use crate::work_state::WorkState;
 
 const MPI_ANY_TAG: i64 = -1;
+/// In a broken group an operation ends within a tick, and the time to copy a shared tensor.
+const ENDS_WITHIN: Duration = Duration::from_secs(30);
 
 enum Origin {
     Collective { queue: Arc<Queue>, seq: u64 },
@@ -88,8 +90,21 @@ impl Pending {
     /// Breaks the group as an interrupted wait would, unless the operation has ended.
     pub fn interrupt(&self) {
         if !self.group().is_inherited() && self.work().outcome().is_none() {
-            self.group().fail(Error::Interrupted);
+            self.end_interrupted();
         }
+    }
+
+    /// Until the operation has ended, its thread and its peers may still use its buffers.
+    fn end_interrupted(&self) -> Error {
+        let error = self.group().fail(Error::Interrupted);
+        if let Origin::Collective { queue, .. } = &self.origin
+            && queue.is_nested()
+        {
+            return error;
+        }
+        self.poll();
+        self.work().wait(Deadline::after(ENDS_WITHIN), UNINTERRUPTED);
+        error
     }
 
     /// Waits for the end. If `options` has a timeout and it expires, only this wait fails: the
@@ -118,7 +133,7 @@ impl Pending {
         // With no timeout here, that of the running call bounds this wait.
         let limit = timeout.unwrap_or(Duration::MAX);
         match self.work().wait(Deadline::after(limit), interrupt) {
-            Some(Err(Error::Interrupted)) => Err(queue.group.fail(Error::Interrupted)),
+            Some(Err(Error::Interrupted)) => Err(self.end_interrupted()),
             Some(outcome) => outcome,
             None => {
                 let monitor =

@@ -184,6 +184,11 @@ impl Queue {
         Ok(pending)
     }
 
+    /// Whether this thread is inside a collective of the group, as a signal handler may be.
+    pub(super) fn is_nested(&self) -> bool {
+        self.state.lock().check_not_nested().is_err()
+    }
+
     pub(super) fn wake_worker(&self) {
         let mut state = self.state.lock();
         if !state.jobs.is_empty() && std::mem::take(&mut state.awaited_at_once) {

@@ -173,5 +173,6 @@ impl Connections {
     /// Drops every pipe, and the requests in them.
     pub(super) fn close(&mut self) {
         (self.outbound, self.inbound) = Default::default();
+        self.heaps.close();
     }
 }

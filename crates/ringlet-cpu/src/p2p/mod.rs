@@ -76,10 +76,10 @@ impl P2p {
                 empty.insert(Matcher::open(self.group.clone()).map_err(|e| self.group.fail(e))?)
             }
         };
-        matcher.post(Request { call, work_state }).map_err(|error| self.group.fail(error))?;
+        matcher.post(Request { call, work_state }).map_err(|error| self.fail(&mut state, error))?;
         self.progress(&mut state);
         state.caller_polls += 1;
-        self.wake_progress_thread(&mut state, false).map_err(|error| self.group.fail(error))
+        self.wake_progress_thread(&mut state, false)
     }
 
     /// Sends or receives a small message on this thread, with no allocation, if nothing else is
@@ -92,12 +92,9 @@ impl P2p {
             let mut state = self.state.lock();
             let matcher = state.matcher.as_mut().filter(|matcher| !matcher.is_busy())?;
             match matcher.transfer_now(call, peer) {
-                Err(error) => return Some(Err(self.group.fail(error))),
+                Err(error) => return Some(Err(self.fail(&mut state, error))),
                 Ok(Some(true)) => {
-                    return Some(
-                        self.wake_progress_thread(&mut state, false)
-                            .map_err(|e| self.group.fail(e)),
-                    );
+                    return Some(self.wake_progress_thread(&mut state, false));
                 }
                 // What stands in the way is usually credit that has not been read.
                 Ok(Some(false)) if !std::mem::replace(&mut has_drained, true) => {
@@ -186,6 +183,13 @@ impl P2p {
 
     fn flow(&self, work: &Work) -> Option<usize> {
         self.state.lock().matcher.as_ref()?.connections.flow(work)
+    }
+
+    /// Breaks the group, and ends the requests before a caller can reuse their buffers.
+    fn fail(&self, state: &mut State, error: Error) -> Error {
+        let error = self.group.fail(error);
+        self.fail_if_broken(state);
+        error
     }
 
     /// In a broken group, lets what has arrived succeed and ends the rest.

@@ -51,8 +51,8 @@ impl P2p {
             let (p2p, thread) =
                 (self.clone(), std::thread::Builder::new().name("ringlet-progress".into()));
             let thread = thread.spawn(move || p2p.progress_loop());
-            state.thread =
-                Some(thread.map_err(|cause| Error::system("start a progress thread", cause))?);
+            let fail = |cause| self.fail(state, Error::system("start a progress thread", cause));
+            state.thread = Some(thread.map_err(fail)?);
         }
         Ok(())
     }

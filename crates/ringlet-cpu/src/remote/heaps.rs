@@ -47,6 +47,12 @@ impl Heaps {
         }
     }
 
+    /// For a broken group, which may be kept for long: a dead peer's memory lasts while it is mapped.
+    pub(crate) fn close(&mut self) {
+        self.receive(Duration::ZERO);
+        self.mapped.clear();
+    }
+
     /// Bytes of the heap of `peer`, once it has come.
     pub(crate) fn find(&self, peer: Rank, offset: usize, len: usize) -> Option<Remote<'_>> {
         let heap = self.mapped.get(&peer)?;

@@ -96,6 +96,11 @@ impl Sources<'_> {
     /// Says that this rank is done with its pieces, and tells whether any rank has `more`.
     fn finish_round(&self, rounds: &mut Rounds<'_>, more: bool) -> Result<bool, Stop> {
         self.check(rounds)?;
+        // Its rounds are too long to look for an abort only once in many.
+        if more {
+            rounds.monitor.blocked(&[])?;
+            rounds.monitor.resumed();
+        }
         rounds.publish(more);
         rounds.wait()
     }

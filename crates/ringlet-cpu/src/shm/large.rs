@@ -45,6 +45,11 @@ impl Large {
         }
     }
 
+    /// After a call has failed.
+    pub(super) fn close(&mut self) {
+        self.heaps.close();
+    }
+
     /// Called once for each call. Sizes go by a common buffer's, which dwarfs the cost of a round.
     #[inline]
     pub(super) fn wants_plan(&mut self, call: &CollectiveArgs<'_>, bytes: usize) -> bool {

@@ -84,14 +84,18 @@ impl Shm {
 impl Collectives for Shm {
     fn run(&mut self, call: &CollectiveArgs<'_>, monitor: &mut dyn Monitor) -> Result<(), Exit> {
         let bytes = total_len(call.inputs).max(total_len(call.outputs));
-        if !self.large.wants_plan(call, bytes) {
-            match self.lane.through_slots(call, monitor) {
-                Ok(()) => return Ok(()),
-                Err(Stop::Exit(exit)) => return Err(exit),
-                Err(Stop::Restart) => {}
-            }
+        let plain = match self.large.wants_plan(call, bytes) {
+            true => Err(Stop::Restart),
+            false => self.lane.through_slots(call, monitor),
+        };
+        let outcome = plain.or_else(|stop| match stop {
+            Stop::Exit(exit) => Err(exit),
+            Stop::Restart => self.large.run(&mut self.lane, call, bytes, monitor),
+        });
+        if let Err(Exit::Failed(_)) = outcome {
+            self.large.close();
         }
-        self.large.run(&mut self.lane, call, bytes, monitor)
+        outcome
     }
 }
 

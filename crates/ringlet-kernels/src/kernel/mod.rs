@@ -39,7 +39,7 @@ pub(crate) struct KernelSpec {
 /// One walk along a few sources, side by side.
 ///
 /// `len` is a whole number of the kernel's blocks. Each source, `dst` and `copy` is valid for `len`
-/// bytes, and a source is either `dst` itself or apart from both outputs.
+/// bytes, and a source is either one of those two itself or apart from both.
 pub(crate) struct Pass<'a> {
     pub spec: &'a KernelSpec,
     /// At least one.

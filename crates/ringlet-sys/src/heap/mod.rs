@@ -5,23 +5,27 @@
 //! touch, and go back when a block is freed.
 #![allow(unsafe_code)]
 
+mod private;
+
 use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::ptr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use range_alloc::RangeAllocator;
 use rustix::fs::{self, FallocateFlags, SealFlags};
-use rustix::mm::{self, Advice, MapFlags, MremapFlags};
+use rustix::mm::{self, Advice, MapFlags};
 
+pub(crate) use self::private::Inheritance;
+pub use self::private::unshare;
 use crate::fork::children::{self, Epoch};
 use crate::fork::{self, Guarded};
 use crate::host;
-use crate::memory::{READ_WRITE, Region, SharedMemory, memfd, page_size, whole_pages};
+use crate::memory::{READ_WRITE, Region, SharedMemory, memfd, page_size};
 
 const FIRST_ARENA: usize = 64 << 20;
 /// Freed blocks keep their pages up to this many bytes, as malloc's do: a buffer that is made anew
@@ -36,6 +40,16 @@ struct Arena {
     len: usize,
 }
 
+impl Arena {
+    fn addresses(&self) -> Range<usize> {
+        self.address..self.address + self.len
+    }
+
+    fn offset_of(&self, address: usize) -> usize {
+        self.offset + (address - self.address)
+    }
+}
+
 struct Heap {
     generation: u64,
     /// Read without the lock. They double, so these are enough for any address space.
@@ -48,8 +62,8 @@ struct Heap {
 #[derive(Default)]
 struct State {
     file: Option<Arc<Guarded<OwnedFd>>>,
-    /// The free addresses of each arena.
-    free: Vec<RangeAllocator<usize>>,
+    /// Each arena, with its free addresses.
+    free: Vec<(Arena, RangeAllocator<usize>)>,
     /// Freed blocks that have their pages, oldest first.
     kept: VecDeque<Range<usize>>,
     /// Freed blocks that forked children can read, with the epochs in which they were in use.
@@ -58,7 +72,7 @@ struct State {
     unshared: Vec<Range<usize>>,
 }
 
-/// Never freed. A forked child starts its own, since the parent's may be locked.
+/// Never freed. A forked child starts its own.
 static HEAP: AtomicPtr<Heap> = AtomicPtr::new(ptr::null_mut());
 
 impl Heap {
@@ -97,7 +111,7 @@ impl Heap {
             return Ok(kept);
         }
         loop {
-            match state.free.iter_mut().find_map(|free| free.allocate_range(len).ok()) {
+            match state.free.iter_mut().find_map(|(_, free)| free.allocate_range(len).ok()) {
                 Some(addresses) => return Ok(addresses),
                 None => self.grow(state, len)?,
             }
@@ -124,9 +138,9 @@ impl Heap {
             let _ = unsafe { mm::munmap(base, len) };
             return Err(error.into());
         }
-        let address = base.expose_provenance();
-        let _ = self.arenas[state.free.len()].set(Arena { address, offset, len });
-        state.free.push(RangeAllocator::new(address..address + len));
+        let arena = Arena { address: base.expose_provenance(), offset, len };
+        let _ = self.arenas[state.free.len()].set(arena);
+        state.free.push((arena, RangeAllocator::new(arena.addresses())));
         Ok(())
     }
 }
@@ -158,15 +172,26 @@ impl State {
         }
     }
 
+    /// Frees the file's pages behind `addresses`. If the kernel refuses, they serve the next block.
+    fn punch(&self, addresses: &Range<usize>) {
+        let arena =
+            self.free.iter().find(|(arena, _)| arena.addresses().contains(&addresses.start));
+        if let (Some(file), Some((arena, _))) = (&self.file, arena) {
+            let (offset, len) = (arena.offset_of(addresses.start) as u64, addresses.len() as u64);
+            let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            let _ = fs::fallocate(&**file, hole, offset, len);
+        }
+    }
+
     fn release(&mut self, addresses: Range<usize>) {
-        let start = ptr::with_exposed_provenance_mut(addresses.start);
-        let is_lost = self.has_unshared(&addresses);
-        let advice = if is_lost { Advice::LinuxDontNeed } else { Advice::LinuxRemove };
-        // SAFETY: the range is a block that was freed. If the kernel refuses, its pages serve the
-        // next block there.
-        let _ = unsafe { mm::madvise(start, addresses.len(), advice) };
-        let mut arenas = self.free.iter_mut().filter(|_| !is_lost);
-        if let Some(free) = arenas.find(|it| it.initial_range().contains(&addresses.start)) {
+        self.punch(&addresses);
+        if self.has_unshared(&addresses) {
+            let start = ptr::with_exposed_provenance_mut(addresses.start);
+            // SAFETY: the range is a block that was freed.
+            let _ = unsafe { mm::madvise(start, addresses.len(), Advice::LinuxDontNeed) };
+        } else if let Some((_, free)) =
+            self.free.iter_mut().find(|(arena, _)| arena.addresses().contains(&addresses.start))
+        {
             free.free_range(addresses);
         }
     }
@@ -213,47 +238,7 @@ pub fn offset_of(address: usize, len: usize) -> Option<usize> {
     let (heap, end) = (Heap::current()?, address + len);
     let arena = heap.arenas().find(|it| it.address <= address && end <= it.address + it.len)?;
     let is_shared = !(heap.has_unshared.load(Acquire) && heap.lock().has_unshared(&(address..end)));
-    is_shared.then(|| arena.offset + address - arena.address)
-}
-
-/// Moves the whole pages among `addresses` to private memory, with their contents, so that no peer
-/// can write them any more. Where there is no memory for a copy, they are zeros afterwards.
-///
-/// # Safety
-/// They belong to a block, and nothing in this process uses them meanwhile.
-pub unsafe fn unshare(addresses: Range<usize>) {
-    /// Bounds the memory that is held twice.
-    const STEP: usize = 32 << 20;
-    let pages = whole_pages(addresses);
-    let (Some(heap), Some(offset)) = (Heap::current(), offset_of(pages.start, pages.len())) else {
-        return;
-    };
-    let file = {
-        let mut state = heap.lock();
-        state.unshared.extend(Some(pages.clone()).filter(|pages| !pages.is_empty()));
-        heap.has_unshared.store(true, Release);
-        state.file.clone()
-    };
-    for start in pages.clone().step_by(STEP) {
-        let (old, len) = (ptr::with_exposed_provenance_mut(start), STEP.min(pages.end - start));
-        let private = MapFlags::PRIVATE | MapFlags::NORESERVE;
-        // SAFETY: the kernel picks where the copy lies. It then replaces only the caller's pages.
-        unsafe {
-            let moved =
-                mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, private).and_then(|copy| {
-                    ptr::copy_nonoverlapping::<u8>(old, copy.cast(), len);
-                    mm::mremap_fixed(copy, len, len, MremapFlags::MAYMOVE, old.cast())
-                });
-            if moved.is_err() {
-                let _ = mm::mmap_anonymous(old.cast(), len, READ_WRITE, private | MapFlags::FIXED);
-            }
-        }
-        let (at, punch) = (offset + start - pages.start, FallocateFlags::PUNCH_HOLE);
-        if let Some(file) = &file {
-            let _ =
-                fs::fallocate(&**file, punch | FallocateFlags::KEEP_SIZE, at as u64, len as u64);
-        }
-    }
+    is_shared.then(|| arena.offset_of(address))
 }
 
 /// The heap as large as it is now, for a peer to map.
