@@ -34,13 +34,20 @@ def expect(got, expected):
         raise WrongValueError(f"{got} in place of {expected}")
 
 
+def shared(values):
+    array = ringlet.empty(values.shape, values.dtype)
+    array[...] = values
+    return array
+
+
 def step(group, rng, is_odd):
     """One call. Rank r's part for rank d is `ramp + 100 r + d`. An odd rank passes one too many."""
     rank, size = group.rank, group.size
     count, root = rng.choice(COUNTS) + is_odd, rng.randrange(size)
     ramp = np.arange(count, dtype=np.int32) + rng.randrange(1000)
     ranks = np.arange(size, dtype=np.int32)[:, None]
-    own, whole = ramp + 100 * rank, np.zeros((size, count), np.int32)
+    place = rng.choice([shared, np.asarray])
+    own, whole = place(ramp + 100 * rank), np.zeros((size, count), np.int32)
     total = size * ramp + 100 * int(ranks.sum())
     asynchronous = rng.random() < 0.3
 
@@ -59,16 +66,16 @@ def step(group, rng, is_odd):
             call(group.all_gather, whole, own)
             expect(whole, ramp + 100 * ranks)
         case 3:
-            call(group.reduce_scatter, own, own + ranks)
+            call(group.reduce_scatter, own, place(own + ranks))
             expect(own, total + size * rank)
         case 4:
-            call(group.all_to_all, whole, own + ranks)
+            call(group.all_to_all, whole, place(own + ranks))
             expect(whole, ramp + 100 * ranks + rank)
         case 5:
             call(group.reduce, own, root)
             expect(own, total if rank == root else ramp + 100 * rank)
     if rng.random() < 0.3:
-        sending = group.send(ramp + rank, (rank + 1) % size, async_op=True)
+        sending = group.send(place(ramp + rank), (rank + 1) % size, async_op=True)
         group.recv(own, (rank - 1) % size)
         sending.wait()
         expect(own, ramp + (rank - 1) % size)
@@ -80,8 +87,11 @@ def holdings():
 
 def live(trial, rank, address, started, finish):
     """Be `rank` in `trial`. Releases `started` once connected, and ends once `finish` is set."""
+    # The first shared array takes a descriptor for good.
+    ringlet.empty(1, np.int32)
     before, outcome = holdings(), Outcome()
-    options = ringlet.Options(host_timeout=trial.host_timeout)
+    lanes = {"threads": 2 + rank % 2, "slot_size": "32K"} if trial.seed % 3 == 0 else {}
+    options = ringlet.Options(host_timeout=trial.host_timeout, **lanes)
     with ringlet.connect(rank=rank, size=trial.size, address=address, options=options) as group:
         group.barrier()
         group._comm.set_timeout(trial.timeout)
