@@ -15,10 +15,9 @@ use std::io;
 use std::ops::Deref;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{Mutex, MutexGuard, Once, OnceLock, PoisonError};
 
 use self::children::Children;
-use crate::heap::Inheritance;
 
 struct Registry {
     guarded: BTreeSet<RawFd>,
@@ -30,7 +29,14 @@ static REGISTRY: Mutex<Registry> =
     Mutex::new(Registry { guarded: BTreeSet::new(), children: Children::NONE });
 static GENERATION: AtomicU64 = AtomicU64::new(0);
 
-type Held = (Option<Inheritance>, MutexGuard<'static, Registry>);
+/// Made before a fork, and then dropped in the parent or called in the child, where guarded
+/// descriptors are still open.
+pub(crate) type InChild = Box<dyn FnOnce()>;
+
+/// The heap's part in a fork.
+pub(crate) static PREPARE: OnceLock<fn() -> Option<InChild>> = OnceLock::new();
+
+type Held = (Option<InChild>, MutexGuard<'static, Registry>);
 
 thread_local! {
     static HELD_ACROSS_FORK: RefCell<Option<Held>> = const { RefCell::new(None) };
@@ -61,7 +67,7 @@ fn registry() -> MutexGuard<'static, Registry> {
 
 extern "C" fn before() {
     // In the order in which the heap takes these locks.
-    let (heap, mut registry) = (Inheritance::hold(), registry());
+    let (heap, mut registry) = (PREPARE.get().and_then(|prepare| prepare()), registry());
     registry.children.before_fork();
     let _ = HELD_ACROSS_FORK.try_with(|held| held.replace(Some((heap, registry))));
 }
@@ -74,10 +80,10 @@ extern "C" fn in_parent() {
 
 extern "C" fn in_child() {
     GENERATION.fetch_add(1, Ordering::Relaxed);
-    let Ok(Some((mut heap, mut registry))) = HELD_ACROSS_FORK.try_with(RefCell::take) else {
+    let Ok(Some((heap, mut registry))) = HELD_ACROSS_FORK.try_with(RefCell::take) else {
         return;
     };
-    heap.iter_mut().for_each(Inheritance::make_private);
+    heap.into_iter().for_each(|in_child| in_child());
     registry.children.in_child();
     let guarded = &registry.guarded;
     let Some(&first) = guarded.first() else { return };

@@ -140,8 +140,7 @@ impl Connections {
         let is_it = |request: &Request| std::ptr::eq(&request.work_state.work, work);
         let to = self.outbound.values().find(|to| to.under_way().any(is_it));
         let from = || self.inbound.values().find(|from| from.receives().any(is_it));
-        let read = || self.outbound.values().flat_map(Outbound::being_read).find(|it| is_it(&it.0));
-        to.map(|to| to.moved).or_else(|| from().map(|from| from.moved)).or_else(|| Some(read()?.1))
+        to.map(|to| to.moved).or_else(|| from().map(|from| from.moved))
     }
 
     /// Whether something waits to be written to a pipe that may yet take it.

@@ -43,13 +43,18 @@ impl Connections {
         let tuner = self.tuner.as_mut().filter(|_| is_private && is_contiguous);
         let way = tuner.and_then(|tuner| tuner.next(OpType::Recv, receive.call.bytes()));
         let exposed = exposed.filter(|_| !is_private || way == Some(CopyBy::Kernel));
+        let mut has_to_wait = false;
         if let Some(from) = self.inbound.get_mut(&source) {
+            has_to_wait = !from.to_read.is_empty();
             let timed = way.map(|way| (way, Instant::now()));
             from.accepted.insert(id, Accepted { receive, filled: 0, timed });
             from.to_read.extend(exposed.map(|exposed| (id, exposed)));
         }
         if exposed.is_none() {
             self.outbound_to(source)?.push_frame(Frame::ClearToSend { id });
+        } else if has_to_wait {
+            // So that those ahead of it count as its progress.
+            self.outbound_to(source)?.push_frame(Frame::Read { id, len: 0 });
         }
         Ok(())
     }

@@ -30,8 +30,8 @@ pub(super) struct Outbound {
     queue: VecDeque<QueuedFrame>,
     /// How much of the first of those has gone.
     written: usize,
-    /// Messages that wait for the peer, with how much of each it has read.
-    offered: HashMap<u32, (Request, usize)>,
+    /// Messages that wait for the peer, with how much of each it has read if it will read it.
+    offered: HashMap<u32, (Request, Option<usize>)>,
     /// Messages that the peer has asked for, with how much of each has gone.
     accepted: VecDeque<(u32, Request, usize)>,
     window: usize,
@@ -93,7 +93,7 @@ impl Outbound {
             self.queue.push_back(QueuedFrame { frame: Frame::Eager(envelope), payload });
         } else {
             self.next_id = self.next_id.wrapping_add(1);
-            self.offered.insert(self.next_id, (send, 0));
+            self.offered.insert(self.next_id, (send, None));
             self.push_frame(Frame::ReadyToSend { id: self.next_id, envelope, exposed });
         }
     }
@@ -108,15 +108,16 @@ impl Outbound {
 
     pub(super) fn accept(&mut self, id: u32) -> Option<()> {
         let (send, gone) = self.offered.remove(&id)?;
-        self.accepted.push_back((id, send, gone));
+        self.accepted.push_back((id, send, gone.unwrap_or(0)));
         Some(())
     }
 
     /// Notes that the peer has read more of an offer. Gives the send once it has read all.
     pub(super) fn was_read(&mut self, id: u32, len: usize) -> Option<Option<Request>> {
         let (send, gone) = self.offered.get_mut(&id)?;
-        *gone = gone.checked_add(len).filter(|&gone| gone <= send.call.bytes())?;
-        Some(if *gone == send.call.bytes() { self.withdraw(id) } else { None })
+        let all = gone.unwrap_or(0).checked_add(len).filter(|&all| all <= send.call.bytes())?;
+        (*gone, self.moved) = (Some(all), self.moved + len);
+        Some(if all == send.call.bytes() { self.withdraw(id) } else { None })
     }
 
     /// Ends `receive` once `frame` has gone, so that its sender hears even if this process ends.
@@ -125,9 +126,12 @@ impl Outbound {
         self.queue.push_back(QueuedFrame { frame, payload: Some((receive, 0..0)) });
     }
 
-    /// The offers that the peer has begun to read, and how much of each.
-    pub(super) fn being_read(&self) -> impl Iterator<Item = &(Request, usize)> {
-        self.offered.values().filter(|(_, gone)| *gone > 0)
+    /// The offers that the peer will read itself, or else those that it has not answered.
+    fn offers(&self, answered: bool) -> impl Iterator<Item = &Request> {
+        self.offered
+            .values()
+            .filter(move |(_, gone)| gone.is_some() == answered)
+            .map(|(send, _)| send)
     }
 
     pub(super) fn withdraw(&mut self, id: u32) -> Option<Request> {
@@ -140,13 +144,13 @@ impl Outbound {
 
     /// The sends that have not ended.
     pub(super) fn sends(&self) -> impl Iterator<Item = &Request> {
-        self.under_way().chain(self.offered.values().map(|(send, _)| send))
+        self.under_way().chain(self.offers(false))
     }
 
     /// The sends that do not wait for the peer to ask for them.
     pub(super) fn under_way(&self) -> impl Iterator<Item = &Request> {
         let framed = self.queue.iter().filter_map(|item| Some(&item.payload.as_ref()?.0));
-        framed.chain(self.accepted.iter().map(|(_, send, _)| send))
+        framed.chain(self.accepted.iter().map(|(_, send, _)| send)).chain(self.offers(true))
     }
 
     /// Writes until the pipe is full or a piece has gone, and returns how many bytes that was.

@@ -20,7 +20,6 @@ use range_alloc::RangeAllocator;
 use rustix::fs::{self, FallocateFlags, SealFlags};
 use rustix::mm::{self, Advice, MapFlags};
 
-pub(crate) use self::private::Inheritance;
 pub use self::private::unshare;
 use crate::fork::children::{self, Epoch};
 use crate::fork::{self, Guarded};
@@ -83,6 +82,7 @@ impl Heap {
     }
 
     fn current_or_new() -> &'static Self {
+        let _ = fork::PREPARE.set(private::prepare_fork);
         loop {
             let seen = HEAP.load(Acquire);
             if let Some(heap) = Self::current() {

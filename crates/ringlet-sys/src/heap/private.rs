@@ -2,13 +2,12 @@
 
 use std::ops::Range;
 use std::ptr;
-use std::sync::MutexGuard;
 use std::sync::atomic::Ordering::Release;
 
 use rustix::mm::{self, MapFlags, MremapFlags};
 
 use super::{Heap, State};
-use crate::fork::children;
+use crate::fork::{InChild, children};
 use crate::memory::{READ_WRITE, whole_pages};
 
 const PRIVATE: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
@@ -46,18 +45,17 @@ pub unsafe fn unshare(addresses: Range<usize>) {
     }
 }
 
-/// The heap, held still across a fork.
-pub(crate) struct Inheritance(MutexGuard<'static, State>);
+/// Holds the heap still across a fork.
+pub(super) fn prepare_fork() -> Option<InChild> {
+    let mut state = Heap::current()?.lock();
+    Some(Box::new(move || state.make_private()))
+}
 
-impl Inheritance {
-    pub(crate) fn hold() -> Option<Self> {
-        Heap::current().map(|heap| Self(heap.lock()))
-    }
-
+impl State {
     /// In the child, maps the arenas to be copied on write. Ranks that are forked from one parent
     /// would otherwise all have one tensor.
-    pub(crate) fn make_private(&mut self) {
-        let State { file: Some(file), free, unshared, .. } = &mut *self.0 else { return };
+    fn make_private(&mut self) {
+        let State { file: Some(file), free, unshared, .. } = self else { return };
         unshared.sort_unstable_by_key(|addresses| addresses.start);
         for (arena, _) in free {
             let Range { mut start, end } = arena.addresses();
