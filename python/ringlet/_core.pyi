@@ -1,3 +1,4 @@
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from socket import socket
 from typing import Any, Literal, Self, TypeAlias, Unpack, final, overload
@@ -232,7 +233,8 @@ class ArrayApi:
 @final
 class SharedBlock:
     def __new__(cls, len: int) -> Self: ...
-    def __buffer__(self, flags: int, /) -> memoryview: ...
+    if sys.version_info >= (3, 12):
+        def __buffer__(self, flags: int, /) -> memoryview: ...
 
 _Text: TypeAlias = str | bytes | bytearray
 _Timeout: TypeAlias = Duration | None

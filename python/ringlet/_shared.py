@@ -42,7 +42,7 @@ def _extents(shape: Any) -> tuple[int, ...]:
     return extents
 
 
-def _block(extents: tuple[int, ...], itemsize: int) -> _core.SharedBlock:
+def _block(extents: tuple[int, ...], itemsize: int) -> Any:
     # torch refuses an empty buffer.
     return _core.SharedBlock(min(max(math.prod(extents) * itemsize, 1), sys.maxsize))
 
@@ -52,7 +52,8 @@ def _tensor(extents: tuple[int, ...], dtype: "torch.dtype") -> "torch.Tensor":
 
     storage = torch.frombuffer(_block(extents, dtype.itemsize), dtype=torch.uint8).untyped_storage()
     # Not a view, which autograd would refuse to detach in place.
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, extents)
+    strides = torch.empty(extents, device="meta").stride()
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, extents, strides)
 
 
 def _array(extents: tuple[int, ...], dtype: "DTypeLike") -> "NDArray[Any]":
