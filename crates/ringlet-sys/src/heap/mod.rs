@@ -128,7 +128,9 @@ impl Heap {
             }
         };
         let offset = self.arenas().map(|arena| arena.len).sum::<usize>();
-        let len = least.max(offset).next_multiple_of(FIRST_ARENA);
+        // The odd pages stagger the mappings. A tensor and its peer's, a round number of bytes apart,
+        // evict each other from the first-level cache, and on a Zen 3 added three times as slowly.
+        let len = least.max(offset).max(FIRST_ARENA).next_multiple_of(1 << 20) + 5 * page_size();
         // SAFETY: the kernel picks the address, so no existing mapping is touched.
         let base = unsafe {
             mm::mmap(ptr::null_mut(), len, READ_WRITE, MapFlags::SHARED, file, offset as u64)?
