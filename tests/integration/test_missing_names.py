@@ -63,7 +63,7 @@ def test_a_job_runs_without(path, loss, tmp_path):
 @pytest.mark.parametrize("name", ["_set_thread_isolation_mode", "_unregister_all_process_groups"])
 def test_ranks_that_are_threads_run_without(name, monkeypatch, caplog):
     def main(rank):
-        dist.all_reduce(total := torch.ones(1))
+        dist.all_reduce(total := torch.ones(1), group=dist.new_group())
         return total.item(), [record.getMessage() for record in caplog.records]
 
     monkeypatch.delattr(torch._C._distributed_c10d, name)

@@ -26,6 +26,11 @@ _c10d: Any = dist.distributed_c10d
 _native: Any = torch._C._distributed_c10d
 _ABSENT = object()
 _NO_FUNCTIONAL = "functional collectives and DTensor do not work on ranks that are threads"
+_REGISTRY_CHANGES = (
+    "_register_process_group",
+    "_unregister_process_group",
+    "_unregister_all_process_groups",
+)
 
 TABLES = ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "tags_to_pg", "pg_to_tag")
 """With `group_count`, the properties of torch's `_World` that lead to module globals."""
@@ -52,8 +57,14 @@ def clear_thread() -> None:
     ISOLATION.extend(lambda _: _register_only({}))
 
 
+def _has_own_registries() -> bool:
+    return hasattr(_native, "_set_thread_isolation_mode")
+
+
 @private_names(_NO_FUNCTIONAL)
 def _register_only(names: dict[Any, str]) -> None:
+    if not _has_own_registries():
+        return
     _native._unregister_all_process_groups()
     for group, name in list(names.items()):
         _native._register_process_group(name, group)
@@ -111,7 +122,11 @@ def _isolate(undo: ExitStack) -> None:
     undo.callback(delattr, DeviceMesh, "_thread_id")
     DeviceMesh._thread_id = _MeshOwner()  # type: ignore[assignment]
     _pass_ranks_on(undo)
-    _spare_flight_recorder(undo)
+    # It records one rank a process, and warns of each group that has another.
+    _skip_on_ranks(undo, "_maybe_attach_flight_recorder")
+    if not _has_own_registries():
+        for name in _REGISTRY_CHANGES:
+            _skip_on_ranks(undo, name)
 
 
 class _MeshOwner:
@@ -172,12 +187,10 @@ def _pass_ranks_on(undo: ExitStack) -> None:
     threading.Thread.start = start  # type: ignore[method-assign, assignment]
 
 
-def _spare_flight_recorder(undo: ExitStack) -> None:
-    """It records one rank a process, and warns of each group that has another."""
-    name = "_maybe_attach_flight_recorder"
-    if attach := getattr(_c10d, name, None):
+def _skip_on_ranks(undo: ExitStack, name: str) -> None:
+    if function := getattr(_c10d, name, None):
         _preserve(undo, _c10d, name)
-        setattr(_c10d, name, lambda *a, **k: None if identity.current() else attach(*a, **k))
+        setattr(_c10d, name, lambda *a, **k: None if identity.current() else function(*a, **k))
 
 
 ISOLATION = _Changes(_isolate)
