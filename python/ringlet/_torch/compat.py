@@ -346,4 +346,5 @@ def register_group(group: Any, like: Any, name: str, global_ranks: list[int]) ->
     for key in ("", tag):
         world.tags_to_pg.setdefault(key, []).append(group)
     with private_names("functional collectives cannot use a group from `ringlet.shrink`"):
-        _native._register_process_group(name, group)  # type: ignore[arg-type]
+        # By the name that ranks which are threads may have to skip.
+        getattr(dist.distributed_c10d, "_register_process_group")(name, group)  # noqa: B009
