@@ -22,7 +22,6 @@ import training
 from harness import FORK, World, run_processes
 from machines.memory import heap_bytes, is_shared, resident
 from reference import all_gather_single, reduce_scatter_single
-from versions import needs_dispatcher
 
 MIB = 1 << 20
 
@@ -200,7 +199,6 @@ def test_the_bits_are_those_of_private_tensors_and_nothing_beside_a_view_is_touc
     World().run(3, main)
 
 
-@needs_dispatcher
 @pytest.mark.parametrize("switch", ["0", "1"])
 def test_ddp_takes_its_buckets_from_there_if_told_to(switch):
     def main(rank):
@@ -208,7 +206,8 @@ def test_ddp_takes_its_buckets_from_there_if_told_to(switch):
         replica = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
         training.train(replica, rank, 2)
         training.assert_same_weights(model, training.train(training.make_model()))
-        assert {is_shared(parameter.grad) for parameter in model.parameters()} == {switch == "0"}
+        is_told = switch == "0" and torch.__version__ >= "2.16"
+        assert {is_shared(parameter.grad) for parameter in model.parameters()} == {is_told}
 
     World().run(2, main, env={"DDP_DISABLE_COMM_MEM": switch, "RINGLET_SLOT_SIZE": "256"})
 

@@ -80,9 +80,10 @@ class Backend(compat.BackendBase):  # type: ignore[misc]
         return Backend(adapter, self._device.type)
 
     def supports_tensor_alloc(self, device: torch.device | int) -> bool:
-        # From C++ comes an index alone, which for the CPU is -1.
-        is_cpu = device < 0 if isinstance(device, int) else device.type == "cpu"
-        return is_cpu and "cpu" in self.adapter.devices
+        if isinstance(device, int):
+            # From C++, to which the CPU is -1. An older one would not find `allocate_tensor`.
+            return device < 0 and "cpu" in self.adapter.devices and torch.__version__ >= "2.16"
+        return device.type == "cpu" and "cpu" in self.adapter.devices
 
     def allocate_tensor(self, size: int, *, dtype: torch.dtype, device: torch.device) -> Any:
         is_cpu = torch.device(device).type == "cpu"
