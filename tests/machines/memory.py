@@ -1,5 +1,6 @@
 """What this process has mapped."""
 
+import contextlib
 import os
 import re
 from pathlib import Path
@@ -20,9 +21,12 @@ def resident(name):
 
 def heap_bytes():
     """What this process's shared tensors hold of the system's memory."""
-    links = [path for path in Path("/proc/self/fd").iterdir() if path.exists()]
-    (heap,) = (path for path in links if "ringlet-tensors" in os.readlink(path))
-    return 512 * heap.stat().st_blocks
+    for path in Path("/proc/self/fd").iterdir():
+        # Other threads open and close descriptors meanwhile.
+        with contextlib.suppress(FileNotFoundError):
+            if "ringlet-tensors" in os.readlink(path):
+                return 512 * path.stat().st_blocks
+    raise AssertionError("this process has no shared tensors")
 
 
 def is_shared(tensor):
