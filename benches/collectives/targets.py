@@ -62,6 +62,7 @@ RATIOS = [
     Ratio(("token",), "ringlet", ("gloo",), {ANY: 4}),
     Ratio(("new_group",), "ringlet", ("gloo",), {ANY: 1}, crowded=None),
 ]
+MOST_OVERHEAD_US = 2
 MOST_OVER_NULL_GROUP = 1.6
 LEAST_NARROW_RATE = 0.8
 MOST_OVER_LARGER = 1.2
@@ -136,6 +137,8 @@ def _against_rivals(ratio, job, times):
 def _overhead(job, times, samples):
     if {"ringlet", "null"} <= times.keys():
         series = times["ringlet"], times["null"]
+        what = "ringlet - null group, us"
+        yield _verdict(job, what, lambda a, b: (a - b) * 1e6, series, MOST_OVERHEAD_US, True)
         yield _verdict(job, "ringlet / null group", _quotient, series, MOST_OVER_NULL_GROUP, True)
 
 

@@ -51,8 +51,8 @@ def _tensor(extents: tuple[int, ...], dtype: "torch.dtype") -> "torch.Tensor":
     import torch
 
     storage = torch.frombuffer(_block(extents, dtype.itemsize), dtype=torch.uint8).untyped_storage()
-    # Not a view, which autograd would refuse to detach in place.
     strides = torch.empty(extents, device="meta").stride()
+    # Not a view, which autograd would refuse to detach in place.
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, extents, strides)
 
 

@@ -75,6 +75,8 @@ mod tests {
     fn the_largest_frame_fits() {
         let dtype = DType::Opaque { size: u32::MAX, tag: u16::MAX };
         let expected = Envelope { tag: i64::MIN, dtype, len: usize::MAX };
+        let decoded = Frame::decode(&Frame::Reject { id: u32::MAX, expected }.encode());
+        assert!(matches!(decoded, Some(Frame::Reject { expected: same, .. }) if same == expected));
         let exposed = Some(Exposed::Private { address: usize::MAX });
         let frame = Frame::ReadyToSend { id: u32::MAX, envelope: expected, exposed };
         let decoded = Frame::decode(&frame.encode());
