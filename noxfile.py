@@ -15,8 +15,8 @@ nox.options.sessions = ["tests", "torch_suite", "rust", "examples", "chaos", "pr
 
 ROOT = Path(__file__).parent
 PROJECT = nox.project.load_toml("pyproject.toml")
-# Tests of faults mostly sleep, so three at a time fill two cores.
-PYTEST = ("-m", "pytest", "--numprocesses=3", "--dist=worksteal")
+# Tests of faults mostly sleep, so four at a time fill two cores.
+PYTEST = ("-m", "pytest", "--numprocesses=4", "--dist=worksteal")
 _prepared: set[Path] = set()
 
 
@@ -102,18 +102,28 @@ def sanitize(session: nox.Session) -> None:
 def lint(session: nox.Session) -> None:
     """rustfmt, clippy and ruff on all code, and mypy on the package."""
     python = environment(session, *nox.project.dependency_groups(PROJECT, "lint"))
-    session.run("cargo", "fmt", "--all", "--check")
-    session.run("cargo", "clippy", "--locked", "--workspace", "--all-targets", "--", "-Dwarnings")
-    for fuzz in ("fuzz", "crates/ringlet-store/fuzz"):
-        manifest, env = f"--manifest-path={fuzz}/Cargo.toml", {"RUSTFLAGS": "--cfg fuzzing"}
-        session.run("cargo", "fmt", manifest, "--check")
-        session.run(
-            "cargo", "clippy", manifest, "--target-dir=target/fuzz", "--", "-Dwarnings", env=env
-        )
     session.run(python, "-m", "ruff", "format", "--check")
     session.run(python, "-m", "ruff", "check")
     session.run(python, "-m", "mypy", "--strict")
-    session.run(python, "-m", "mypy.stubtest", "ringlet._core")
+    session.run(
+        python, "-m", "mypy.stubtest", "--mypy-config-file=.ci/stubtest.ini", "ringlet._core"
+    )
+    clippy(session)
+
+
+@nox.session
+def clippy(session: nox.Session) -> None:
+    """The part of `lint` that needs no torch: rustfmt and clippy."""
+    session.run("cargo", "fmt", "--all", "--check")
+    session.run("cargo", "clippy", "--locked", "--workspace", "--all-targets", "--", "-Dwarnings")
+    for fuzz in ("fuzz", "crates/ringlet-store/fuzz"):
+        # Nothing is linked, so libFuzzer need not be built.
+        manifest, env = (
+            f"--manifest-path={fuzz}/Cargo.toml",
+            {"CUSTOM_LIBFUZZER_PATH": "./libnone.a"},
+        )
+        session.run("cargo", "fmt", manifest, "--check")
+        session.run("cargo", "clippy", manifest, "--target-dir=target", "--", "-Dwarnings", env=env)
 
 
 @nox.session
@@ -127,7 +137,7 @@ def examples(session: nox.Session) -> None:
     """Every example that needs no download."""
     python = environment(session)
     torchrun(session, python, "examples/train_ddp.py")
-    session.run(python, "examples/survive.py")
+    session.run(python, "-m", "ringlet", "run", "-n", "4", "examples/survive.py")
     session.run(python, "examples/sync_weights.py")
     torchrun(session, python, "examples/numpy_all_reduce.py")
     session.run(python, "-m", "pytest", "--quiet", "examples/test_with_threads.py")
@@ -145,10 +155,14 @@ def bench(session: nox.Session) -> None:
         if name == "deepspeed_kernel" and not (ROOT / ".nox/bench/deepspeed").exists():
             apart = ("--no-deps", "--no-build-isolation", "--target=.nox/bench/deepspeed")
             session.run(python, "-m", "pip", "install", "--quiet", *apart, "deepspeed", "ninja")
+        if name == "recovery":
+            environment(session, *nox.project.dependency_groups(PROJECT, "torchft"))
         session.run(python, scripts[name], *rest)
         return
     install_rivals(session)
     session.run(python, "benches/collectives", *session.posargs)
+    if not session.posargs:
+        session.run(python, "benches/links.py")
 
 
 def install_rivals(session: nox.Session) -> None:
@@ -182,6 +196,13 @@ def frameworks(session: nox.Session) -> None:
         torchrun(session, python, str(script))
 
 
+@nox.session
+def torchft(session: nox.Session) -> None:
+    """`ringlet.torchft` under the real package's Manager."""
+    python = environment(session, *nox.project.dependency_groups(PROJECT, "torchft"))
+    session.run(python, "-m", "pytest", "tests/elastic/with_torchft.py", *session.posargs)
+
+
 @nox.session(venv_backend="venv", reuse_venv=True)
 def dist(session: nox.Session) -> None:
     """Build the sdist and the manylinux wheel in dist/, and try each in a clean environment."""
@@ -209,6 +230,13 @@ def slurm(session: nox.Session) -> None:
 
 @nox.session
 def chaos(session: nox.Session) -> None:
-    """Real processes under random faults: a few dozen, or `-- --faults 1000`."""
-    run = ("-m", "chaos.run", *session.posargs)
-    session.run(environment(session), *run, env={"PYTHONPATH": "tests"})
+    """Real processes under random faults: a few, `-- --faults 1000` or `-- elastic --runs 500`."""
+    match session.posargs:
+        case []:
+            runs = [["chaos.run"], ["chaos.elastic"]]
+        case ["elastic", *rest]:
+            runs = [["chaos.elastic", *rest]]
+        case rest:
+            runs = [["chaos.run", *rest]]
+    for run in runs:
+        session.run(environment(session), "-m", *run, env={"PYTHONPATH": "tests"})

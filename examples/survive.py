@@ -1,14 +1,11 @@
-"""Train on four ranks, lose one, and finish on the other three.
+"""Train on four ranks. One is killed on the way, and its replacement joins.
 
-    python examples/survive.py
-
-It starts its own ranks, because torchrun stops all workers when one dies.
+ringlet run -n 4 examples/survive.py
 """
 
-import multiprocessing
 import os
 import signal
-import tempfile
+import time
 
 import torch
 import torch.distributed as dist
@@ -16,60 +13,24 @@ from torch.nn.parallel import DistributedDataParallel
 
 import ringlet
 
-RANKS, STEPS = 4, 60
-VICTIM, FATAL_STEP = 2, 20
+model = torch.nn.Linear(8, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
 
 
-def train(model: torch.nn.Module, group: dist.ProcessGroup, progress: torch.Tensor) -> float:
-    # Survivors may have failed a step apart. All take the step and, through DDP, the weights of
-    # the group's first rank. A failed call leaves gradients undefined, but no weight changed.
-    dist.broadcast(progress, group=group, group_src=0)
-    replica = DistributedDataParallel(model, process_group=group)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    while True:
-        if (dist.get_rank(), progress) == (VICTIM, FATAL_STEP):
-            os.kill(os.getpid(), signal.SIGKILL)
-        inputs = torch.randn(32, 8)
+def train(run):  # called again whenever the members change
+    rank, size = dist.get_rank(), dist.get_world_size()
+    replica = DistributedDataParallel(model)
+    for step in run.steps(300):
+        batch = torch.randn(48, 8, generator=torch.Generator().manual_seed(step))[rank::size]
+        loss = torch.nn.functional.mse_loss(replica(batch), batch.sum(1, keepdim=True))
         optimizer.zero_grad()
-        loss = torch.nn.functional.mse_loss(replica(inputs), inputs.sum(1, keepdim=True))
         loss.backward()
         optimizer.step()
-        progress += 1
-        if progress >= STEPS:
-            return loss.item()
+        time.sleep(0.03)  # as a larger model would take
+        if rank == 0 and step % 50 == 0:
+            print(f"step {step}: {size} ranks, loss {loss.item():.1e}", flush=True)
+        if (step, rank, size) == (20, 2, 4):
+            os.kill(os.getpid(), signal.SIGKILL)
 
 
-def main(rank: int, address: str) -> None:
-    torch.set_num_threads(1)
-    dist.init_process_group("ringlet", init_method=address, rank=rank, world_size=RANKS)
-    torch.manual_seed(rank)
-    model, group, progress = torch.nn.Linear(8, 1), dist.group.WORLD, torch.tensor(0)
-    while True:
-        try:
-            loss = train(model, group, progress)
-            break
-        except RuntimeError:
-            # DDP's backward pass drops the error's type, and the group's status keeps it.
-            error = ringlet.status(group).error
-            if not isinstance(error, ringlet.PeerLostError):
-                raise
-        group = ringlet.shrink(group)
-        if group.rank() == 0:
-            print(f"step {progress}: lost rank {error.ranks[0]}; going on with {group.size()}")
-    if group.rank() == 0:
-        print(f"step {progress}: ranks {dist.get_process_group_ranks(group)}, loss {loss:.1e}")
-    assert loss < 1e-3
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    fork = multiprocessing.get_context("fork")
-    with tempfile.TemporaryDirectory() as folder:
-        ranks = [
-            fork.Process(target=main, args=(r, f"file://{folder}/store")) for r in range(RANKS)
-        ]
-        for process in ranks:
-            process.start()
-        for process in ranks:
-            process.join()
-    raise SystemExit(any(p.exitcode for rank, p in enumerate(ranks) if rank != VICTIM))
+ringlet.run_elastic(train, state={"model": model, "optimizer": optimizer}, min_size=2, timeout=60)

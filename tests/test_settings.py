@@ -34,6 +34,9 @@ def in_force(**options):
         ("threads", 4, "4"),
         ("threads", " '16' ", "16"),
         ("threads", "Auto", "auto"),
+        ("streams", 8, "8"),
+        ("streams", ' "16"\n', "16"),
+        ("streams", "AUTO", "auto"),
         ("kernel_copy", False, "off"),
         ("kernel_copy", "No", "off"),
         ("kernel_copy", "1", "auto"),
@@ -61,6 +64,25 @@ def test_a_bad_value_names_its_source_and_what_is_allowed(monkeypatch):
     monkeypatch.setenv("RINGLET_TRANSPORT", "udp")
     with pytest.raises(ValueError, match=r'^RINGLET_TRANSPORT is "udp", but must be auto or tcp$'):
         in_force()
+
+
+def test_a_secret_means_the_same_however_it_was_pasted(monkeypatch):
+    def key(secret):
+        monkeypatch.setenv("RINGLET_SECRET", secret)
+        return make_config("", [], 0, None).secret_key()
+
+    secret = "sixteen letters!"
+    assert key(secret) == key(f"{secret}\r\n") == key(f' "{secret}" ') != key(secret.upper())
+
+
+@pytest.mark.parametrize(
+    ("secret", "words"), [("fifteen letters", "too short"), (" ", "empty"), ("\udcff" * 20, "text")]
+)
+def test_a_secret_that_is_not_safe_is_refused_and_not_shown(secret, words, monkeypatch):
+    monkeypatch.setenv("RINGLET_SECRET", secret)
+    with pytest.raises(ValueError, match=f"^RINGLET_SECRET is .*{words}") as caught:
+        in_force()
+    assert "fifteen" not in str(caught.value)
 
 
 @pytest.mark.parametrize("threads", [0, -1, 257, 1.5, "many", True])

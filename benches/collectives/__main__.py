@@ -8,8 +8,9 @@ In each round the teams take turns at each job, and every answer is checked. A t
 over the rounds. The status is 1 if a team failed; a missed target is only reported.
 
 Teams: `ringlet` and `gloo` go through torch.distributed, `communicator` is ringlet without torch,
-`-shared` has its buffers from `ringlet.empty`, `-tcp` is loopback TCP, `null` is a ProcessGroup
-that does nothing, `free` is a model that leaves out its communication, and `bare` is benches/bare.
+`-shared` has its buffers from `ringlet.empty`, `-tcp` is loopback TCP, `-encrypted` is that under a
+secret, `null` is a ProcessGroup that does nothing, `free` is a model that leaves out its
+communication, and `bare` is benches/bare.
 """
 
 import argparse
@@ -140,6 +141,7 @@ def main():
     arguments = parse_arguments()
     if os.environ.get("RINGLET_REPLACE_GLOO"):
         return "unset RINGLET_REPLACE_GLOO, or ringlet would be compared with itself"
+    os.environ.pop("RINGLET_SECRET", None)
     arguments.tools = arguments.tools.absolute()
     if arguments.load:
         record = Record.load(arguments.load)

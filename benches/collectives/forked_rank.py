@@ -74,7 +74,9 @@ def be_rank(team, address, listener, rendezvous):
     own = {"master_listen_fd": listener.detach()} if rank == 0 else {}
     store = dist.TCPStore(host, port, None, rank == 0, **own)
     backend, _, variant = team.partition("-")
-    os.environ["RINGLET_TRANSPORT"] = "tcp" if variant == "tcp" else "auto"
+    os.environ["RINGLET_TRANSPORT"] = "tcp" if variant in ("tcp", "encrypted") else "auto"
+    if variant == "encrypted":
+        os.environ["RINGLET_SECRET"] = "for a benchmark on loopback"
     os.environ["DDP_DISABLE_COMM_MEM"] = "0" if variant == "shared" else "1"
     empty = ringlet.empty if variant == "shared" else np.empty
     if backend == "communicator":

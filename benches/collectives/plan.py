@@ -14,7 +14,7 @@ WORK = (*timing.COLLECTIVES, *timing.OTHER_CALLS, *WORKLOADS)
 _FEW_SIZES = (8, KIB, 64 * KIB, MIB, 16 * MIB, 128 * MIB)
 _SIZES = sorted((*_FEW_SIZES, 8 * KIB, 256 * KIB, 4 * MIB))
 _NARROW_FLOATS = ("bfloat16", "float16")
-_TORCH_TEAMS = ("ringlet", "ringlet-shared", "ringlet-tcp", "gloo")
+_TORCH_TEAMS = ("ringlet", "ringlet-shared", "ringlet-tcp", "ringlet-encrypted", "gloo")
 
 
 class Job(NamedTuple):
@@ -70,7 +70,7 @@ def _usual_teams(job):
     if job.work in timing.OTHER_CALLS:
         is_shared = job.work == "round_trip" and job.size >= MIB
         return ["communicator", *["communicator-shared"] * is_shared, *MPIS]
-    everyone = [team for team in ALL if not team.endswith("-shared")]
+    everyone = [team for team in ALL if not team.endswith(("-shared", "r-encrypted"))]
     usual = everyone if job.work == "all_reduce" else ["ringlet", "communicator", *MPIS]
     return usual + ["ringlet-shared"] * (job.size >= 64 * KIB)
 

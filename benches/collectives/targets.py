@@ -57,6 +57,9 @@ RATIOS = [
         ALL_REDUCE, "ringlet-tcp", ("gloo", "openmpi-tcp"), {SMALL: 0.8, AT_1_MIB: 1, LARGE: 1.3}
     ),
     Ratio(ALL_REDUCE, "ringlet-tcp", ("gloo",), {SMALL: 10, AT_1_MIB: 3, LARGE: 1.2}),
+    Ratio(ALL_REDUCE, "communicator-tcp", ("openmpi-tcp",), {ANY: 1}),
+    Ratio(ALL_REDUCE, "ringlet-encrypted", ("ringlet-tcp",), {AT_16_MIB: 0.5}),
+    Ratio(ALL_REDUCE, "ringlet-encrypted", ("gloo",), {ANY: 1}),
     Ratio(("ddp_step",), "ringlet", ("gloo",), {ANY: 1.6}),
     Ratio(("ddp_step",), "ringlet-shared", ("free",), {ANY: 0.91}),
     Ratio(("token",), "ringlet", ("gloo",), {ANY: 4}),

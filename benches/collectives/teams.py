@@ -18,7 +18,8 @@ from ringlet import _core
 from ringlet._bench import timing
 from ringlet._launch import forked_ranks
 
-OURS = tuple(api + how for how in ("", "-shared", "-tcp") for api in ("ringlet", "communicator"))
+_VARIANTS = ("", "-shared", "-tcp", "-encrypted")
+OURS = tuple(api + how for how in _VARIANTS for api in ("ringlet", "communicator"))
 MPIS = ("openmpi", "mpich", "intelmpi")
 ALL = (*OURS, "gloo", *MPIS, "openmpi-tcp", "null", "free", "bare")
 

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from ringlet._arrays.connect import connect as connect
     from ringlet._core import Work as Work
     from ringlet._core import __version__ as __version__
+    from ringlet._elastic.run import run_elastic as run_elastic
+    from ringlet._elastic.steps import ElasticRun as ElasticRun
     from ringlet._errors import AbortedError as AbortedError
     from ringlet._errors import Error as Error
     from ringlet._errors import MismatchError as MismatchError
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "AbortedError": "ringlet._errors",
     "Communicator": "ringlet._arrays.communicator",
+    "ElasticRun": "ringlet._elastic.steps",
     "Error": "ringlet._errors",
     "MismatchError": "ringlet._errors",
     "Options": "ringlet._options",
@@ -40,6 +43,7 @@ _MODULES = {
     "connect": "ringlet._arrays.connect",
     "empty": "ringlet._shared",
     "process_group": "ringlet._torch.registration",
+    "run_elastic": "ringlet._elastic.run",
     "run_threads": "ringlet._threads.world",
     "shrink": "ringlet._recovery",
     "status": "ringlet._status",
@@ -48,6 +52,8 @@ _MODULES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name == "torchft":
+            return importlib.import_module("ringlet.torchft")
         if name not in _MODULES:
             raise AttributeError(f"module 'ringlet' has no attribute {name!r}")
         value = globals()[name] = getattr(importlib.import_module(_MODULES[name]), name)

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from ringlet._options import warn_once
 
 _DEFAULT_PORT = 29500
+_NO_STORE = "the ranks do not know where to meet; set MASTER_ADDR to rank 0's host"
 _JOB_PORTS = range(20000, 29000)
 _SLURM_SPECIAL_STEPS = 0xFFFFFFF0
 """From here on a step's id marks a shell, such as salloc's, and not the tasks of an srun."""
@@ -44,6 +45,7 @@ class _Launcher:
 
     rank: str
     size: str
+    local_rank: str
     local_size: str
     job: Callable[[], str | None]
 
@@ -54,15 +56,20 @@ class _Launcher:
         return os.environ[self.rank], os.environ[self.size]
 
 
-_TORCH = _Launcher("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", _variables("TORCHELASTIC_RUN_ID"))
+_TORCH = _Launcher(
+    "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", _variables("TORCHELASTIC_RUN_ID")
+)
 _OPEN_MPI = _Launcher(
     "OMPI_COMM_WORLD_RANK",
     "OMPI_COMM_WORLD_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_RANK",
     "OMPI_COMM_WORLD_LOCAL_SIZE",
     _variables("PMIX_NAMESPACE"),
 )
-_HYDRA = _Launcher("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", _hydra_job)
-_SLURM = _Launcher("SLURM_PROCID", "SLURM_NTASKS", "", _variables("SLURM_JOB_ID", "SLURM_STEP_ID"))
+_HYDRA = _Launcher("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", _hydra_job)
+_SLURM = _Launcher(
+    "SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", "", _variables("SLURM_JOB_ID", "SLURM_STEP_ID")
+)
 
 
 def _launchers() -> list[_Launcher]:
@@ -99,6 +106,30 @@ def find_rank(rank: int | None, size: int | None) -> tuple[int, int]:
     return rank, size
 
 
+@dataclass(frozen=True)
+class Launch:
+    """All that a launcher has said of this process."""
+
+    rank: int
+    size: int
+    local_rank: str | None
+    job: str | None
+    host: str
+    port: int
+
+
+def find_launch() -> Launch | None:
+    if (launcher := next(iter(_launchers()), None)) is None:
+        return None
+    rank, size = _number(launcher.rank), _number(launcher.size)
+    if not 0 <= rank < size:
+        raise ValueError(f"{launcher} names no rank: the first must be from 0 to below the second")
+    warn_of_leftovers(rank, size)
+    if (store := _launchers_store(size)) is None:
+        raise ValueError(_NO_STORE)
+    return Launch(rank, size, os.environ.get(launcher.local_rank), job_name(size), *store)
+
+
 def warn_of_leftovers(rank: int, size: int) -> None:
     """Warn if this place is from a RANK and a WORLD_SIZE that the real launcher contradicts."""
     match _launchers():
@@ -127,7 +158,14 @@ def find_store(address: str | None, size: int) -> tuple[str, int]:
     """The store's host and port."""
     if address is not None:
         return _parse(address)
-    host = os.environ.get("MASTER_ADDR") or _first_host(size)
+    if (store := _launchers_store(size)) is None:
+        raise ValueError(f"connect: {_NO_STORE}, or pass `address='host:port'`")
+    return store
+
+
+def _launchers_store(size: int) -> tuple[str, int] | None:
+    if (host := os.environ.get("MASTER_ADDR") or _first_host(size)) is None:
+        return None
     if os.environ.get("MASTER_PORT"):
         return host, _number("MASTER_PORT")
     if job := job_name(size):
@@ -145,7 +183,7 @@ def _parse(address: str) -> tuple[str, int]:
     raise ValueError(f"connect: `address` is {address!r}, but must look like 'host:29500'")
 
 
-def _first_host(size: int) -> str:
+def _first_host(size: int) -> str | None:
     if launcher := next(iter(_launchers()), None):
         if os.environ.get(launcher.local_size) == str(size):
             return "127.0.0.1"
@@ -155,7 +193,4 @@ def _first_host(size: int) -> str:
                 return "127.0.0.1"
             # "gpu[03-08,11],big" begins with gpu03.
             return re.sub(r"\[(\d+)[^]]*]", r"\1", nodes).partition(",")[0]
-    raise ValueError(
-        "connect: the ranks do not know where to meet; set MASTER_ADDR to rank 0's host, "
-        "or pass `address='host:port'`"
-    )
+    return None

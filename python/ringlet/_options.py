@@ -35,12 +35,18 @@ class Options:
     warn_after: Duration | None = None
     threads: str | int | None = None
     kernel_copy: str | bool | None = None
+    streams: str | int | None = None
 
     def __post_init__(self) -> None:
         make_config("", [], 0, self)
 
 
-_OTHER_VARIABLES = ["RINGLET_REPLACE_GLOO", "RINGLET_STORE_MAX_BYTES", "RINGLET_STORE_TOKEN"]
+_OTHER_VARIABLES = [
+    "RINGLET_REPLACE_GLOO",
+    "RINGLET_SECRET",
+    "RINGLET_STORE_MAX_BYTES",
+    "RINGLET_STORE_TOKEN",
+]
 
 
 def known_variables() -> list[str]:

@@ -1,11 +1,10 @@
 """One rank's view of a group: who is slow, what is pending, what broke."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ringlet._errors import Error
-from ringlet._format import format_size
+from ringlet._format import format_size, format_table
 from ringlet._member import Member, comm_of
 
 if TYPE_CHECKING:
@@ -69,10 +68,10 @@ class Status:
         totals = [(k, str(t.calls), format_size(t.nbytes)) for k, t in self.totals.items()]
         sections = [
             f"group {self.group!r}, seen from rank {self.rank}",
-            _table(("peer", "transport", "waited", "waiting now"), peers),
-            _table(("call", "count", "bytes"), totals),
-            _table(("pending",), [(str(call),) for call in self.pending]),
-            _table(("last calls",), [(str(call),) for call in self.recent]),
+            format_table(("peer", "transport", "waited", "waiting now"), peers),
+            format_table(("call", "count", "bytes"), totals),
+            format_table(("pending",), [(str(call),) for call in self.pending]),
+            format_table(("last calls",), [(str(call),) for call in self.recent]),
             f"{type(self.error).__name__}: {self.error}" if self.error else "",
         ]
         return "\n\n".join(filter(None, sections))
@@ -106,11 +105,3 @@ def status(group: "ProcessGroup | Member | None" = None) -> Status:
         totals={name: Total(count, nbytes) for name, count, nbytes in fields["totals"]},
         error=comm.error(),
     )
-
-
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    if not rows:
-        return ""
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows))
-    return "\n".join(lines)

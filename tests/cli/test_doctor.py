@@ -20,6 +20,7 @@ def facts_in(output):
 
 def test_a_healthy_machine(command):
     settings = {"RINGLET_SLOT_SIZE": "64 KiB", "RINGLET_SOCKET_IFNAME": "lo"}
+    settings["RINGLET_SECRET"] = 3 * "hunter2"
     status, output, _ = command(
         "doctor", RINGLET_STORE_TOKEN="hunter2", RINGLET_TRANSPROT="tcp", **settings
     )

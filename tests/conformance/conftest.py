@@ -1,6 +1,7 @@
 """One suite, run over every way in which ranks can be placed and every route to the engine."""
 
 import itertools
+import zlib
 
 import pytest
 
@@ -8,13 +9,21 @@ from harness import PLACEMENTS, World
 from routes import ROUTES
 from versions import needs_dispatcher
 
-NEED_THE_DISPATCHER = {"dispatcher", "mode", "profiler"}
-# A route ends above the transport, so CI gives each one placement. `--every-route` gives it all.
-SAMPLE = [
-    *((placement, "direct") for placement in PLACEMENTS),
-    ("tcp", "asynchronous"),
-    *(("shm", route) for route in ROUTES if route != "direct"),
-]
+NEED_THE_DISPATCHER = ["dispatcher", "mode", "profiler"]
+EVERY = list(itertools.product([*PLACEMENTS, "encrypted"], ROUTES))
+ENCRYPTED = {"RINGLET_SECRET": "known to every rank", "RINGLET_STREAMS": "3"}
+
+
+def sample(test):
+    """A route ends above the transport, so each gets one placement. Those that end in the
+    dispatcher share out the tests."""
+    chosen = NEED_THE_DISPATCHER[zlib.crc32(test.encode()) % len(NEED_THE_DISPATCHER)]
+    others = [route for route in ROUTES if route not in ("direct", *NEED_THE_DISPATCHER)]
+    return [
+        *((placement, "direct") for placement in PLACEMENTS),
+        ("encrypted", "asynchronous"),
+        *(("shm", route) for route in [chosen, *others]),
+    ]
 
 
 def pytest_generate_tests(metafunc):
@@ -26,7 +35,7 @@ def pytest_generate_tests(metafunc):
                 id=placement if route == "direct" else f"{placement}-{route}",
                 marks=[needs_dispatcher] if route in NEED_THE_DISPATCHER else [],
             )
-            for placement, route in (itertools.product(PLACEMENTS, ROUTES) if every else SAMPLE)
+            for placement, route in (EVERY if every else sample(metafunc.function.__name__))
         ]
         metafunc.parametrize("world", worlds, indirect=True)
 
@@ -34,4 +43,6 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def world(request):
     placement, route = request.param
+    if placement == "encrypted":
+        return World("tcp", env=ENCRYPTED, route=route)
     return World(placement, route=route)

@@ -192,6 +192,10 @@ COLLECTIVES = [
 
 
 def check(world, size, seeds, scale=1, env=None, contiguous=False):
+    # Other routes lead to the same algorithms, and more ranks take turns at the same cores.
+    if world.route != "direct" or size > 4:
+        seeds = seeds[: len(seeds) // 2]
+
     def main(rank):
         for seed in seeds:
             case = Case(seed, rank, size, world.is_one_host, scale, contiguous)

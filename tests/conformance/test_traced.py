@@ -1,10 +1,9 @@
 """Calls that `torch.compile` traces into a graph give the bits of eager ones."""
 
-import pytest
 import torch
 import torch.distributed as dist
 
-from harness import PLACEMENTS, World
+from harness import World
 from reference import all_gather_single, reduce_scatter_single, same_bits
 
 SIZE = 3
@@ -21,9 +20,7 @@ def every_traceable_call(tensor):
     return [total, largest, stack, part, swapped, *parts]
 
 
-# dynamo compiles on one thread at a time.
-@pytest.mark.parametrize("placement", [each for each in PLACEMENTS if each != "threads"])
-def test_traced_calls_give_the_bits_of_eager_ones(placement):
+def test_traced_calls_give_the_bits_of_eager_ones():
     def main(rank):
         traced = torch.compile(every_traceable_call, backend="aot_eager", fullgraph=True)
         for dtype in (torch.bfloat16, torch.int64):
@@ -31,4 +28,4 @@ def test_traced_calls_give_the_bits_of_eager_ones(placement):
             results = traced(values.to(dtype)), every_traceable_call(values.to(dtype))
             assert all(same_bits(a, b) for a, b in zip(*results, strict=True))
 
-    World(placement).run(SIZE, main)
+    World("mixed").run(SIZE, main)

@@ -11,7 +11,9 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp
 
 import ringlet
-from harness import die
+from harness import die, eventually
+from ringlet._inspect.jobs import find_jobs
+from versions import needs_torch
 
 from .streams import warm_up
 
@@ -104,6 +106,27 @@ def test_the_survivors_carry_on(on_gpus):
         assert rig.get(tensor).tolist() == [2.0] * 4
 
 
+@needs_torch("2.16", "torch cannot reconfigure a group")
+@pytest.mark.parametrize("bound", [False, True])
+def test_a_group_is_reconfigured_after_a_death(on_gpus, bound):
+    @on_gpus(3, killed=[0], bound=bound, enable_reconfigure=True)
+    def _(rig):
+        rig.store.set(f"handle {rig.rank}", dist._get_reconfigure_handle())
+        handles = [rig.store.get(f"handle {rank}").decode() for rank in range(3)]
+        dist._reconfigure(1, handles).wait()
+        warm_up(rig)
+        dist.barrier(device_ids=[rig.device.index])
+        dist.barrier()
+        if rig.rank == 0:
+            time.sleep(0.1)
+            die()
+        next_call_raises(rig, ringlet.PeerLostError)
+        dist._reconfigure(2, [handles[2], handles[1]]).wait()
+        gathered = rig.put(torch.zeros(2))
+        dist.all_gather_single(gathered, rig.put(torch.tensor([float(rig.rank)])))
+        assert rig.get(gathered).tolist() == [2.0, 1.0]
+
+
 @pytest.mark.parametrize("stage", ["no communicator", "not connected", "connected", "message"])
 def test_a_rank_that_never_calls_is_named(on_gpus, stage):
     @on_gpus(2, bound=stage == "not connected")
@@ -119,7 +142,30 @@ def test_a_rank_that_never_calls_is_named(on_gpus, stage):
                 dist.all_reduce(tensor)
             assert list(caught.value.ranks) == [1]
             assert ("recv" if stage == "message" else "all_reduce") in str(caught.value)
+            assert "holds up 1 rank" in str(caught.value)
         stay_until_rank_0_is_done(rig)
+
+
+@pytest.mark.parametrize("call", ["all_reduce", "recv"])
+def test_status_sees_a_call_on_the_gpu(on_gpus, call):
+    @on_gpus(2, bound=True)
+    def _(rig):
+        tensor = rig.put(torch.ones(4))
+        dist.send(tensor, 1) if rig.rank == 0 else dist.recv(tensor, 0)
+        warm_up(rig)
+
+        def is_seen():
+            with find_jobs(os.getpid()) as [job]:
+                answer = job.ask(with_calls=False)
+            pending = answer["ranks"][0]["call"] or {}
+            found = answer["culprits"], pending.get("name"), pending.get("device")
+            return found == ([1], call, "cuda") or time.sleep(0.1)
+
+        if rig.rank == 1:
+            eventually(is_seen)
+        message = dist.send if rig.rank else dist.recv
+        message(tensor, 1 - rig.rank) if call == "recv" else dist.all_reduce(tensor)
+        rig.synchronize()
 
 
 def test_a_host_that_runs_far_ahead_is_stopped(on_gpus):

@@ -52,7 +52,7 @@ class Rig:
 def launcher(make_rig):
     """The value of the fixture `on_gpus`. `bound` passes `device_id=`."""
 
-    def on_gpus(size, *, bound=False, killed=(), backend="ringlet"):
+    def on_gpus(size, *, bound=False, killed=(), backend="ringlet", **arguments):
         def main(case, folder, rank):
             os.environ["RINGLET_SOCKET_IFNAME"] = "lo"
             rig = make_rig(rank, size)
@@ -64,6 +64,7 @@ def launcher(make_rig):
                 world_size=size,
                 timeout=timedelta(seconds=rig.timeout_seconds),
                 device_id=rig.device if bound else None,
+                **arguments,
             )
             case(rig)
             if dist.is_initialized():

@@ -1,7 +1,10 @@
 """The survivors agree on who is left, and go on."""
 
+import os
+import signal
 import threading
 import time
+from datetime import timedelta
 
 import pytest
 import torch
@@ -9,7 +12,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import ringlet
-from harness import FORK, die
+from harness import FORK, World, die
 from reference import all_gather_single
 
 
@@ -90,3 +93,99 @@ def test_a_chair_that_comes_late_is_not_taken_for_the_absent_rank(world):
         over.wait()
 
     world.run(3, main)
+
+
+@pytest.mark.parametrize("stopped", [0, 2])
+def test_a_stopped_rank_is_excluded_and_finds_an_error_when_it_wakes(world, stopped):
+    pid, over = FORK.Value("i"), FORK.Barrier(3)
+
+    def main(rank):
+        if rank == stopped:
+            pid.value = os.getpid()
+        dist.barrier()
+        values = ringlet.empty(1 << 18, torch.float32).fill_(1)
+        if rank == stopped:
+            os.kill(os.getpid(), signal.SIGSTOP)
+            with pytest.raises(ringlet.Error):
+                dist.all_reduce(values)
+            with pytest.raises(ringlet.PeerLostError, match="excluded"):
+                ringlet.shrink(timeout=30)
+            return over.wait() and None
+        dist.group.WORLD.set_timeout(timedelta(seconds=0.5))
+        with pytest.raises(ringlet.PeerTimeoutError) as caught:
+            dist.all_reduce(values)
+        dist.group.WORLD.set_timeout(timedelta(seconds=30))
+        group = ringlet.shrink(exclude=caught.value.ranks)
+        values.fill_(7)
+        os.kill(pid.value, signal.SIGCONT)
+        over.wait()
+        assert values.eq(7).all()
+        assert members(group)[1] == [r for r in range(3) if r != stopped]
+
+    world.run(3, main)
+
+
+@pytest.mark.parametrize("absent", [0, 2])
+def test_a_rank_that_shrink_has_named_can_then_be_excluded(absent):
+    over = FORK.Barrier(3)
+
+    def main(rank):
+        if rank != absent:
+            with pytest.raises(ringlet.PeerTimeoutError, match="exclude=") as caught:
+                ringlet.shrink(timeout=1)
+            group = ringlet.shrink(exclude=caught.value.ranks)
+            assert members(group)[1] == [r for r in range(3) if r != absent]
+        over.wait()
+        if rank == absent:
+            with pytest.raises(ringlet.PeerLostError, match="has excluded it"):
+                dist.barrier()
+
+    World("mixed").run(3, main)
+
+
+@pytest.mark.parametrize(("placement", "winners"), [("shm", 1), ("threads", 1), ("tcp", 0)])
+def test_two_halves_that_exclude_each_other_do_not_both_go_on(placement, winners):
+    over = FORK.Barrier(4)
+
+    def main(rank):
+        try:
+            group = ringlet.shrink(exclude=[2, 3] if rank < 2 else [0, 1])
+            return members(group)[1]
+        except ringlet.PeerLostError as error:
+            assert "no majority" in str(error)  # noqa: PT017
+        finally:
+            over.wait()
+
+    results = World(placement).run(4, main)
+    assert sum(result is not None for result in results) == 2 * winners
+
+
+def test_survivors_that_must_agree_again_still_count_those_left_out_before():
+    """Else rank 2 might have gone on with ranks 3 and 4, if it was only cut off."""
+    pid, over = FORK.Value("i"), FORK.Barrier(4)
+
+    def main(rank):
+        if rank == 2:
+            pid.value = os.getpid()
+            threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGSTOP)).start()
+        if rank == 1:
+            time.sleep(1)
+            threading.Timer(0.5, os.kill, (pid.value, signal.SIGKILL)).start()
+        if rank < 3:
+            with pytest.raises(ringlet.PeerLostError, match="no majority"):
+                ringlet.shrink(exclude=[3, 4])
+        over.wait()
+
+    World("tcp").run(5, main, may_die=[2])
+
+
+def test_bad_exclusions_break_nothing():
+    def main(rank):
+        for exclude, words in [([5], "not in group"), ([-1], "from 0"), (1, "list of ranks")]:
+            with pytest.raises((TypeError, ValueError), match=words):
+                ringlet.shrink(exclude=exclude)
+        with pytest.raises(ringlet.PeerLostError, match="this rank is excluded"):
+            ringlet.shrink(exclude=[rank])
+        assert members(dist.group.WORLD)[1] == [0, 1]
+
+    World().run(2, main)

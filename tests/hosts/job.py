@@ -54,13 +54,17 @@ class Task:
 class Job:
     """A rank on each entry of `placement`, which joins the group and returns `work(rank)`."""
 
-    def __init__(self, network, placement, work, *, store=None, timeout=60, **variables):
+    def __init__(
+        self, network, placement, work, *, store=None, timeout=60, before=None, **variables
+    ):
         store = store or f"tcp://{placement[0].address()}:{STORE_PORT}"
 
         def main(rank):
             for name in [name for name in os.environ if "RINGLET_" in name or "GLOO_" in name]:
                 del os.environ[name]
             os.environ.update(variables)
+            if before:
+                before()
             dist.init_process_group(
                 "ringlet", store, timedelta(seconds=timeout), world_size=len(placement), rank=rank
             )

@@ -147,3 +147,6 @@ class Network(ExitStack):
     def unplug(self, host, interface="eth0"):
         """Drops all of a host's packets, and tells nobody."""
         self.switch.ip(f"link set {host.port(interface)} nomaster")
+
+    def plug(self, host, interface="eth0"):
+        self.switch.ip(f"link set {host.port(interface)} master br{interface[-1]}")

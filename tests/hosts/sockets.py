@@ -1,12 +1,15 @@
 """What the kernel says about the calling process's sockets and its host's traffic."""
 
 import contextlib
+import fcntl
 import os
 import socket
 import struct
+import termios
 from pathlib import Path
 
 LISTENING, ESTABLISHED = "0A", "01"
+BYTES_ACKED_OFFSET = 120
 
 
 def _endpoint(text):
@@ -26,6 +29,20 @@ def tcp_sockets(state):
     rows = [line.split() for table in tables for line in table.splitlines()[1:]]
     rows = [row for row in rows if row[3] == state and f"socket:[{row[9]}]" in mine]
     return [(_endpoint(row[1]), _endpoint(row[2])) for row in rows]
+
+
+def tcp_bytes_sent():
+    """What each of this process's TCP streams has taken so far, by its (local, remote) ends."""
+    sent = {}
+    for descriptor in sorted(map(int, os.listdir("/proc/self/fd"))):
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            stream = socket.socket(fileno=descriptor)
+            stack.callback(stream.detach)
+            info = stream.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 256)
+            acknowledged = struct.unpack_from("Q", info, BYTES_ACKED_OFFSET)[0]
+            waiting = struct.unpack("i", fcntl.ioctl(stream, termios.TIOCOUTQ, bytes(4)))[0]
+            sent[stream.getsockname(), stream.getpeername()] = acknowledged + waiting
+    return sent
 
 
 def bytes_received(interface="eth0"):

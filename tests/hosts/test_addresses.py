@@ -58,7 +58,7 @@ def test_with_no_default_route_either_the_only_interface_decides(network, tmp_pa
 @pytest.mark.parametrize(
     "variables",
     [
-        {"GLOO_SOCKET_IFNAME": "eth1,eth0"},
+        {"GLOO_SOCKET_IFNAME": "ib0,eth1"},
         {"RINGLET_SOCKET_IFNAME": "eth1", "GLOO_SOCKET_IFNAME": "eth0"},
     ],
 )

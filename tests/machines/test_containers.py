@@ -65,7 +65,8 @@ def test_ranks_may_change_their_user_after_init(placement, users):
     assert sharing == (ALL_SHARE if placement == "shm" else [[], [], []])
 
 
-def test_the_key_in_the_store_is_not_enough_to_pose_as_a_rank():
+@pytest.mark.parametrize("env", [{}, {"RINGLET_SECRET": "known to every rank"}])
+def test_the_key_in_the_store_is_not_enough_to_pose_as_a_rank(env):
     def own_token():
         own = {os.readlink(path) for path in Path("/proc/self/fd").iterdir() if path.exists()}
         rows = re.findall(r"(\d+) @ringlet-(\w{24})$", Path("/proc/net/unix").read_text(), re.M)
@@ -74,20 +75,21 @@ def test_the_key_in_the_store_is_not_enough_to_pose_as_a_rank():
     def main(rank):
         store, token = dist.distributed_c10d._get_default_store(), own_token()
         table = store.get(next(key for key in store.list_keys() if key.endswith("ringlet")))
-        version, key = table[:2], table[4:36]
+        # It follows a signature if there is one, a length, and the start of the table.
+        version, key = table[:2], table[41 if env else 9 :][:32]
         # A nonce; then the other rank, the purpose of a link, and zeroes for a credential.
-        hello = b"ringlet\0" + version + bytes(16) + bytes([1 - rank]) + bytes(39)
+        hello = b"ringlet\0" + version + bytes(16) + bytes([1 - rank]) + bytes(47)
         with socket.socket(socket.AF_UNIX) as line, line.makefile("rb") as replies:
             line.settimeout(60)
             line.connect(f"\0ringlet-{token}")
             line.sendall(hello)
             said = struct.pack("<Q", 12) + bytes.fromhex(token) + hello + replies.read(26)
-            line.sendall(proof := hmac.digest(key, said, "sha256"))
-            # The key is found right, and the caller is dropped all the same.
-            assert replies.read() == hmac.digest(key, said + proof, "sha256")
+            line.sendall(hmac.digest(key, said, "sha256"))
+            # Zeroes refuse the key. If it is found right, the caller is dropped all the same.
+            assert replies.read() == (bytes(32) if env else b"")
         return exercise(rank)
 
-    assert World().run(2, main) == [[1], [0]]
+    assert World(env=env).run(2, main) == [[1], [0]]
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from ringlet import Store
 from store.support import LONG, MIB, TORCH_HAS_BARRIER, client, master
+from versions import needs_tls
 
 KINDS = [dist.TCPStore, Store]
 PAIRINGS = list(itertools.product(KINDS, KINDS))
@@ -81,8 +82,10 @@ def answer(store, call):
     return sorted(result) if call[0] == "list_keys" else result
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_random_calls_get_the_same_answers(seed):
+@pytest.mark.parametrize("seed", [*range(6), pytest.param("tls", marks=needs_tls)])
+def test_random_calls_get_the_same_answers(seed, request):
+    if seed == "tls":
+        request.getfixturevalue("tls_variables")
     rng = random.Random(seed)
     servers = [master(kind, world_size=1) for kind, _ in PAIRINGS]
     stores = [client(s.port, kind) for s, (_, kind) in zip(servers, PAIRINGS, strict=True)]

@@ -140,12 +140,18 @@ def test_a_late_agent_joins_the_next_round_with_a_new_store(port, threads):
         params = RendezvousParameters("ringlet", f"{HOST}:{port}", "job", 1, 2, **settings)
         return registry.get_rendezvous_handler(params)
 
+    def meet_the_other(handler):
+        """torch's agents poll once a second, so either can miss the other's last call."""
+        while (info := handler.next_rendezvous()).world_size == 1:
+            eventually(handler.num_nodes_waiting)
+        return info
+
     first, second = agent(), agent()
     alone = first.next_rendezvous()
     client(alone.bootstrap_store_info.master_port).add("stale", 1)
-    late = threads.submit(second.next_rendezvous)
+    late = threads.submit(meet_the_other, second)
     eventually(first.num_nodes_waiting)
-    both = [first.next_rendezvous(), late.result()]
+    both = [meet_the_other(first), late.result()]
     assert sorted((info.rank, info.world_size) for info in both) == [(0, 2), (1, 2)]
     assert both[0].bootstrap_store_info == both[1].bootstrap_store_info
     assert client(both[0].bootstrap_store_info.master_port).num_keys() == 0

@@ -152,8 +152,6 @@ def test_bad_arguments_are_explained(store):
         store.multi_set(["a", "b"], ["1"])
     with pytest.raises(ValueError, match="0 to 65535"):
         client(65536)
-    with pytest.raises(ValueError, match="TLS"):
-        master(tls_psk="s" * 32)
     assert store.num_keys() == 0
 
 

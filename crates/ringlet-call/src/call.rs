@@ -141,6 +141,12 @@ impl Call {
         self.input.len.max(self.output.len)
     }
 
+    /// The bytes that this rank reads, and those that it writes.
+    #[inline]
+    pub fn sizes(&self) -> (usize, usize) {
+        (self.input.len, self.output.len)
+    }
+
     /// In a pairwise call, the elements that this rank sends to `rank`, if it sends to it.
     pub fn count_to(&self, rank: Rank) -> Option<u64> {
         self.flows(self.rank_info.rank, rank).then(|| self.count_of(self.input.part(rank)))

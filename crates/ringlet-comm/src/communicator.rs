@@ -6,11 +6,11 @@ use parking_lot::Mutex;
 use ringlet_call::{Call, Device, OpType, coalesce};
 use ringlet_cpu::{Group, WaitOptions};
 use ringlet_nccl::Libraries;
-use ringlet_work::{Error, Interrupt, Result};
+use ringlet_work::{Error, Interrupt, Result, Stamp};
 
 use crate::batch::{CpuBatch, CudaBatch};
 use crate::cuda::{Cuda, Streams};
-use crate::record::{CallLog, Record, Status};
+use crate::record::{Record, SharedLog, Status};
 use crate::work::{Part, Work};
 
 /// The kinds of memory that a communicator takes calls on.
@@ -42,13 +42,15 @@ pub struct Communicator {
     opening: Mutex<()>,
     cpu_batch: Mutex<Option<CpuBatch>>,
     cuda_batch: Mutex<Option<CudaBatch>>,
-    log: Mutex<CallLog>,
+    log: Arc<SharedLog>,
 }
 
 impl Communicator {
     /// A communicator for the members of `group`.
     pub fn new(group: Group, devices: Devices) -> Self {
-        let (cuda, opening, cpu_batch, cuda_batch, log) = Default::default();
+        let (cuda, opening, cpu_batch, cuda_batch) = Default::default();
+        let log = Arc::<SharedLog>::default();
+        group.report_calls_from(Arc::downgrade(&log) as _);
         Self { group: group.into(), devices, cuda, opening, cpu_batch, cuda_batch, log }
     }
 
@@ -95,13 +97,15 @@ impl Communicator {
         if call.device() != Device::Cpu || !self.devices.cpu {
             return None;
         }
-        let mut record = Record::of(call);
-        let outcome =
-            self.group.run_now(call, wait, |seq| self.log.lock().start(&mut record, seq))?;
-        if record.seq.is_some() {
-            self.log.lock().finish(&record, outcome.is_ok());
-        } else if outcome.is_ok() {
-            self.log.lock().add_finished(record);
+        let (began, mut place) = (Stamp::now(), None);
+        let start = |call: &Call, seq| place = Some(self.log.lock().start(call, Some(seq), began));
+        let outcome = self.group.run_now(call, wait, start)?;
+        // One that was refused is no call, and may be a forked child's.
+        if place.is_some() || outcome.is_ok() {
+            let (now, mut log) = (Stamp::now(), self.log.lock());
+            let place = place.unwrap_or_else(|| log.start(call, None, began));
+            log.finish(call, place, (now, outcome.is_ok()));
+            self.group.add_busy(now.since(began));
         }
         Some(outcome)
     }
@@ -161,9 +165,12 @@ impl Communicator {
         let records = Record::of_all(&calls);
         let blocks_host = records[0].op_type == OpType::Barrier;
         let source = records[0].peer.filter(|_| records[0].op_type == OpType::Recv && !is_batch);
-        let pending = self.cuda()?.launch(calls, is_batch, streams, options)?;
-        let part = Arc::new(Part::Cuda { pending, blocks_host, source });
-        self.log.lock().add(records, &part);
+        let cuda = self.cuda()?;
+        self.log.lock().set_launching(records.first());
+        let (pending, mut log) = (cuda.launch(calls, is_batch, streams, options), self.log.lock());
+        log.set_launching(None);
+        let part = Arc::new(Part::Cuda { pending: pending?, blocks_host, source });
+        log.add(records, &part);
         Ok(part)
     }
 

@@ -1,12 +1,12 @@
 //! A communicator's CUDA engine, with the CPU engine as its way to the peers.
 
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use ringlet_call::{Call, CallMetadata, RankInfo};
 use ringlet_cpu::{Group, GroupConfig};
 use ringlet_nccl::{Completion, Engine, Gpu, Launch, Libraries, Peers, Pending, Stream};
-use ringlet_work::{Error, Interrupt, NamedRanks, Rank, Result};
+use ringlet_work::{CallSite, Error, Interrupt, NamedRanks, Rank, Result};
 
 use crate::CallOptions;
 
@@ -38,6 +38,15 @@ impl Cuda {
         let (metadata, out_of_band) =
             (group.dup("metadata")?.into(), group.dup("out of band")?.into());
         let peers = CpuSide { group: group.clone(), metadata, out_of_band, config: group.config() };
+        let spans_hosts = || (0..group.rank_info().size).any(|rank| !group.shares_host_with(rank));
+        if peers.config.settings.node.secret.is_some() && spans_hosts() {
+            static WARNED: Once = Once::new();
+            WARNED.call_once(|| {
+                log::warn!(
+                    "RINGLET_SECRET does not cover CUDA tensors: NCCL sends them in the clear"
+                );
+            });
+        }
         Ok(Self { engine: Engine::new(gpu, Arc::new(peers.clone()))?, peers })
     }
 
@@ -122,6 +131,10 @@ impl Peers for CpuSide {
 
     fn lost_among(&self, ranks: &[Rank]) -> Option<Error> {
         self.metadata.lost_among(ranks)
+    }
+
+    fn explain(&self, site: CallSite, ranks: &[Rank], waited: Duration) -> Vec<String> {
+        self.group.explain(site, ranks, waited)
     }
 
     fn fault(&self) -> Option<Error> {

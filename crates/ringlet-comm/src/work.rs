@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use ringlet_cpu::WaitOptions;
 use ringlet_nccl::Stream;
-use ringlet_work::{Error, Rank, Result};
+use ringlet_work::{Error, Rank, Result, Stamp};
 use smallvec::SmallVec;
 
 /// What one engine was asked to do at once.
@@ -23,6 +23,11 @@ impl Part {
 
     pub(crate) fn outcome(&self) -> Option<Result<()>> {
         self.work().outcome()
+    }
+
+    /// See [`ringlet_work::Work::history`].
+    pub(crate) fn history(&self) -> (Option<Stamp>, Option<(Stamp, bool)>) {
+        self.work().history()
     }
 
     /// The number of its first collective.

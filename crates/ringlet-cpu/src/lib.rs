@@ -12,13 +12,16 @@ mod membership;
 mod monitor;
 mod p2p;
 mod remote;
+mod secret;
 mod settings;
 mod shm;
 mod threads;
 mod work_state;
 
-#[cfg(fuzzing)]
+#[cfg(feature = "fuzzing")]
 pub use control::fuzzing;
-pub use control::{KeyValueStore, RENDEZVOUS_KEY};
-pub use group::{Group, GroupConfig, Pending, WaitOptions};
+pub use control::{
+    CallReport, CallSource, Frame, KeyValueStore, RECORDED_CALLS, RENDEZVOUS_KEY, read_stacks_with,
+};
+pub use group::{Group, GroupConfig, Pending, ShrinkOptions, WaitOptions};
 pub use settings::{NodeSettings, Settings};

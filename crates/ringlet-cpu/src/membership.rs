@@ -2,17 +2,20 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ringlet_call::{RankInfo, stable_hash};
 use ringlet_sys::fork;
 use ringlet_work::{
-    CallSite, Deadline, Error, Interrupt, NamedRanks, Rank, Result, Spin, TICK, Waiter,
+    CallSite, Deadline, Error, Interrupt, NamedRanks, Rank, Result, Spin, TICK, Waiter, clock,
 };
 
 pub(crate) use crate::control::FailureDetector;
-use crate::control::{Channel, Connector, GroupId, GroupState, Loss, Node, Peer, Protocol, Stall};
+use crate::control::{
+    Channel, Connector, GroupEntry, GroupId, GroupState, Loss, Node, Peer, Protocol, Stall, Wait,
+};
 use crate::settings::Settings;
+use crate::threads;
 
 /// What a new group is made with.
 #[derive(Clone, Debug)]
@@ -61,6 +64,16 @@ impl Membership {
         let me = NamedRanks::new([(global_ranks[rank], &node.directory.entries[node.me].process)]);
         let (id, group_state) =
             node.with(|protocol| protocol.open(seed, &name, peers.clone(), rank, me));
+        let (labels, members) = (global_ranks[..].into(), peers.clone());
+        let entry = GroupEntry {
+            id,
+            name: name.clone(),
+            peers: members,
+            global_ranks: labels,
+            rank,
+            source: None,
+        };
+        node.reporter.add(entry);
         Ok(Self {
             node,
             group_state,
@@ -115,7 +128,7 @@ impl Membership {
     }
 
     pub(crate) fn shares_host_with(&self, rank: Rank) -> bool {
-        self.node.directory.entries[self.peers[rank]].address.is_none()
+        self.node.directory.entries[self.peers[rank]].is_local()
     }
 
     pub(crate) fn is_on_one_host(&self) -> bool {
@@ -124,6 +137,21 @@ impl Membership {
 
     pub(crate) fn others(&self) -> impl Iterator<Item = Rank> + use<> {
         (0..self.rank_info.rank).chain(self.rank_info.rank + 1..self.rank_info.size)
+    }
+
+    /// The members that have these global ranks.
+    pub(crate) fn ranks_of(&self, labels: &[Rank]) -> Vec<Rank> {
+        (0..self.rank_info.size).filter(|&r| labels.contains(&self.global_ranks[r])).collect()
+    }
+
+    /// The global ranks of those of `ranks` that are members.
+    pub(crate) fn labels_of(&self, ranks: &[Rank]) -> Vec<Rank> {
+        ranks.iter().filter_map(|&rank| self.global_ranks.get(rank).copied()).collect()
+    }
+
+    /// Of the members on one host that ask, true for the first only.
+    pub(crate) fn wins_tie(&self) -> bool {
+        self.node.claim(format!("{}-tie", self.socket_name(0)))
     }
 
     /// What errors call `ranks`.
@@ -181,8 +209,41 @@ impl Membership {
         let error = if interrupted { self.aborted("a call was interrupted") } else { error };
         self.node.with(|protocol| protocol.fail(self.id, error.clone()));
         // The caller may well exit now, and its peers should hear why before they see that.
+        self.node.dump();
         self.node.flush(2 * TICK);
         if interrupted { Error::Interrupted } else { self.check().err().unwrap_or(error) }
+    }
+
+    /// The members that are at fault for `stall`, and the verdict in words.
+    pub(crate) fn explain(
+        &self,
+        stall: &Stall,
+        is_cuda: bool,
+        interrupt: Interrupt<'_>,
+    ) -> Result<(NamedRanks, Vec<String>)> {
+        let own = Wait { is_cuda, ..stall.to_wait(self.id, &self.peers, Instant::now()) };
+        let check = || {
+            // The timeout runs on while the others are asked.
+            clock::now();
+            if interrupt() { Err(Error::Interrupted) } else { self.check() }
+        };
+        let (at_fault, lines) = self.node.explain(&own, &check)?.unwrap_or_default();
+        let ranks =
+            Vec::from_iter(self.others().filter(|&rank| at_fault.contains(self.peers[rank])));
+        Ok((self.named(if ranks.is_empty() { &stall.awaited } else { &ranks }), lines))
+    }
+
+    /// The wait of this thread, in collective `seq` or for a message, that has lasted for `waited`.
+    pub(crate) fn stall(
+        &self,
+        site: CallSite,
+        seq: Option<u64>,
+        awaited: &[Rank],
+        waited: Duration,
+    ) -> Stall {
+        let (ranks, awaited, now) = (self.named(awaited), awaited.to_vec(), Instant::now());
+        let (since, is_background) = (now.checked_sub(waited).unwrap_or(now), threads::is_worker());
+        Stall { site, seq, ranks, awaited, since, is_background }
     }
 
     /// Makes sure of hearing if any of `ranks` dies, leaves or meets a fault.

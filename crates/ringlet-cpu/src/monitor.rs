@@ -3,15 +3,17 @@
 //! A call that never blocks pays nothing for this, not even a look at the clock.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use ringlet_work::{CallSite, Error, Interrupt, Monitor, Rank, Result, TICK, clock};
+use ringlet_work::{CallSite, Error, Interrupt, Monitor, NamedRanks, Rank, Result, TICK, clock};
 
-use crate::control::{Probe, Stall, Stragglers};
+use crate::control::Stall;
 use crate::membership::{FailureDetector, Membership};
 
 /// A shorter wait is not worth a connection to the peer, nor a line in anyone's report.
 const NOTICE_AFTER: Duration = Duration::from_millis(20);
+/// A shorter wait makes no straggler.
+const COUNTED_AFTER: Duration = Duration::from_micros(500);
 /// How long a call that another rank has finished may go without progress in a broken group.
 const LAST_CHANCE: Duration = Duration::from_millis(300);
 
@@ -57,28 +59,23 @@ impl<'a> CallMonitor<'a> {
 
     /// The error for a wait of `waited` that is held up by `ranks`, or by those that they wait for.
     pub(crate) fn timed_out(&self, ranks: &[Rank], waited: Duration) -> Error {
-        match self.stragglers(ranks) {
-            Ok(Stragglers { ranks, doing, .. }) => {
+        match self.verdict(ranks, waited) {
+            Ok((ranks, doing)) => {
                 Error::PeerTimeout { site: self.site().into(), ranks, waited, doing }
             }
             Err(error) => error,
         }
     }
 
-    fn stragglers(&self, awaited: &[Rank]) -> Result<Stragglers> {
-        let group = self.group;
-        let name = |ranks: &[Rank]| group.named(ranks);
-        let mut probe = Probe::new(group.id, &group.global_ranks, &name, self.seq, awaited);
-        group.wait(self.interrupt, |protocol| match probe.poll(protocol) {
-            None => group.check().map(|()| None),
-            found => Ok(found),
-        })
+    fn verdict(&self, awaited: &[Rank], waited: Duration) -> Result<(NamedRanks, Vec<String>)> {
+        let stall = self.group.stall(self.site(), self.seq, awaited, waited);
+        self.group.explain(&stall, false, self.interrupt)
     }
 
     fn warn(&self, ranks: &[Rank], waited: Duration) -> Result<()> {
-        let Stragglers { ranks, doing, .. } = self.stragglers(ranks)?;
+        let (ranks, doing) = self.verdict(ranks, waited)?;
         let (site, seconds) = (self.site(), waited.as_secs_f64());
-        let doing: String = doing.iter().take(8).map(|line| format!("\n  {line}")).collect();
+        let doing: String = doing.iter().map(|line| format!("\n  {line}")).collect();
         log::warn!("{site} has waited {seconds:.0}s for {ranks}, and goes on waiting{doing}");
         Ok(())
     }
@@ -99,8 +96,10 @@ impl<'a> CallMonitor<'a> {
         }
         let waited = since(wait.since);
         if waited >= NOTICE_AFTER {
-            let (site, ranks) = (self.site(), self.group.named(&wait.ranks));
-            self.set_stall(wait, Some(Stall { site, ranks, since: Instant::now() - waited }));
+            self.set_stall(
+                wait,
+                Some(self.group.stall(self.site(), self.seq, &wait.ranks, waited)),
+            );
             // A receive from any rank has no single peer to lose; the progress thread sees to it.
             if self.seq.is_some() {
                 wait.detector.check(self.group, &wait.ranks, self.call, self.seq)?;
@@ -112,7 +111,7 @@ impl<'a> CallMonitor<'a> {
         }
         if waited >= self.group.settings.warn_after && !wait.ranks.is_empty() && !self.warned {
             self.warned = true;
-            // A fault that ends the probe is met again at the next report.
+            // A fault that ends the survey is met again at the next report.
             if self.warn(&wait.ranks, waited) == Err(Error::Interrupted) {
                 return Err(Error::Interrupted);
             }
@@ -166,7 +165,13 @@ impl Monitor for CallMonitor<'_> {
 
     fn resumed(&mut self) {
         if let Some(mut wait) = self.wait.take() {
-            self.account(&mut wait, clock::now());
+            let now = clock::now();
+            self.account(&mut wait, now);
+            let waited = now.saturating_sub(wait.since);
+            if waited >= COUNTED_AFTER {
+                let (id, is_message) = (self.group.id, self.seq.is_none());
+                self.group.node.with(|it| it.note_wait(id, &wait.ranks, waited, is_message));
+            }
             if self.seq.is_some() {
                 self.group.resumptions.fetch_add(1, Relaxed);
             }

@@ -16,6 +16,10 @@ pub(crate) fn become_worker() {
     IS_WORKER.set(true);
 }
 
+pub(crate) fn is_worker() -> bool {
+    IS_WORKER.get()
+}
+
 /// What a rank may use.
 #[derive(Clone, Copy)]
 pub(crate) struct Threads {

@@ -80,7 +80,7 @@ fn on_each_rank(placement: &[u8], work: impl Fn(&Group, usize) + Sync) {
 }
 
 fn run(group: &Group, party: &mut Party) -> Result<()> {
-    group.run_now(&mut party.call, WaitOptions::default(), drop).unwrap()
+    group.run_now(&mut party.call, WaitOptions::default(), |_, _| ()).unwrap()
 }
 
 #[test]

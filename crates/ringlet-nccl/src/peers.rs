@@ -25,6 +25,8 @@ pub trait Peers: Send + Sync {
     /// Tells of one of `ranks` that has died. One that left in good order does not count: its
     /// GPU had finished all that it was asked to do.
     fn lost_among(&self, ranks: &[Rank]) -> Option<Error>;
+    /// Who holds up a call that has waited for `ranks`, in words. It asks them, which takes a moment.
+    fn explain(&self, site: CallSite, ranks: &[Rank], waited: Duration) -> Vec<String>;
     /// What broke the group, on whichever rank.
     fn fault(&self) -> Option<Error>;
     /// Breaks the group and tells every member.
@@ -51,8 +53,9 @@ impl dyn Peers + '_ {
         after: Deadline,
         why: &str,
     ) -> Error {
-        let (site, ranks, waited) = (site.into(), self.named(ranks), after.allowed());
-        Error::PeerTimeout { site, ranks, waited, doing: vec![why.to_owned()] }
+        let waited = after.allowed();
+        let doing = [vec![why.to_owned()], self.explain(site.clone(), ranks, waited)].concat();
+        Error::PeerTimeout { site: site.into(), ranks: self.named(ranks), waited, doing }
     }
 
     /// The error for a group that this rank gives up.

@@ -3,6 +3,7 @@
 //! The address comes from the routing table, never from what the host's own name resolves to,
 //! which is often 127.0.1.1. Nothing here sends a packet to a peer.
 
+use std::collections::HashSet;
 use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::ops::RangeInclusive;
@@ -16,13 +17,21 @@ use ringlet_work::{Error, Result, setting};
 pub struct Choice {
     /// Where peers can reach this rank.
     pub ip: IpAddr,
+    /// The addresses of the further interfaces that were asked for.
+    pub others: Vec<IpAddr>,
     /// Where it came from, as a phrase such as `the default route, on eth0`.
     pub why: String,
 }
 
+impl Choice {
+    fn new(ip: IpAddr, why: String) -> Self {
+        Self { ip, others: Vec::new(), why }
+    }
+}
+
 /// Picks this rank's address from the first of these that gives one:
 ///
-/// 1. `interface`: a name, or the first in a list that has an address here. One must.
+/// 1. `interface`: a name, or those in a list that have an address here. One must.
 /// 2. The route to `store_host`, unless that is loopback.
 /// 3. If it is: the route to one of `remote_peers` that is not loopback, else loopback.
 /// 4. The default route.
@@ -39,6 +48,14 @@ pub fn choose(
     let network =
         Network { resolve, route, addresses, default_interfaces: host::default_interfaces };
     choose_on(network, interface, store_host, remote_peers)
+}
+
+/// As [`choose`], before any peer is known. Where the store's host has a name that means loopback
+/// only to itself, peers may be elsewhere, so the route to it is no guide.
+pub fn choose_early(interface: Option<&str>, store_host: Option<&str>) -> Result<Choice> {
+    let hides =
+        |name| host::hides_loopback(name, &host::resolve(name, ANY_PORT).unwrap_or_default());
+    choose(interface, store_host.filter(|name| !hides(name)), &[])
 }
 
 /// A listener on `ip` alone, with its address: on the first free one of `ports`, else on any port.
@@ -88,18 +105,17 @@ fn choose_on(
     let addresses = network.addresses?;
     let by_default = (network.default_interfaces)().into_iter().find_map(|name| {
         let ip = best_of(&addresses, &name, None)?;
-        Some(Choice { ip, why: format!("the default route, on {name}") })
+        Some(Choice::new(ip, format!("the default route, on {name}")))
     });
     let by_elimination = || {
         let mut outward = addresses.iter().filter(|(_, ip)| is_portable(*ip) && !ip.is_loopback());
         let (name, _) = outward.next()?;
         let ip =
             best_of(&addresses, name, None).filter(|_| outward.all(|other| other.0 == *name))?;
-        Some(Choice { ip, why: format!("the only interface, {name}") })
+        Some(Choice::new(ip, format!("the only interface, {name}")))
     };
-    Ok(by_default.or_else(by_elimination).unwrap_or_else(|| Choice {
-        ip: Ipv4Addr::LOCALHOST.into(),
-        why: "loopback, for want of a default route".into(),
+    Ok(by_default.or_else(by_elimination).unwrap_or_else(|| {
+        Choice::new(Ipv4Addr::LOCALHOST.into(), "loopback, for want of a default route".into())
     }))
 }
 
@@ -107,7 +123,7 @@ fn by_route(network: &Network, store_host: Option<&str>, peers: &[IpAddr]) -> Op
     let source = |to| (network.route)(to).filter(|ip| is_portable(*ip));
     let host = store_host?;
     let ip = (network.resolve)(host).into_iter().find_map(source)?;
-    let to_store = Some(Choice { ip, why: format!("the route to the store's host, {host}") });
+    let to_store = Some(Choice::new(ip, format!("the route to the store's host, {host}")));
     if !ip.is_loopback() {
         return to_store;
     }
@@ -115,17 +131,20 @@ fn by_route(network: &Network, store_host: Option<&str>, peers: &[IpAddr]) -> Op
     let remote = peers.iter().map(IpAddr::to_canonical).filter(|peer| !peer.is_loopback());
     let mut to_peers = remote.filter_map(|peer| {
         let ip = source((peer, ANY_PORT).into()).filter(|ip| !ip.is_loopback())?;
-        Some(Choice { ip, why: format!("the route to the peer at {peer}") })
+        Some(Choice::new(ip, format!("the route to the peer at {peer}")))
     });
     to_peers.next().or(to_store)
 }
 
 fn by_name(all: &[(String, IpAddr)], names: &[&str], routed: Option<IpAddr>) -> Result<Choice> {
-    let found = names.iter().find_map(|name| {
-        let ip = best_of(all, name, routed)?;
-        Some(Choice { ip, why: format!("the interface that was asked for, {name}") })
+    let mut seen = HashSet::new();
+    let found = names.iter().filter_map(|name| Some((name, best_of(all, name, routed)?)));
+    let mut found = found.filter(|&(_, ip)| seen.insert(ip));
+    let choice = found.next().map(|(name, ip)| Choice {
+        others: found.map(|(_, ip)| ip).collect(),
+        ..Choice::new(ip, format!("the interface that was asked for, {name}"))
     });
-    found.ok_or_else(|| {
+    choice.ok_or_else(|| {
         let usable = all.iter().filter(|(_, ip)| is_portable(*ip));
         let list: Vec<_> = usable.map(|(name, ip)| format!("{name} ({ip})")).collect();
         Error::Value(format!(
@@ -153,7 +172,7 @@ fn is_portable(ip: IpAddr) -> bool {
 const ANY_PORT: u16 = 9;
 
 /// The source address of a packet to `destination`.
-fn route(mut destination: SocketAddr) -> Option<IpAddr> {
+pub(crate) fn route(mut destination: SocketAddr) -> Option<IpAddr> {
     destination.set_ip(destination.ip().to_canonical());
     let any: IpAddr = match destination {
         SocketAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
@@ -236,9 +255,13 @@ mod tests {
     }
 
     #[test]
-    fn the_first_interface_that_this_host_has_wins() {
-        for names in ["ib9,eth0", "ll0; eth0, ib0", "eth0,eth9,"] {
-            assert_eq!(chosen(Some(names), None, &[]), "192.0.2.1");
+    fn of_a_list_each_interface_that_this_host_has_counts_once() {
+        let ib0 = vec![ip("198.51.100.1")];
+        for (names, others) in
+            [("ib9,eth0", vec![]), ("ll0; eth0, ib0", ib0), ("eth0,eth0,", vec![])]
+        {
+            let choice = choose_on(network(), Some(names), None, &[]).unwrap();
+            assert_eq!((choice.ip, choice.others), (ip("192.0.2.1"), others));
         }
     }
 

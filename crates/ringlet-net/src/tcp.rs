@@ -139,7 +139,7 @@ impl<'a> Driver<'a> {
         let (connections, dialer) = (self.tcp.connections.borrow(), self.tcp.dialer.borrow());
         let (wants, mut is_dialing) = (self.wants.borrow(), false);
         let sources = wants.iter().filter_map(|(peer, interest)| match connections.get(peer) {
-            Some(connection) => Some((connection.socket()?.as_fd(), *interest)),
+            Some(connection) => Some((connection.socket(*interest)?.as_fd(), *interest)),
             None => {
                 is_dialing = true;
                 Some((dialer.connected.as_fd(), Interest::Read))

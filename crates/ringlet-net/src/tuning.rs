@@ -1,5 +1,7 @@
 //! The sizes at which algorithms change, and those of their pieces.
 
+use std::fmt;
+
 /// Must be the same on every host of a group. Sizes are in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tuning {
@@ -17,6 +19,17 @@ pub struct Tuning {
 impl Default for Tuning {
     fn default() -> Self {
         Self::with_segment(512 << 10)
+    }
+}
+
+impl fmt::Display for Tuning {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { radix, eager, segment, in_flight } = self;
+        write!(
+            f,
+            "algorithms between hosts: recursive doubling of radix {radix} up to \
+             {eager} bytes, then rings, trees or pairs, with {in_flight} segments of {segment} in flight"
+        )
     }
 }
 

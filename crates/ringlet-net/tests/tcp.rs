@@ -2,16 +2,18 @@
 #![allow(clippy::unwrap_used)]
 
 use std::io::Write;
+use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
 use ringlet_call::{
     CollectiveArgs, Collectives, Concat, DType, Exit, OpType, RankInfo, ReduceOp, Reducer, Span,
 };
-use ringlet_net::{Connection, Dialer, Tcp, Tuning};
+use ringlet_net::piece::Piece;
+use ringlet_net::{Connection, Dialer, Extras, Permit, Stream, Striping, Tcp, Tuning};
 use ringlet_sys::event::{EventFd, Interest, poll};
 use ringlet_sys::socket::{Address, Socket};
-use ringlet_work::{Error, Monitor, Rank, Result, Spin, TICK};
+use ringlet_work::{Deadline, Error, Monitor, Rank, Result, Spin, TICK};
 
 /// A rank's streams, which are connected already.
 type Mesh = Vec<Option<Socket>>;
@@ -33,9 +35,34 @@ fn meshes(size: usize) -> Vec<Mesh> {
     meshes
 }
 
+fn striping(extras: &Arc<Extras>, count: usize) -> Striping {
+    Striping { extras: extras.clone(), dial: Box::new(|_, _| {}), routes: 1, count: Some(count) }
+}
+
+fn single(socket: Socket) -> Connection {
+    Connection::open(Stream::new(socket), striping(&Arc::default(), 1))
+}
+
+fn pair() -> [Stream; 2] {
+    let mut ends = meshes(2).into_iter().flatten().flatten().map(Stream::new);
+    [(); 2].map(|()| ends.next().unwrap())
+}
+
+/// A sender and a receiver with `count` streams, and the extra ones of each, which hold `permit`.
+fn striped(count: u32, permit: &Permit) -> ([Connection; 2], [Arc<Extras>; 2]) {
+    let (extras, [sending, receiving]): ([Arc<Extras>; 2], _) = (Default::default(), pair());
+    for id in 1..count {
+        let [dialled, accepted] = pair();
+        extras[0].add_dialled(id, 0, dialled, permit.clone());
+        extras[1].add_accepted(id, permit.clone(), || Ok(accepted)).unwrap();
+    }
+    let open = |primary, extras| Connection::open(primary, striping(extras, count as usize));
+    ([open(sending, &extras[0]), open(receiving, &extras[1])], extras)
+}
+
 fn tcp(rank: Rank, mut mesh: Mesh) -> Tcp {
     let rank_info = RankInfo { rank, size: mesh.len() };
-    let connect = Box::new(move |peer: Rank| mesh[peer].take().map(Connection::open));
+    let connect = Box::new(move |peer: Rank| mesh[peer].take().map(single));
     let dialer = Dialer { connect, connected: EventFd::new().unwrap().into() };
     Tcp::new(
         rank_info,
@@ -128,20 +155,20 @@ fn a_closed_stream_that_nobody_explains_ends_the_call() {
 
 #[test]
 fn bytes_that_are_no_frame_are_an_error_even_while_another_rank_is_late() {
-    let mut meshes = meshes(3);
-    meshes[1][0].as_ref().unwrap().write_all(&[7; 100]).unwrap();
-    let error =
-        sum(&mut [1], |call| tcp(0, meshes.remove(0)).run(call, &mut witness(1000))).unwrap_err();
-    assert!(error.to_string().contains("where a frame should begin"), "{error}");
+    let piece = Piece { len: 100, ..Piece::default() }.encode();
+    for (head, words) in [(&piece[..], "where a frame should begin"), (&[], "not ringlet's")] {
+        let mut meshes = meshes(3);
+        meshes[1][0].as_ref().unwrap().write_all(&[head, &[7; 100]].concat()).unwrap();
+        let result = sum(&mut [1], |call| tcp(0, meshes.remove(0)).run(call, &mut witness(1000)));
+        assert!(result.as_ref().unwrap_err().to_string().contains(words), "{result:?}");
+    }
 }
 
-#[test]
-fn a_connection_carries_scattered_bytes_in_order_and_falls_silent_at_its_end() {
-    let mut ends = meshes(2).into_iter().flatten().flatten().map(Connection::open);
-    let (mut sender, mut receiver) = (ends.next().unwrap(), ends.next().unwrap());
-    let message: Vec<_> = (0..9_000_000).map(|index| (index % 251) as u8).collect();
+/// Sends `len` scattered bytes behind a head, and calls `meanwhile` between the steps.
+fn transfer([sender, receiver]: &mut [Connection; 2], len: usize, mut meanwhile: impl FnMut()) {
+    let message: Vec<_> = (0..48 + len).map(|index| (index % 251) as u8).collect();
     let mut received = vec![0; message.len()];
-    let body = Concat::new(message[48..].chunks(30_001).map(Span::of));
+    let body = Concat::new(message[48..].chunks(300_001).map(Span::of));
     let into = Concat::new(received.chunks_mut(70_001).map(Span::of_mut));
     let (mut sent, mut unfilled) = (0, into.span());
     while !unfilled.is_empty() {
@@ -149,14 +176,48 @@ fn a_connection_carries_scattered_bytes_in_order_and_falls_silent_at_its_end() {
             let rest = body.span().window(sent.saturating_sub(48), usize::MAX);
             sent += sender.send(&message[sent.min(48)..48], rest);
         }
+        meanwhile();
         unfilled.take(receiver.receive(unfilled.window(0, 50_000)));
+        assert!(!sender.has_ended() && !receiver.has_ended());
     }
     drop(into);
     assert!(received == message);
+}
 
-    drop(sender);
-    await_ready(receiver.socket().unwrap(), Interest::Read);
-    assert_eq!(receiver.receive(Span::of_mut(&mut [0])), 0);
-    assert!(receiver.has_ended() && receiver.cut_off().is_none() && receiver.socket().is_none());
-    assert_eq!(receiver.send(b"late", Span::default()), 0);
+#[test]
+fn a_connection_carries_scattered_bytes_in_order_and_falls_silent_at_its_end() {
+    for count in [1, 2, 7] {
+        let (mut ends, _) = striped(count, &Permit::default());
+        for len in [9_000_000, 0, 128 << 10, 5, 700_001] {
+            transfer(&mut ends, len, || {});
+        }
+        let [sender, mut receiver] = ends;
+        drop(sender);
+        await_ready(receiver.socket(Interest::Read).unwrap(), Interest::Read);
+        assert_eq!(receiver.receive(Span::of_mut(&mut [0])), 0);
+        assert!(receiver.has_ended() && receiver.cut_off().is_none());
+        assert!(receiver.socket(Interest::Read).is_none());
+        assert_eq!(receiver.send(b"late", Span::default()), 0);
+    }
+}
+
+#[test]
+fn closing_idle_streams_at_any_moment_loses_nothing_and_in_the_end_closes_all() {
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..20 {
+        let (permit, rarity) = (Permit::default(), random.u8(1..));
+        let (mut ends, extras) = striped(6, &permit);
+        let close_idle = || extras.iter().for_each(|end| end.close_idle(Duration::ZERO));
+        transfer(&mut ends, 2_000_000, || {
+            if random.u8(..rarity) == 0 {
+                close_idle();
+            }
+        });
+        let deadline = Deadline::after(Duration::from_secs(30));
+        while Arc::strong_count(&permit) > 1 {
+            assert!(!deadline.expired());
+            close_idle();
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
 }

@@ -30,6 +30,11 @@ impl OpSpec {
             peer: peer.to_owned().into(),
         }))
     }
+
+    #[getter]
+    fn name(&self) -> &'static str {
+        self.0.op_type.name()
+    }
 }
 
 pub(crate) type Argument<'a, 'py> = Option<&'a Bound<'py, PyAny>>;

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use pyo3::exceptions::{PyBaseException, PyException, PyValueError};
+use pyo3::exceptions::{PyBaseException, PyException};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use ringlet_call::{Call, CallArgs, Device};
 use ringlet_comm::{CallOptions, Devices, Record, Streams};
-use ringlet_cpu::{Group, Settings, WaitOptions};
+use ringlet_cpu::{Group, ShrinkOptions, WaitOptions};
 use ringlet_sys::fork;
 use ringlet_work::{Error, Interrupt, UNINTERRUPTED};
 
@@ -16,39 +16,11 @@ use crate::array::Hold;
 use crate::call::{Argument, Arguments, OpSpec, Reader};
 use crate::cuda::{self, CudaLibraries};
 use crate::frontend::{Frontend, without_panic};
+use crate::group_config::GroupConfig;
 use crate::release;
 use crate::rendezvous::PyStore;
 use crate::setting::duration;
 use crate::work::Work;
-
-/// What a group is made with. Making one reads and checks the settings.
-#[pyclass(frozen, module = "ringlet._core")]
-pub(crate) struct GroupConfig(ringlet_cpu::GroupConfig);
-
-#[pymethods]
-impl GroupConfig {
-    #[new]
-    fn new(
-        name: String,
-        global_ranks: Vec<usize>,
-        timeout: &Bound<'_, PyAny>,
-        options: Vec<(String, String)>,
-    ) -> PyResult<Self> {
-        let settings = Settings::resolve(&options)
-            .map_err(|error| PyValueError::new_err(error.to_string()))?;
-        Ok(Self(ringlet_cpu::GroupConfig {
-            name,
-            global_ranks,
-            timeout: duration(timeout)?,
-            settings,
-        }))
-    }
-
-    /// Each setting's name and the value in force.
-    fn settings(&self) -> Vec<(&'static str, String)> {
-        Settings::NAMES.into_iter().zip(self.0.settings.values()).collect()
-    }
-}
 
 /// How a front end wants a call made.
 #[derive(Clone, Copy, Default)]
@@ -230,7 +202,10 @@ impl Communicator {
         let join =
             |interrupt: Interrupt<'_>| Group::join(&store, job, rank, config.0.clone(), interrupt);
         match (frontend.get().wait(py, join), store.into_exception()) {
-            (Ok(group), _) => Ok(Self::new(py, &frontend, group, self::devices(devices))),
+            (Ok(group), _) => {
+                group.set_thread(crate::stacks::thread_id(py)?);
+                Ok(Self::new(py, &frontend, group, self::devices(devices)))
+            }
             (Err(_), Some(signal)) if !signal.is_instance_of::<PyException>(py) => Err(signal),
             (Err(error), cause) => {
                 error.set_cause(py, cause);
@@ -248,6 +223,19 @@ impl Communicator {
     ) -> PyResult<Vec<Self>> {
         let groups = frontend.get().wait(py, |_| Group::for_threads(&config.0))?;
         Ok(groups.into_iter().map(|group| Self::new(py, &frontend, group, devices(None))).collect())
+    }
+
+    /// A group that has no peers yet, and in which every call fails with `why`.
+    #[staticmethod]
+    fn unconnected(
+        py: Python<'_>,
+        frontend: Py<Frontend>,
+        rank: usize,
+        config: &GroupConfig,
+        why: &str,
+    ) -> PyResult<Self> {
+        let group = frontend.get().wait(py, |_| Group::unconnected(rank, config.0.clone(), why))?;
+        Ok(Self::new(py, &frontend, group, devices(None)))
     }
 
     /// Whether a group with `config` can be a child of this one, as it reaches its peers alike.
@@ -272,16 +260,20 @@ impl Communicator {
         Ok(Self::new(py, &frontend, group, self::devices(devices)))
     }
 
-    /// A group of the ranks that are left.
+    /// A group of the ranks that are left. See `ringlet_cpu::ShrinkOptions`.
+    #[pyo3(signature = (need_majority, timeout, exclude = Vec::new(), *, exclude_late = false))]
     fn shrink(
         &self,
         py: Python<'_>,
-        require_majority: bool,
+        need_majority: bool,
         timeout: Argument<'_, '_>,
+        exclude: Vec<usize>,
+        exclude_late: bool,
     ) -> PyResult<Self> {
         let timeout = timeout.map(duration).transpose()?;
+        let options = ShrinkOptions { need_majority, exclude, exclude_late };
         let group = self.wait(py, |interrupt| {
-            self.comm.group().shrink(require_majority, WaitOptions { timeout, interrupt })
+            self.comm.group().shrink(options, WaitOptions { timeout, interrupt })
         })?;
         Ok(Self::new(py, &self.frontend, group, self.comm.devices()))
     }
@@ -374,6 +366,18 @@ impl Communicator {
         py.detach(|| self.comm.group().abort(why));
     }
 
+    /// What has broken this group, and any that was made from it.
+    fn faults(&self, py: Python<'_>) -> Vec<Py<PyBaseException>> {
+        let faults = py.detach(|| self.comm.group().faults());
+        faults.iter().map(|it| self.frontend.get().exception(py, it).into_value(py)).collect()
+    }
+
+    /// See `ringlet_cpu::Group::fail_all`.
+    #[pyo3(signature = (why = None))]
+    fn fail_all(&self, py: Python<'_>, why: Option<&str>) {
+        py.detach(|| self.comm.group().fail_all(why));
+    }
+
     /// Among threads, aborts every group of every rank, those made later too.
     fn abort_world(&self, py: Python<'_>, why: &str) {
         py.detach(|| self.comm.group().abort_world(why));
@@ -386,6 +390,11 @@ impl Communicator {
             self.comm.close(results_matter, interrupt);
             Ok(())
         })
+    }
+
+    /// Has this thread's stack stand for the rank, which is a thread.
+    fn adopt_thread(&self, py: Python<'_>) -> PyResult<()> {
+        crate::stacks::thread_id(py).map(|id| self.comm.group().set_thread(id))
     }
 
     /// How many calls have been made, messages too.
@@ -402,7 +411,7 @@ impl Communicator {
     /// The fields of `ringlet_comm::Status`, as tuples.
     fn status<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let status = self.wait(py, |_| self.comm.status())?;
-        let record = |r: &Record| (r.op_type.name(), r.seq, r.dtype.to_string(), r.bytes, r.peer);
+        let record = |r: &Record| (r.op_type.name(), r.seq, r.dtype.to_string(), r.bytes(), r.peer);
         let totals =
             status.totals.iter().map(|(op_type, calls, bytes)| (op_type.name(), calls, bytes));
         let fields = PyDict::new(py);

@@ -1,6 +1,7 @@
 //! What the front ends and the command line need to know about this build and this machine.
 
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, IntoRawFd, RawFd};
 
 use pyo3::exceptions::{PyOSError, PyValueError};
@@ -48,7 +49,10 @@ pub(crate) fn choose_address(
 /// A listener on `ip` as a rank would open it. The caller owns the descriptor.
 #[pyfunction]
 pub(crate) fn listen(ip: IpAddr) -> PyResult<RawFd> {
-    let ports = Settings::resolve(&[]).map_err(local_error)?.node.port_range;
+    listener(ip, Settings::resolve(&[]).map_err(local_error)?.node.port_range)
+}
+
+pub(crate) fn listener(ip: IpAddr, ports: Option<RangeInclusive<u16>>) -> PyResult<RawFd> {
     let (listener, _) = address::open_listener(ip, ports).map_err(local_error)?;
     Ok(listener.as_fd().try_clone_to_owned()?.into_raw_fd())
 }

@@ -9,11 +9,13 @@ mod completions;
 mod cuda;
 mod facts;
 mod frontend;
+mod group_config;
 mod logging;
 mod release;
 mod rendezvous;
 mod setting;
 mod shared;
+mod stacks;
 mod store;
 mod torch_api;
 mod work;
@@ -29,17 +31,18 @@ mod _core {
         array::View,
         array_api::ArrayApi,
         call::OpSpec,
-        communicator::{Communicator, GroupConfig},
+        communicator::Communicator,
         completions::Completions,
         cuda::CudaLibraries,
         facts::{
             choose_address, count_interrupts, instruction_set, listen, name_ranks, usable_cores,
         },
         frontend::Frontend,
+        group_config::GroupConfig,
         release::finish_releasing,
         setting::{clock, parse_bool, parse_choice, parse_list, parse_size, seconds},
         shared::SharedBlock,
-        store::{StoreClient, StoreServer},
+        store::{StoreClient, StoreServer, StoreTls},
         torch_api::{Gate, Operation},
         work::Work,
     };
@@ -47,6 +50,7 @@ mod _core {
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         crate::logging::install();
+        crate::stacks::install(module.py())?;
         module.add("__version__", env!("CARGO_PKG_VERSION"))?;
         module.add("OPS", PyTuple::new(module.py(), ReduceOp::ALL.map(ReduceOp::name))?)?;
         module.add("RENDEZVOUS_KEY", ringlet_cpu::RENDEZVOUS_KEY)?;

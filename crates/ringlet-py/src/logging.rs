@@ -38,7 +38,7 @@ impl Log for Queue {
 
 pub(crate) fn install() {
     if log::set_logger(&QUEUE).is_ok() {
-        log::set_max_level(LevelFilter::Info);
+        log::set_max_level(LevelFilter::Debug);
     }
 }
 
@@ -56,7 +56,8 @@ pub(crate) fn flush(py: Python<'_>) {
         let method = match level {
             Level::Error => "error",
             Level::Warn => "warning",
-            _ => "info",
+            Level::Info => "info",
+            Level::Debug | Level::Trace => "debug",
         };
         let logger = py
             .import("logging")

@@ -3,6 +3,8 @@
 use std::io;
 use std::time::Duration;
 
+use crate::tls::TlsFailure;
+
 /// The result of a store call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -16,8 +18,11 @@ pub enum Error {
     )]
     Unreachable { timeout: Duration, attempts: u32, last: String },
 
+    #[error("nothing listens there")]
+    NoServer,
+
     #[error("lost the connection: {0}; the server's process may have exited")]
-    Lost(#[from] io::Error),
+    Lost(#[source] io::Error),
 
     #[error("{0}, or torch's server refused a request, and says why in its own log")]
     LostByTorch(Box<Self>),
@@ -30,6 +35,9 @@ pub enum Error {
 
     #[error("it {0}; set RINGLET_STORE_TOKEN to the value that its server has")]
     Denied(&'static str),
+
+    #[error("{0}")]
+    Tls(TlsFailure),
 
     #[error(
         "timed out after {0:?}: it does not answer; its process may be stopped or its host down"
@@ -63,6 +71,12 @@ pub enum Error {
 
     #[error("the call was interrupted")]
     Interrupted,
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        TlsFailure::of(error).map_or_else(Self::Lost, Self::Tls)
+    }
 }
 
 impl From<ringlet_work::Error> for Error {

@@ -8,15 +8,23 @@ mod error;
 pub mod machine;
 pub mod protocol;
 mod server;
+mod stream;
+mod tls;
 
-pub use client::{Call, CallDeadline, Client};
+pub use client::{Call, CallDeadline, Client, Credentials};
 pub use error::{Error, Result};
 pub use server::{Listeners, Server, ServerOptions};
+pub use tls::{Tls, TlsArguments, TlsFailure};
 
 use ringlet_work::handshake::Secret;
 
 /// The secret that admits a client: `RINGLET_STORE_TOKEN`, unless that is unset or empty.
 pub fn token_from_env() -> Option<Secret> {
     let token = std::env::var_os("RINGLET_STORE_TOKEN").filter(|token| !token.is_empty())?;
-    Some(Secret::new(token.as_encoded_bytes(), b"store"))
+    Some(token_of(token.as_encoded_bytes()))
+}
+
+/// The secret that admits a client who knows `text`.
+pub fn token_of(text: &[u8]) -> Secret {
+    Secret::new(text, b"store")
 }

@@ -44,6 +44,11 @@ fn raise(limit: Rlimit) -> bool {
     current != limit.current && setrlimit(Resource::Nofile, Rlimit { current, ..limit }).is_ok()
 }
 
+/// The most descriptors that this process could have open.
+pub fn hard_limit() -> usize {
+    getrlimit(Resource::Nofile).maximum.map_or(usize::MAX, |limit| limit as usize)
+}
+
 /// Makes sure that `count` more descriptors can be opened, or received.
 pub fn make_room(count: usize) -> io::Result<()> {
     Reserve::new(count).map(drop)

@@ -109,6 +109,16 @@ fn default_interfaces_in(v4: &str, v6: &str) -> Vec<String> {
     routes.into_iter().filter(|route| route.2 != "lo").map(|route| route.2.to_owned()).collect()
 }
 
+/// Whether `host` is a name, not `localhost`, and yet all its `addresses` are loopback.
+///
+/// Many distributions map the machine's own name to 127.0.1.1. Whoever gave that name meant the
+/// address under which other hosts know it.
+pub fn hides_loopback(host: &str, addresses: &[SocketAddr]) -> bool {
+    let numeric = host.contains(':') || host.bytes().all(|byte| b"0123456789.".contains(&byte));
+    let localhost = host.trim_end_matches('.').eq_ignore_ascii_case("localhost");
+    !numeric && !localhost && addresses.iter().all(|address| address.ip().is_loopback())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -127,5 +137,15 @@ mod tests {
                   eth0 00000000 010200C0 0003 0 0 100 00000000 0 0 0";
         let v6 = "0 00 0 00 0 ffffffff 1 0 00200200 lo\n0 00 0 00 1 00000400 1 0 00000003 eth6";
         assert_eq!(default_interfaces_in(v4, v6), ["eth0", "wlan0", "eth6"]);
+    }
+
+    #[test]
+    fn only_a_name_that_hides_loopback_hides_loopback() {
+        let loopback = ["127.0.1.1:1".parse().unwrap(), "[::1]:1".parse().unwrap()];
+        assert!(hides_loopback("node7", &loopback));
+        for meant in ["localhost", "LocalHost.", "127.0.1.1", "127.1", "::1", "[::1]"] {
+            assert!(!hides_loopback(meant, &loopback), "{meant}");
+        }
+        assert!(!hides_loopback("node7", &[loopback[0], "192.0.2.7:1".parse().unwrap()]));
     }
 }

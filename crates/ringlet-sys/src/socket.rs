@@ -1,12 +1,14 @@
 //! TCP and Unix sockets. They never raise SIGPIPE, which a host program may not ignore, forked
 //! children do not keep them, and no call blocks unless its name says so.
 
+use std::ffi::c_int;
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
+use rustix::ioctl::{Getter, Opcode, ioctl};
 use rustix::net::{
     self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags,
@@ -97,8 +99,14 @@ impl Socket {
 
     /// Starts to connect. Once the socket is writable, [`Self::check_connected`] says how it went.
     pub fn connect(address: &Address) -> io::Result<Self> {
+        Self::connect_from(None, address)
+    }
+
+    /// Like [`Self::connect`], from one of this host's addresses.
+    pub fn connect_from(source: Option<IpAddr>, address: &Address) -> io::Result<Self> {
         let address = address.encode()?;
         let socket = Self::open(&address, Type::STREAM)?;
+        source.map_or(Ok(()), |ip| socket.0.bind(&SocketAddr::new(ip, 0).into()))?;
         match socket.0.connect(&address) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
             _ => Ok(socket),
@@ -129,9 +137,37 @@ impl Socket {
         self.0.send_to(bytes, &address.encode()?)
     }
 
+    /// Whether the other end of a local stream is a process of this one's user.
+    pub fn is_own_user(&self) -> io::Result<bool> {
+        Ok(net::sockopt::socket_peercred(self)?.uid == rustix::process::geteuid())
+    }
+
     /// A TCP socket's own address.
     pub fn local_address(&self) -> io::Result<SocketAddr> {
         self.0.local_addr()?.as_socket().ok_or(ErrorKind::AddrNotAvailable.into())
+    }
+
+    /// The address of a TCP stream's other end.
+    pub fn peer_address(&self) -> io::Result<SocketAddr> {
+        self.0.peer_addr()?.as_socket().ok_or(ErrorKind::AddrNotAvailable.into())
+    }
+
+    /// The bytes that were written to a TCP stream, and that the other host has not acknowledged.
+    #[allow(unsafe_code)]
+    pub fn unacknowledged(&self) -> io::Result<usize> {
+        // SAFETY: on a socket this request is SIOCOUTQ, which writes one int and nothing else.
+        let bytes = unsafe { ioctl(self, Getter::<{ libc::TIOCOUTQ as Opcode }, c_int>::new()) }?;
+        Ok(bytes.try_into().unwrap_or(0))
+    }
+
+    /// Has a TCP stream take no more while it holds this many bytes that it has not begun to send.
+    pub fn limit_unsent(&self, bytes: u32) -> io::Result<()> {
+        self.0.set_tcp_notsent_lowat(bytes)
+    }
+
+    /// Whether the other end has closed, and all that it sent has been read.
+    pub fn is_at_end(&self) -> bool {
+        matches!(net::recv(self, &mut [0], RecvFlags::PEEK | RecvFlags::DONTWAIT), Ok((0, _)))
     }
 
     /// Fails an idle stream whose peer's host is silent for about this long. That host's kernel

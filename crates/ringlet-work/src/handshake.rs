@@ -41,6 +41,11 @@ impl Secret {
     pub fn sign(&self, bytes: &[u8]) -> Proof {
         self.0.clone().chain_update(bytes).finalize().into_bytes().into()
     }
+
+    /// Whether `proof` is what [`Self::sign`] gives, compared in constant time.
+    pub fn verify(&self, bytes: &[u8], proof: &Proof) -> bool {
+        self.0.clone().chain_update(bytes).verify_slice(proof).is_ok()
+    }
 }
 
 /// Why a handshake ended.
@@ -113,6 +118,11 @@ impl<const N: usize> Handshake<N> {
     /// The dialler's purpose, once both ends have proved themselves.
     pub fn established(&self) -> Option<[u8; N]> {
         (self.awaiting == Awaiting::Nothing).then_some(self.purpose)
+    }
+
+    /// Once it is established: a key that both ends have, for this connection alone.
+    pub fn export_key(&self) -> Proof {
+        self.transcript.clone().finalize().into_bytes().into()
     }
 
     /// Takes up to [`Handshake::wanted`] of `bytes`. After a refusal, close the connection.

@@ -8,7 +8,7 @@ use std::time::Duration;
 #[cfg(loom)]
 use loom::sync::{Condvar, Mutex, MutexGuard};
 
-use crate::{Deadline, Error, Interrupt, Result, Waiter};
+use crate::{Deadline, Error, Interrupt, Result, Stamp, Waiter};
 
 /// Where an operation stands.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -42,6 +42,8 @@ struct Inner {
     callbacks: Vec<Callback>,
     /// Counted, because waking nobody still costs a system call.
     sleepers: usize,
+    started: Option<Stamp>,
+    finished: Option<Stamp>,
 }
 
 /// One operation's state, shared by the engine that runs it and whoever waits for it.
@@ -52,7 +54,8 @@ pub struct Work {
 
 impl Default for Work {
     fn default() -> Self {
-        let inner = Inner { state: State::Queued, callbacks: Vec::new(), sleepers: 0 };
+        let (callbacks, sleepers, started, finished) = Default::default();
+        let inner = Inner { state: State::Queued, callbacks, sleepers, started, finished };
         Self { inner: Mutex::new(inner), finished: Condvar::new() }
     }
 }
@@ -72,12 +75,18 @@ impl Work {
         self.lock().state.outcome()
     }
 
+    /// When it was started, if it had to be, and when it ended and whether well.
+    pub fn history(&self) -> (Option<Stamp>, Option<(Stamp, bool)>) {
+        let inner = self.lock();
+        (inner.started, inner.finished.map(|at| (at, inner.state == State::Succeeded)))
+    }
+
     /// Moves from queued to running. Only the one caller that gets `true` may touch the buffers.
     pub fn start(&self) -> bool {
         let mut inner = self.lock();
         let queued = inner.state == State::Queued;
         if queued {
-            inner.state = State::Running;
+            (inner.state, inner.started) = (State::Running, Some(Stamp::now()));
         }
         queued
     }
@@ -93,6 +102,7 @@ impl Work {
             Err(error @ Error::Aborted { .. }) => State::Aborted(error),
             Err(error) => State::Failed(error),
         };
+        inner.finished = Some(Stamp::now());
         let callbacks = std::mem::take(&mut inner.callbacks);
         let sleepers = inner.sleepers;
         drop(inner);

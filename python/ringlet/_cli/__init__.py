@@ -15,6 +15,8 @@ from ringlet._core import __version__
 _SUBCOMMANDS = {
     "bench": "time collectives on this machine, or on a cluster under torchrun",
     "doctor": "describe this installation and test it, under torchrun across all hosts",
+    "run": "start a script's ranks, and start again those that are killed",
+    "status": "see into a job that runs or is stuck, from any of its hosts",
     "store": "serve a store that outlives any rank",
 }
 

@@ -29,7 +29,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SIZE",
         help="the most to hold, such as 512M (default: RINGLET_STORE_MAX_BYTES, or 4G)",
     )
-    parser.epilog = "With RINGLET_STORE_TOKEN set, only clients that hold the token get in."
+    parser.epilog = (
+        "With RINGLET_STORE_TOKEN set, only clients that hold the token get in. "
+        "TORCH_TCPSTORE_TLS_CERT, _KEY and _CA turn TLS on."
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -49,7 +52,8 @@ def run(arguments: argparse.Namespace) -> int:
         return 1
     host = f"[{server.host.strip('[]')}]" if ":" in server.host else server.host
     access = "a token is required" if server.requires_token else "no token is required"
-    print(f"ringlet store: {access}; listening on {host}:{server.port}", flush=True)
+    tls = "TLS is on; " if server.tls else ""
+    print(f"ringlet store: {tls}{access}; listening on {host}:{server.port}", flush=True)
     while server.running and not stops:
         time.sleep(_CHECK_SECONDS)
     server.close()

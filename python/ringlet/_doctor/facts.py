@@ -103,6 +103,6 @@ def _examine_settings(found: Findings) -> None:
             _core.parse_bool(name, text)
         elif text and name == "RINGLET_STORE_MAX_BYTES":
             _core.parse_size(name, text)
-        elif text and name == "RINGLET_STORE_TOKEN":
+        elif text and name in ("RINGLET_SECRET", "RINGLET_STORE_TOKEN"):
             text = "set, and not shown"
         found.facts[name] = in_force.get(name.removeprefix("RINGLET_").lower(), text or "not set")

@@ -1,6 +1,5 @@
 """`ringlet.Store`."""
 
-import os
 import sys
 from collections.abc import Callable, Iterable
 from datetime import timedelta
@@ -9,7 +8,7 @@ from typing import Any, Self
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store as TorchStore
 
-from ringlet._core import StoreClient, StoreServer, seconds
+from ringlet._core import StoreClient, StoreServer, StoreTls, seconds
 from ringlet._options import Duration
 from ringlet._store import hosting, lifetime
 
@@ -46,7 +45,10 @@ class Store(_Base):  # type: ignore[misc]
         multi_tenant: Whether masters in this process that name the same port share a server.
         master_listen_fd: A bound socket for the server to take over.
         use_libuv: Ignored.
-        tls_cert, tls_key, tls_ca, tls_psk, tls_psk_file: Refused: this store has no TLS.
+        tls_cert, tls_key, tls_ca: PEM files for TLS: this end's certificate chain, its key, and
+            the CAs that may sign the other end's. If no `tls_` argument is given, the variables
+            `TORCH_TCPSTORE_TLS_CERT`, `_KEY` and `_CA` apply.
+        tls_psk, tls_psk_file: Refused, as are their variables: there are no pre-shared keys.
     """
 
     __module__ = "ringlet"
@@ -73,19 +75,19 @@ class Store(_Base):  # type: ignore[misc]
         tls_psk: str | None = None,
         tls_psk_file: str | None = None,
     ) -> None:
-        _refuse_tls(tls_cert, tls_key, tls_ca, tls_psk, tls_psk_file)
+        tls = StoreTls(tls_cert, tls_key, tls_ca, tls_psk, tls_psk_file)
         if world_size == 0:
             raise ValueError("world_size cannot be 0; pass None if it is not known")
         server = None
         if is_master and not hosting.agent_serves(host_name, port):
             try:
                 server = hosting.serve(
-                    host_name, port, shared=multi_tenant, listen_fd=master_listen_fd
+                    host_name, port, shared=multi_tenant, listen_fd=master_listen_fd, tls=tls
                 )
             except OSError as error:
                 raise dist.DistNetworkError(error.strerror) from None
         try:
-            self._connect(host_name, port, timeout, server)
+            self._connect(host_name, port, timeout, server, tls=tls)
             # As for torch, a negative size means that it is not known.
             if wait_for_workers and world_size is not None and world_size > 0:
                 if server:
@@ -98,15 +100,20 @@ class Store(_Base):  # type: ignore[misc]
             raise
 
     @classmethod
-    def _of(cls, host: str, port: int, timeout: Duration, server: StoreServer | None) -> Self:
+    def _of(
+        cls, host: str, port: int, timeout: Duration, server: StoreServer | None, **how: Any
+    ) -> Self:
         """A client that keeps `server`, if there is one, running."""
         store = cls.__new__(cls)
-        store._connect(host, port, timeout, server)
+        store._connect(host, port, timeout, server, **how)
         return store
 
-    def _connect(self, host: str, port: int, timeout: Duration, server: StoreServer | None) -> None:
+    def _connect(
+        self, host: str, port: int, timeout: Duration, server: StoreServer | None, **how: Any
+    ) -> None:
         limit = timedelta(seconds=min(seconds(timeout), _LONGEST_SECONDS))
-        client = StoreClient(host, server.port if server else port, limit, exceptions=_EXCEPTIONS)
+        port = server.port if server else port
+        client = StoreClient(host, port, limit, exceptions=_EXCEPTIONS, **how)
         self._adopt(client, limit, server)
 
     def _adopt(self, client: StoreClient, timeout: timedelta, server: StoreServer | None) -> Self:
@@ -227,13 +234,3 @@ class Store(_Base):  # type: ignore[misc]
     def getNumKeys(self) -> int:
         """The same as `num_keys`."""
         return self.num_keys()
-
-
-def _refuse_tls(*settings: str | None) -> None:
-    required = os.environ.get("TORCH_TCPSTORE_TLS_REQUIRE") == "1"
-    if required or any(setting is not None for setting in settings):
-        asked_by = "TORCH_TCPSTORE_TLS_REQUIRE" if required else "a tls_ argument"
-        raise ValueError(
-            f"{asked_by} asks for TLS, which ringlet.Store does not have; use torch's TCPStore "
-            "for encryption, or RINGLET_STORE_TOKEN to keep strangers out"
-        )

@@ -73,6 +73,7 @@ class Rank:
         return call
 
     def enter(self, store: Any, options: Options | None) -> None:
+        self.comm.adopt_thread()
         dist.init_process_group(
             "ringlet",
             store=store,

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -46,8 +46,16 @@ class Adapter:
         self.devices = devices
         self.options = options
         self.bound_device: torch.device | None = None
+        self.has_members = True
+        """False until a reconfigurable group has been given its first."""
+        self.reconfigurable: Callable[[], Any] | None = None
+        """A weak reference to the group, if it is one."""
         self._batches: _Batches = {}
         self._unannounced: list[tuple[Operation, tuple[Any, ...], Work]] = []
+        _lifetime.close_at_exit(comm)
+
+    def replace_comm(self, comm: _core.Communicator) -> None:
+        self.comm, self.has_members, self._batches = comm, True, {}
         _lifetime.close_at_exit(comm)
 
     def post(self, operation: Operation, args: tuple[Any, ...]) -> Any:
@@ -88,7 +96,7 @@ class Adapter:
     def connect(self, device: torch.device) -> None:
         """Bind the group to `device`, as `device_id=` asks."""
         self.bound_device = device
-        if device.type == "cuda" and "cuda" in self.devices:
+        if device.type == "cuda" and "cuda" in self.devices and self.has_members:
             self.comm.connect_gpu(device.index)
 
     def start_coalescing(self, device: torch.device) -> None:

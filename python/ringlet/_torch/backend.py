@@ -1,17 +1,19 @@
 """The Backend through which torch's dispatcher reaches the adapter."""
 
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from ringlet._core import OpSpec
 from ringlet._shared import empty
-from ringlet._torch import compat, dispatch
+from ringlet._torch import compat, dispatch, gate
 from ringlet._torch.adapter import Adapter
 from ringlet._torch.monitored import monitored_barrier
-from ringlet._torch.operations import OPERATIONS, Operation
-from ringlet._torch.work import failure_code
+from ringlet._torch.operations import BARRIER, OPERATIONS, Operation
+from ringlet._torch.work import Work, failure_code
 
 
 class Backend(compat.BackendBase):  # type: ignore[misc]
@@ -20,7 +22,6 @@ class Backend(compat.BackendBase):  # type: ignore[misc]
     # The inherited properties would call these, and so themselves, for ever.
     supports_splitting = True
     supports_shrinking = True
-    supports_reconfigure = False
     supports_window = False
     supports_abort_hooks = False
     supports_time_estimate = False
@@ -38,6 +39,21 @@ class Backend(compat.BackendBase):  # type: ignore[misc]
         return self._device.type != "cpu"
 
     @property
+    def supports_reconfigure(self) -> bool:
+        return self.adapter.reconfigurable is not None
+
+    def get_reconfigure_handle(self) -> Any:
+        return self._reconfigurable_group().get_reconfigure_handle()
+
+    def reconfigure(self, opts: Any) -> Any:
+        return self._reconfigurable_group().reconfigure(opts)
+
+    def _reconfigurable_group(self) -> Any:
+        if self.adapter.reconfigurable is None:
+            raise RuntimeError("this group cannot be reconfigured; pass `enable_reconfigure=True`")
+        return self.adapter.reconfigurable()
+
+    @property
     def options(self) -> Any:
         return compat.BackendOptions("ringlet", timedelta(seconds=self.adapter.comm.timeout))
 
@@ -46,7 +62,7 @@ class Backend(compat.BackendBase):  # type: ignore[misc]
 
     def barrier(self, opts: Any) -> Any:
         device = self.adapter.barrier_device(opts)
-        return dispatch.hand_up(self.adapter.barrier(device, opts))
+        return _run(BARRIER, self.adapter.barrier, device, opts)
 
     def monitored_barrier(self, opts: Any = None, wait_all_ranks: bool = False) -> None:
         monitored_barrier(self.adapter.comm, getattr(opts, "timeout", opts), wait_all_ranks)
@@ -111,9 +127,20 @@ class Backend(compat.BackendBase):  # type: ignore[misc]
         """As with Gloo, there is nothing to turn on."""
 
 
+def _run(spec: OpSpec, start: Callable[..., Work | None], *args: Any) -> Work:
+    """The dispatcher's own event in a profile ends as soon as a call has started."""
+    if not gate.is_profiling():
+        return dispatch.hand_up(start(*args))
+    with torch.profiler.record_function(f"ringlet:{spec.name}") as event:
+        work = start(*args)
+        if work is not None:
+            work.end_with_call(event)
+    return dispatch.hand_up(work)
+
+
 def _offer(name: str, operation: Operation) -> None:
     def method(self: Backend, *args: Any) -> Any:
-        return dispatch.hand_up(operation.run(self.adapter.comm, args))
+        return _run(operation.spec, operation.run, self.adapter.comm, args)
 
     compat.hide_from_compiler(method)
     setattr(Backend, name, method)
@@ -123,3 +150,4 @@ for _name, _operation in OPERATIONS.items():
     _offer(_name, _operation)
 _offer("allreduce_sparse", OPERATIONS["allreduce"])
 compat.hide_from_compiler(Backend.barrier)
+compat.hide_from_compiler(_run)

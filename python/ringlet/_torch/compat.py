@@ -348,3 +348,48 @@ def register_group(group: Any, like: Any, name: str, global_ranks: list[int]) ->
     with private_names("functional collectives cannot use a group from `ringlet.shrink`"):
         # By the name that ranks which are threads may have to skip.
         getattr(dist.distributed_c10d, "_register_process_group")(name, group)  # noqa: B009
+
+
+def renumber_world(group: Any, moves: dict[int, int]) -> None:
+    """The default group has new members, and `moves` gives the new ranks of those that stay. torch
+    leaves its tables as they were. A subgroup that has lost a member is aborted."""
+    world: Any = dist.group.WORLD
+    if group is not world:
+        return
+    tables: Any = c10d._world.pg_group_ranks
+    for subgroup, table in tables.items():
+        # torch files the subgroups that this rank is not in under a number.
+        if (
+            isinstance(subgroup, dist.ProcessGroup)
+            and subgroup is not group
+            and not table.keys() <= moves.keys()
+        ):
+            subgroup.abort()
+        tables[subgroup] = {moves[old]: rank for old, rank in table.items() if old in moves}
+    tables[group] = {rank: rank for rank in range(group.size())}
+
+
+def group_count() -> int:
+    return c10d._world.group_count
+
+
+def set_group_count(count: int) -> None:
+    c10d._world.group_count = count
+
+
+@private_names("a DDP from before a change of members may disturb the next one; `del` it")
+def detach_replica(replica: Any) -> None:
+    """Its hooks stay on the parameters until it is collected."""
+    replica._remove_autograd_hooks()
+
+
+@private_names("a GradScaler may refuse to take a step again after a fault")
+def forget_unscaling(scaler: Any) -> None:
+    """`load_state_dict` leaves it in the middle of the step that failed."""
+    if scaler.is_enabled():
+        scaler._per_optimizer_states.clear()
+
+
+@private_names("in the profiler an asynchronous call spans only its start")
+def end_event_with(event: Any, future: Any) -> None:
+    event._call_end_callbacks_on_future(future)

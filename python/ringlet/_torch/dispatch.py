@@ -46,6 +46,7 @@ def own_work(theirs: Any, caught: list[Work]) -> Any:
     """A tensor subclass may turn one call into none or several, and then its answer stands."""
     if len(caught) != 1:
         return theirs
-    if gate.registers_works():
-        caught[0].registered = theirs
+    if gate.registers_works() and theirs is not None:
+        # The registry holds the dispatcher's wrapper, and this takes it out.
+        caught[0].after_wait += (theirs.synchronize,)
     return caught[0]

@@ -24,6 +24,7 @@ OBSERVERS = (
 _asks = {path: private.find(path, _LOSS) or True.__bool__ for path in OBSERVERS}
 
 is_open = _core.Gate(_PLAIN, list(_asks.values()), torch.is_grad_enabled).is_open
+is_profiling = _asks[OBSERVERS[0]]
 registers_works = _asks[_REGISTRY]
 """Whether torch keeps each Work under its tensors, for `wait_tensor`."""
 

@@ -18,13 +18,12 @@ from ringlet._torch.group import Group
 def create_group(request: Any, options: object) -> Group | Backend:
     """The creator that torch calls, with what it knows of the group and the `pg_options`."""
     construction = compat.current_construction()
+    if getattr(request, "enable_reconfigure", False):
+        return _create_reconfigurable(request, options, construction)
     if construction is None:
         # With no view of the other devices' backends, let torch assemble the group.
         return Backend(_make_adapter(request, options, ["cpu", "cuda"]), "cpu")
-    backends = construction.backends
-    ours = [d for d, name in backends.items() if compat.creator_of(name) is _autoload.create_group]
-    others = {device: name for device, name in backends.items() if device not in ours}
-    _check_devices(ours, others)
+    backends, (ours, others) = construction.backends, _divide_devices(construction)
     global_rank = dist.get_rank() if request.global_ranks_in_group else request.group_rank
     if global_rank == 0 and any(backends[device] == "gloo" for device in ours):
         warn_once("RINGLET_REPLACE_GLOO is set: groups that ask for Gloo get ringlet")
@@ -42,7 +41,26 @@ def create_group(request: Any, options: object) -> Group | Backend:
     return group._named(request.group_id, getattr(request, "group_desc", ""))
 
 
-def _check_devices(ours: list[str], others: dict[str, str]) -> None:
+def _create_reconfigurable(
+    request: Any, options: object, construction: compat.Construction | None
+) -> Group:
+    from ringlet._torch.reconfigure import ReconfigurableGroup
+
+    ours, others = _divide_devices(construction) if construction else ([], {})
+    if construction is None or others:
+        raise ValueError('`enable_reconfigure` needs one backend for all devices; pass "ringlet"')
+    group = ReconfigurableGroup(request, construction.store, ours, own_options(options))
+    if construction.device is not None:
+        group._adapter.connect(construction.device)
+        group.bound_device_id = construction.device
+    return group._named(request.group_id, request.group_desc)
+
+
+def _divide_devices(construction: compat.Construction) -> tuple[list[str], dict[str, str]]:
+    """The device types that are ringlet's, and the backends of the others."""
+    backends = construction.backends
+    ours = [d for d, name in backends.items() if compat.creator_of(name) is _autoload.create_group]
+    others = {device: name for device, name in backends.items() if device not in ours}
     for device in (*ours, *others):
         if device != device.strip():
             raise ValueError(f"torch takes the blank in {device!r} for part of the name; remove it")
@@ -55,11 +73,12 @@ def _check_devices(ours: list[str], others: dict[str, str]) -> None:
                 f"torch cannot tell two third-party backends in one group apart; "
                 f"give {name!r} a group of its own"
             )
+    return ours, others
 
 
 def _make_adapter(request: Any, options: object, devices: list[str]) -> Adapter:
     if isinstance(options, _core.Communicator):
-        # Threads as ranks bring a communicator that is connected already.
+        # Threads as ranks, and `run_elastic`, bring a communicator that is connected already.
         return Adapter(options, devices, None)
     store, rank, size = request.store, request.group_rank, request.group_size
     # Over any other store, the ranks that torch was given say nothing of who will come.

@@ -25,16 +25,17 @@ class Work(compat.WorkBase):  # type: ignore[misc]
 
     inner: _core.Work
     outputs: list[torch.Tensor]
-    registered: Any = None
-    """What torch's registry of pending work holds in place of this."""
+    after_wait: tuple[Callable[[], None], ...] = ()
+    """For those of torch's observers that must know of the end before `wait` returns."""
     _future: Future[list[torch.Tensor]] | None = None
 
     def wait(self, timeout: timedelta | float | None = None) -> bool:
         # To torch, a timeout of zero means none.
         self.inner.wait(timeout or None)
-        if self.registered is not None:
-            registered, self.registered = self.registered, None
-            registered.synchronize()  # which takes it out of the registry
+        if self.after_wait:
+            steps, self.after_wait = self.after_wait, ()
+            for step in steps:
+                step()
         return True
 
     def is_completed(self) -> bool:
@@ -91,6 +92,22 @@ class Work(compat.WorkBase):  # type: ignore[misc]
         future: Future[int] = Future()
         self._when_done(lambda: future.set_result(failure_code(self.exception())))
         return future
+
+    def end_with_call(self, event: Any) -> None:
+        """Keeps a profiler's `event` open until the call ends. On a GPU it sees the kernel."""
+        if self.inner._stream() is not None or self.inner._is_deferred():
+            return
+        ended: Future[None] = Future()
+        once = threading.Lock()
+
+        def end() -> None:
+            if once.acquire(blocking=False):
+                ended.set_result(None)
+
+        compat.end_event_with(event, ended)
+        # A callback alone might come after the profiler has stopped.
+        self.after_wait += (end,)
+        self._when_done(end)
 
     def _when_done(self, callback: Callable[[], None]) -> None:
         if self.inner.is_completed():

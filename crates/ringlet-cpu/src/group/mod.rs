@@ -6,20 +6,21 @@ mod queue;
 mod shrink;
 mod topology;
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use ringlet_call::{Call, CallMetadata, Device, RankInfo};
 use ringlet_work::{
-    Backoff, Deadline, Error, Interrupt, NamedRanks, Rank, Result, UNINTERRUPTED, Waiter,
+    Backoff, CallSite, Deadline, Error, Interrupt, NamedRanks, Rank, Result, UNINTERRUPTED, Waiter,
 };
 
 pub use self::pending::Pending;
 use self::queue::{Queue, Task};
-use crate::control::{JoinRequest, KeyValueStore, Node, Peer};
+pub use self::shrink::ShrinkOptions;
+use crate::control::{CallSource, JoinRequest, KeyValueStore, Node, Peer};
 pub use crate::membership::GroupConfig;
 use crate::membership::{FailureDetector, Membership};
 use crate::p2p::P2p;
@@ -50,14 +51,11 @@ impl Group {
     ) -> Result<Self> {
         let GroupConfig { name, global_ranks, timeout, settings } = &config;
         let size = global_ranks.len();
-        if rank >= size {
-            let message = format!("`rank` is {rank}, but must be less than the world size, {size}");
-            return Err(Error::Value(message));
-        }
-        let (settings, timeout) = (&settings.node, *timeout);
+        check_rank(rank, size)?;
+        let (warn_after, settings, timeout) = (settings.warn_after, &settings.node, *timeout);
         let request =
             JoinRequest { store, job, rank, group: name, global_ranks, settings, timeout };
-        let node = Node::join(&request, interrupt)?;
+        let node = Node::join(&request, warn_after, interrupt)?;
         Self::new(node, (0..size).collect(), config, 0)?.init_barrier(interrupt)
     }
 
@@ -68,6 +66,15 @@ impl Group {
         nodes.into_iter().map(|node| Self::new(node, peers.clone(), config.clone(), 0)).collect()
     }
 
+    /// Makes a group that has no peers yet, and in which every call fails with `why`.
+    pub fn unconnected(rank: Rank, config: GroupConfig, why: &str) -> Result<Self> {
+        let peers: Arc<[Peer]> = (0..config.global_ranks.len()).collect();
+        check_rank(rank, peers.len())?;
+        let node = Node::unconnected(rank, peers.len())?;
+        node.abort_all(Error::System(why.into()));
+        Self::new(node, peers, config, 0)
+    }
+
     /// Makes a group of `ranks` of this one, in that order. Only they call it. It needs no store,
     /// and works even if this group is broken. Returns when all have come.
     pub fn split(
@@ -76,7 +83,7 @@ impl Group {
         config: GroupConfig,
         interrupt: Interrupt<'_>,
     ) -> Result<Self> {
-        self.new_subgroup(ranks, config, 0)?.init_barrier(interrupt)
+        self.new_subgroup(ranks, config, "split")?.init_barrier(interrupt)
     }
 
     /// Whether a group with `config` can be a child of this one: it must find its peers alike.
@@ -88,12 +95,13 @@ impl Group {
     /// Makes a group with the same members and its own order of calls, without waiting for them.
     pub fn dup(&self, purpose: &str) -> Result<Self> {
         let ranks: Vec<_> = (0..self.rank_info().size).collect();
-        let salt = ringlet_call::stable_hash((self.membership.id, purpose));
-        self.new_subgroup(&ranks, self.config(), salt)
+        self.new_subgroup(&ranks, self.config(), purpose)
     }
 
-    fn new_subgroup(&self, ranks: &[Rank], config: GroupConfig, salt: u64) -> Result<Self> {
+    fn new_subgroup(&self, ranks: &[Rank], config: GroupConfig, purpose: &str) -> Result<Self> {
         self.membership.check_open()?;
+        // A group that only some ranks got to make is not taken for a later parent's.
+        let salt = ringlet_call::stable_hash((self.membership.id, purpose));
         let peers: Option<Arc<[Peer]>> =
             ranks.iter().map(|&r| self.membership.peers.get(r).copied()).collect();
         let distinct: std::collections::HashSet<_> = ranks.iter().collect();
@@ -119,6 +127,29 @@ impl Group {
 
     fn init_barrier(self, interrupt: Interrupt<'_>) -> Result<Self> {
         self.queue.init_barrier(interrupt).map(|()| self)
+    }
+
+    /// Has the node tell of the calls in `source` when it is asked what this rank is doing.
+    pub fn report_calls_from(&self, source: Weak<dyn CallSource>) {
+        self.membership.node.reporter.set_source(self.membership.id, source);
+    }
+
+    /// For another engine, whose call has waited for `awaited` in vain: the verdict in words.
+    pub fn explain(&self, site: CallSite, awaited: &[Rank], waited: Duration) -> Vec<String> {
+        let (group, seq) = (&self.membership, site.seq);
+        let verdict = group.explain(&group.stall(site, seq, awaited, waited), true, UNINTERRUPTED);
+        verdict.map(|(_, lines)| lines).unwrap_or_default()
+    }
+
+    /// Names the thread whose stack stands for this rank.
+    pub fn set_thread(&self, thread: u64) {
+        self.membership.node.reporter.thread.store(thread, Relaxed);
+    }
+
+    /// Counts the time of a call that [`Group::run_now`] ran, in the counts of a `Stamp`.
+    #[inline]
+    pub fn add_busy(&self, counts: u64) {
+        self.membership.group_state.add_busy(counts);
     }
 
     /// This rank and the number of ranks.
@@ -155,7 +186,7 @@ impl Group {
         &self,
         call: &mut Call,
         options: WaitOptions<'_>,
-        on_start: impl FnOnce(u64),
+        on_start: impl FnOnce(&Call, u64),
     ) -> Option<Result<()>> {
         match self.check_call(call) {
             Ok(()) if call.op_type().is_message() => self.p2p.run_now(call),
@@ -226,6 +257,26 @@ impl Group {
         self.fail(self.membership.aborted(why));
     }
 
+    /// What has broken this group, and any that this rank has made on its node since.
+    pub fn faults(&self) -> Vec<Error> {
+        let group = &self.membership;
+        match group.check_process() {
+            Ok(()) => group.node.with(|protocol| protocol.faults_since(group.id)),
+            Err(forked) => vec![forked],
+        }
+    }
+
+    /// Breaks every group on this one's node, so that no peer goes on waiting for this rank: with
+    /// an abort for `why`, or else with the first of [`Group::faults`].
+    pub fn fail_all(&self, why: Option<&str>) {
+        let group = &self.membership;
+        let cause = why.map(|why| group.aborted(why)).or_else(|| self.faults().into_iter().next());
+        if let Some(error) = cause.filter(|_| !group.is_inherited()) {
+            group.node.with(|protocol| protocol.fail_all(&error));
+            group.fail(error);
+        }
+    }
+
     /// Among threads, aborts every group of every rank, those made later too. It works even if
     /// this group is closed.
     pub fn abort_world(&self, why: &str) {
@@ -280,6 +331,13 @@ impl Group {
         };
         Waiter::new(interrupt).poll(Deadline::after(Duration::MAX), Backoff::PROMPT, is_over);
     }
+}
+
+fn check_rank(rank: Rank, size: usize) -> Result<()> {
+    if rank < size {
+        return Ok(());
+    }
+    Err(Error::Value(format!("`rank` is {rank}, but must be less than the world size, {size}")))
 }
 
 impl Drop for Group {

@@ -128,7 +128,7 @@ impl Queue {
         &self,
         call: &mut Call,
         options: WaitOptions<'_>,
-        on_start: impl FnOnce(u64),
+        on_start: impl FnOnce(&Call, u64),
     ) -> Option<Result<()>> {
         let (mut executor, seq) = {
             let mut state = self.state.lock();
@@ -140,7 +140,7 @@ impl Queue {
             state.issued += 1;
             (executor, state.issued)
         };
-        on_start(seq);
+        on_start(call, seq);
         let outcome = self.execute(call.op_type(), seq, options, |monitor| {
             executor.running(&self.group, monitor)?.run(call, None)
         });
@@ -271,6 +271,9 @@ impl Queue {
         work_state
             .work
             .finish(outcome.clone().map_err(|error| self.group.check().err().unwrap_or(error)));
+        if let (Some(began), Some((ended, _))) = work_state.work.history() {
+            self.group.group_state.add_busy(ended.since(began));
+        }
         Some(outcome)
     }
 

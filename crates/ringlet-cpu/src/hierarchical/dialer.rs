@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use ringlet_net::{Connection, Dialer};
+use ringlet_net::Dialer;
 use ringlet_sys::event::EventFd;
 use ringlet_work::{Error, Rank, Result};
 
@@ -16,14 +16,15 @@ pub(super) fn open(group: &Membership) -> Result<Dialer> {
     let (mut connector, ringer) = (group.connector(Channel::Collectives), connected.clone());
     connector.on_arrival(move || ringer.ring());
     let (me, mut dialled, mut arrived) = (group.rank_info.rank, HashSet::new(), HashMap::new());
+    let streams = group.settings.streams;
     let connect = move |rank: Rank| {
         if me < rank && dialled.insert(rank) {
             connector.dial(rank);
         }
         arrived.extend(connector.take());
         match arrived.remove(&rank)? {
-            Endpoint::Dialled(socket) | Endpoint::Accepted(socket) => {
-                Some(Connection::open(socket))
+            Endpoint::Dialled(stream) | Endpoint::Accepted(stream) => {
+                Some(connector.open(rank, stream, streams))
             }
             Endpoint::Memory(_) => None,
         }

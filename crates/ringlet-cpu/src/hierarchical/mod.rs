@@ -1,8 +1,9 @@
 //! Collectives in a group that spans hosts: shared memory within each, TCP between them.
 //!
 //! A host's first rank leads it. A collective goes up to the leaders, across the network and down
-//! again, so what a host's ranks have in common crosses the network once. Ranks may be placed in
-//! any numbers and any order.
+//! again, so what a host's ranks have in common crosses the network once. A large one is shared
+//! among *rails*: the second rank of every host takes a part across, and so on. Ranks may be placed
+//! in any numbers and any order.
 
 mod copy;
 mod dialer;
@@ -23,9 +24,7 @@ pub(crate) fn open(
     group: &Membership,
     open_shm: impl FnOnce(&[Rank]) -> Result<Box<dyn Collectives>>,
 ) -> Result<Box<dyn Collectives>> {
-    let usual = Tuning::default();
-    let tuning = group.settings.slot_size.filter(|&slot| slot < usual.segment);
-    let tuning = tuning.map_or(usual, Tuning::with_segment);
+    let tuning = tuning(group);
     let spin = if group.spin().is_oversubscribed() { Spin::Never } else { Spin::Network };
     let tcp = Tcp::new(group.rank_info, dialer::open(group)?, tuning, spin);
     let hosts = group.peers.iter().map(|&peer| group.node.host_of(peer));
@@ -37,12 +36,18 @@ pub(crate) fn open(
     Ok(Box::new(Hierarchical { placement, tuning, shm, tcp, staging: Vec::new() }))
 }
 
+pub(crate) fn tuning(group: &Membership) -> Tuning {
+    let usual = Tuning::default();
+    let segment = group.settings.slot_size.filter(|&slot| slot < usual.segment);
+    segment.map_or(usual, Tuning::with_segment)
+}
+
 struct Hierarchical {
     placement: Placement,
     tuning: Tuning,
     shm: Box<dyn Collectives>,
     tcp: Tcp,
-    /// Where a leader keeps its host's partial results, if it has no output to keep them in.
+    /// Where a rank keeps its host's partial results, if it has no output to keep them in.
     staging: Vec<u8>,
 }
 
@@ -50,13 +55,14 @@ impl Collectives for Hierarchical {
     fn run(&mut self, call: &CollectiveArgs<'_>, monitor: &mut dyn Monitor) -> Result<(), Exit> {
         let Self { placement, tuning, shm, tcp, staging } = self;
         let phase = Phase::Entered(call.fingerprint);
-        let steps = &mut Steps { placement, shm: shm.as_mut(), tcp, monitor, phase };
+        let steps =
+            &mut Steps { placement, tuning: *tuning, shm: shm.as_mut(), tcp, monitor, phase };
         match (call.op_type, call.reducer) {
             (OpType::Barrier, _) => Ok(()),
             (OpType::Broadcast, _) => copy::broadcast(steps, call),
             (OpType::AllGather, _) => copy::all_gather(steps, call),
             (op_type, _) if op_type.is_pairwise() => copy::pairwise(steps, call),
-            (_, Some(reducer)) => reduce::run(steps, call, reducer, *tuning, staging),
+            (_, Some(reducer)) => reduce::run(steps, call, reducer, staging),
             (op_type, None) => Err(Error::System(format!("{op_type} is not a collective")).into()),
         }?;
         steps.agree()

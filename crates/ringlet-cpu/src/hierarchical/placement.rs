@@ -15,7 +15,7 @@ pub(super) struct Placement {
     pub(super) local_rank: usize,
     /// The rank of each host that has this one's local rank; empty if some host has none.
     pub(super) cross_ranks: Vec<Rank>,
-    /// How many ranks of each host share a large all_reduce's network traffic.
+    /// How many ranks of each host share a large collective's network traffic.
     pub(super) rails: usize,
 }
 

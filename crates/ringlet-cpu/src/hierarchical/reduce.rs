@@ -2,40 +2,38 @@
 //!
 //! Steps: each host reduces its ranks' elements, the hosts reduce their partial results, and each
 //!   host hands out what its ranks are due. all_reduce works in the outputs; a large one is cut
-//!   into rails, each of which a different rank of every host takes across. reduce and
-//!   reduce_scatter pass through the leaders' staging buffers, one bufferful at a time.
+//!   evenly among the rails. reduce and reduce_scatter pass through staging buffers, and each rail
+//!   takes a whole bufferful, so their bits do not depend on how many rails there are.
 //! Cost: the network carries what it would for H ranks. A staging buffer is bounded whatever the message.
 //! Safe: every element is finished once and then copied, or finished alike on all hosts, so all
 //!   ranks get equal bits. Small narrow floats are widened first and round once. Large ones stay
 //!   narrow and round twice: on their host, and at the end. AVG divides once, at the end.
 
 use ringlet_call::{
-    CollectiveArgs, Concat, Exit, OpType, ReduceOp, Reducer, Span, SpanMut, total_len,
+    CollectiveArgs, Concat, Exit, OpType, ReduceOp, Reducer, Span, SpanMut, Spans, total_len,
 };
 use ringlet_kernels::{narrow, widen};
 use ringlet_net::Tuning;
 
-use super::placement::Placement;
 use super::steps::Steps;
 
 pub(super) fn run(
     steps: &mut Steps<'_>,
     call: &CollectiveArgs<'_>,
     reducer: Reducer,
-    tuning: Tuning,
     staging: &mut Vec<u8>,
 ) -> Result<(), Exit> {
     let growth = reducer.widened().dtype().size() / reducer.dtype().size();
     let len = total_len(call.inputs);
-    if growth == 1 || len * growth > tuning.eager / tuning.radix {
-        return Reduction::new(steps, reducer, call.factor).run(call, tuning, staging);
+    if growth == 1 || len * growth > steps.tuning.eager / steps.tuning.radix {
+        return Reduction::new(steps, reducer, call.factor).run(call, staging);
     }
     let mut packed = Concat::new(call.inputs.iter().copied()).span().to_vec();
     let (mut inputs, mut output) = (vec![0; len * growth], vec![0; call.output().len() * growth]);
     widen(reducer.dtype(), &packed, &mut inputs);
     let parts = Span::of(&inputs).cut(call.inputs.iter().map(|part| part.len() * growth));
     let wide = CollectiveArgs { inputs: &parts, outputs: &[Span::of_mut(&mut output)], ..*call };
-    run(steps, &wide, reducer.widened(), tuning, staging)?;
+    run(steps, &wide, reducer.widened(), staging)?;
     let packed = &mut packed[..call.output().len()];
     narrow(reducer.dtype(), &output, packed);
     call.output().write(packed);
@@ -82,107 +80,136 @@ impl<'a, 'b> Reduction<'a, 'b> {
         Self { steps, within: ScaledOp(within, factor), across: ScaledOp(across, 1.0) }
     }
 
-    fn run(
-        &mut self,
-        call: &CollectiveArgs<'_>,
-        tuning: Tuning,
-        staging: &mut Vec<u8>,
-    ) -> Result<(), Exit> {
-        let Placement { hosts, rails, .. } = self.steps.placement;
-        let len = total_len(call.inputs);
+    fn run(&mut self, call: &CollectiveArgs<'_>, staging: &mut Vec<u8>) -> Result<(), Exit> {
         if call.op_type == OpType::AllReduce {
-            let fills_rails = *rails > 1 && len >= rails * hosts.len() * tuning.segment;
-            let all_reduce = if fills_rails { Self::on_rails } else { Self::through_leaders };
-            return all_reduce(self, call.input(), call.output());
+            return self.all_reduce(call.input(), call.output());
         }
+        let Steps { placement, tuning, .. } = *self.steps;
         // Each host's chunk of a bufferful is a whole segment at least.
-        let room = (4 * tuning.window()).max(hosts.len() * tuning.segment);
+        let room = (4 * tuning.window()).max(placement.hosts.len() * tuning.segment);
         let piece = (room / call.inputs.len()).max(1).next_multiple_of(Tuning::GRAIN);
-        let needed =
-            if self.steps.placement.leads() { len.min(piece * call.inputs.len()) } else { 0 };
-        staging.resize(staging.len().max(needed), 0);
         let longest = call.inputs.iter().map(|part| part.len()).max().unwrap_or(0);
-        for offset in (0..longest).step_by(piece) {
-            let (staging, output) = (Span::of_mut(staging), call.output().window(offset, piece));
-            let input = |rank: usize| call.inputs[rank].window(offset, piece);
+        let needed = total_len(call.inputs).min(piece * call.inputs.len());
+        for offset in (0..longest).step_by(piece * placement.rails) {
+            let rails = (longest - offset).div_ceil(piece).min(placement.rails);
+            let needed = if placement.local_rank < rails { needed } else { 0 };
+            staging.resize(staging.len().max(needed), 0);
+            let batch = Batch { offset, piece, rails, local_ranks: placement.local_ranks().len() };
+            let (staging, outputs) = (Span::of_mut(staging), batch.cut(call.output()));
             match call.op_type {
-                OpType::Reduce => self.reduce(input(0), staging, output, call.root)?,
-                _ => self.reduce_scatter(input, staging, output)?,
+                OpType::Reduce => {
+                    self.reduce(rails, &batch.cut(call.input()), staging, &outputs, call.root)?
+                }
+                _ => {
+                    let inputs = Vec::from_iter(call.inputs.iter().map(|&part| batch.cut(part)));
+                    self.reduce_scatter(rails, &inputs, staging, &outputs)?
+                }
             }
         }
         Ok(())
     }
 
-    fn through_leaders(&mut self, input: Span<'_>, output: SpanMut<'_>) -> Result<(), Exit> {
-        self.steps.within(self.within.step(OpType::Reduce, &[input], &output))?;
-        self.steps.across(self.across.step(OpType::AllReduce, &[output.read_only()], &output))?;
-        self.steps.share(output)
+    fn all_reduce(&mut self, input: Span<'_>, output: SpanMut<'_>) -> Result<(), Exit> {
+        let rails = self.steps.rails_for(input.len());
+        let (inputs, outputs) = (self.steps.cut(input, rails), self.steps.cut(output, rails));
+        let own = outputs[self.steps.placement.local_rank];
+        self.reduce_within(rails, &inputs, own)?;
+        let partial = [own.read_only()];
+        self.steps.across_rails(rails, self.across.step(OpType::AllReduce, &partial, &own))?;
+        self.steps.share(rails, &outputs)
     }
 
-    fn on_rails(&mut self, input: Span<'_>, output: SpanMut<'_>) -> Result<(), Exit> {
-        let placement = self.steps.placement;
-        let width = input.len().div_ceil(placement.rails).next_multiple_of(Tuning::GRAIN);
-        let widths = || placement.local_ranks().iter().map(|_| width);
-        let (inputs, outputs) = (input.cut(widths()), output.cut(widths()));
-        let own = outputs[placement.local_rank];
-        self.steps.within(self.within.step(OpType::ReduceScatter, &inputs, &own))?;
-        self.steps.agree()?;
-        if !own.is_empty() {
-            self.steps.along_rail(&self.across.step(
-                OpType::AllReduce,
-                &[own.read_only()],
-                &own,
-            ))?;
-        }
-        self.steps.within(CollectiveArgs::internal(OpType::AllGather, &[own.read_only()], &outputs))
-    }
-
+    /// `inputs` and `outputs` have a part for each rank on this host, as in the methods below.
     fn reduce(
         &mut self,
-        input: Span<'_>,
+        rails: usize,
+        inputs: &[Span<'_>],
         staging: SpanMut<'_>,
-        output: SpanMut<'_>,
+        outputs: &[SpanMut<'_>],
         root: usize,
     ) -> Result<(), Exit> {
         let placement = self.steps.placement;
-        let (host, local_rank) = placement.locate(root);
-        let sum =
-            if placement.rank_info.rank == root && local_rank == 0 { output } else { staging };
-        let sum = sum.window(0, input.len());
-        self.steps.within(self.within.step(OpType::Reduce, &[input], &sum))?;
+        let (host, local_root) = placement.locate(root);
+        let needs_no_copy = rails == 1 && local_root == 0;
+        let is_direct = needs_no_copy && placement.rank_info.rank == root;
+        let sum = if is_direct { outputs[0] } else { staging };
+        let sum = sum.window(0, inputs[placement.local_rank].len());
+        self.reduce_within(rails, inputs, sum)?;
         let partial = [sum.read_only()];
         let step = self.across.step(OpType::Reduce, &partial, &sum);
-        self.steps.across(CollectiveArgs { root: host, ..step })?;
-        if placement.host != host || local_rank == 0 {
+        self.steps.across_rails(rails, CollectiveArgs { root: host, ..step })?;
+        if placement.host != host || needs_no_copy {
             return Ok(());
         }
         let lens =
             placement.local_ranks().iter().map(|&rank| usize::from(rank == root) * sum.len());
-        self.steps.within(CollectiveArgs::internal(
-            OpType::Scatter,
-            &partial[0].cut(lens),
-            &[output],
-        ))
+        self.hand_out(rails, &partial[0].cut(lens), outputs)
     }
 
-    /// `input` gives each rank's part.
-    fn reduce_scatter<'s>(
+    /// `inputs` has such parts for each rank of the group.
+    fn reduce_scatter(
         &mut self,
-        input: impl Fn(usize) -> Span<'s>,
+        rails: usize,
+        inputs: &[Spans<'_>],
         staging: SpanMut<'_>,
-        output: SpanMut<'_>,
+        outputs: &[SpanMut<'_>],
     ) -> Result<(), Exit> {
         let placement = self.steps.placement;
-        let by_host = Concat::new(placement.hosts.iter().flatten().map(|&rank| input(rank)));
-        let sums = staging.window(0, by_host.span().len());
-        self.steps.within(self.within.step(OpType::Reduce, &[by_host.span()], &sums))?;
+        let ranks = || placement.hosts.iter().flatten();
+        let by_host = |rail: usize| Concat::new(ranks().map(|&rank| inputs[rank][rail]));
+        let joined = Vec::from_iter((0..rails).map(by_host));
+        let mut parts: Spans<'_> = joined.iter().map(Concat::span).collect();
+        parts.resize(outputs.len(), Span::default());
+        let sums = staging.window(0, parts[placement.local_rank].len());
+        self.reduce_within(rails, &parts, sums)?;
 
-        let len = |&rank: &usize| input(rank).len();
+        let len = |&rank: &usize| inputs[rank][placement.local_rank].len();
         let lens = || placement.hosts.iter().map(|ranks| ranks.iter().map(len).sum());
         let (chunks, own) = (sums.read_only().cut(lens()), sums.cut(lens())[placement.host]);
-        self.steps.across(self.across.step(OpType::ReduceScatter, &chunks, &own))?;
+        self.steps.across_rails(rails, self.across.step(OpType::ReduceScatter, &chunks, &own))?;
 
-        let parts = own.read_only().cut(placement.local_ranks().iter().map(len));
-        self.steps.within(CollectiveArgs::internal(OpType::Scatter, &parts, &[output]))
+        self.hand_out(rails, &own.read_only().cut(placement.local_ranks().iter().map(len)), outputs)
+    }
+
+    /// Gives each rail the sum of this host's parts for it.
+    fn reduce_within(
+        &mut self,
+        rails: usize,
+        parts: &[Span<'_>],
+        sum: SpanMut<'_>,
+    ) -> Result<(), Exit> {
+        self.steps.within(match rails {
+            1 => self.within.step(OpType::Reduce, &parts[..1], &sum),
+            _ => self.within.step(OpType::ReduceScatter, parts, &sum),
+        })
+    }
+
+    /// Sends each rank of this host its part of this rail's result.
+    fn hand_out(
+        &mut self,
+        rails: usize,
+        parts: &[Span<'_>],
+        outputs: &[SpanMut<'_>],
+    ) -> Result<(), Exit> {
+        self.steps.within(match rails {
+            1 => CollectiveArgs::internal(OpType::Scatter, parts, &outputs[..1]),
+            _ => CollectiveArgs::internal(OpType::AllToAll, parts, outputs),
+        })
+    }
+}
+
+/// The bufferfuls that the rails take across at one time.
+struct Batch {
+    offset: usize,
+    piece: usize,
+    rails: usize,
+    local_ranks: usize,
+}
+
+impl Batch {
+    /// A part of `span` for each rank on the host.
+    fn cut<'a, const MUT: bool>(&self, span: Span<'a, MUT>) -> Spans<'a, MUT> {
+        let span = span.window(self.offset, self.rails * self.piece);
+        span.cut(std::iter::repeat_n(self.piece, self.local_ranks))
     }
 }

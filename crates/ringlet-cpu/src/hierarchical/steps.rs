@@ -11,8 +11,8 @@
 
 use std::time::Duration;
 
-use ringlet_call::{CollectiveArgs, Collectives, Exit, Fingerprint, OpType, Span, SpanMut};
-use ringlet_net::Tcp;
+use ringlet_call::{CollectiveArgs, Collectives, Exit, Fingerprint, OpType, Span, SpanMut, Spans};
+use ringlet_net::{Tcp, Tuning};
 use ringlet_work::{Monitor, Rank, Result};
 use smallvec::SmallVec;
 
@@ -35,6 +35,7 @@ const NO_MATCH: Fingerprint = Fingerprint { hash: 0, balance: 0 };
 
 pub(super) struct Steps<'a> {
     pub(super) placement: &'a Placement,
+    pub(super) tuning: Tuning,
     pub(super) shm: &'a mut dyn Collectives,
     pub(super) tcp: &'a mut Tcp,
     pub(super) monitor: &'a mut dyn Monitor,
@@ -89,15 +90,48 @@ impl Steps<'_> {
         Ok(())
     }
 
+    /// How many rails a collective of `len` bytes fills: all of them, or the leaders' alone.
+    pub(super) fn rails_for(&self, len: usize) -> usize {
+        let Placement { rails, hosts, .. } = self.placement;
+        if len >= rails * hosts.len() * self.tuning.segment { *rails } else { 1 }
+    }
+
+    /// Like [`Self::across`], on each of the first `rails` rails with a step of its own.
+    pub(super) fn across_rails(
+        &mut self,
+        rails: usize,
+        step: CollectiveArgs<'_>,
+    ) -> Result<(), Exit> {
+        if rails == 1 {
+            return self.across(step);
+        }
+        self.agree()?;
+        if self.placement.local_rank < rails { self.along_rail(&step) } else { Ok(()) }
+    }
+
+    /// A part of `span` for each rank on this host: equal ones for the rails, and empty ones after.
+    pub(super) fn cut<'s, const MUT: bool>(
+        &self,
+        span: Span<'s, MUT>,
+        rails: usize,
+    ) -> Spans<'s, MUT> {
+        let width = span.len().div_ceil(rails).next_multiple_of(Tuning::GRAIN);
+        span.cut(self.placement.local_ranks().iter().map(|_| width))
+    }
+
     /// Runs `step` among the ranks that have this one's local rank. Until all have
     /// agreed, only leaders may.
-    pub(super) fn along_rail(&mut self, step: &CollectiveArgs<'_>) -> Result<(), Exit> {
+    fn along_rail(&mut self, step: &CollectiveArgs<'_>) -> Result<(), Exit> {
         self.tcp.run_among(&self.placement.cross_ranks, self.placement.host, step, self.monitor)
     }
 
-    /// Copies the leader's `data` to the other ranks of its host.
-    pub(super) fn share(&mut self, data: SpanMut<'_>) -> Result<(), Exit> {
-        self.within(broadcast(&[data.read_only()], &[data], 0))
+    /// Copies the part of each of `rails` to the other ranks of its host, which has one for each.
+    pub(super) fn share(&mut self, rails: usize, parts: &[SpanMut<'_>]) -> Result<(), Exit> {
+        if rails == 1 {
+            return self.within(broadcast(&[parts[0].read_only()], &parts[..1], 0));
+        }
+        let own = [parts[self.placement.local_rank].read_only()];
+        self.within(CollectiveArgs::internal(OpType::AllGather, &own, parts))
     }
 
     /// Only the leader's `merged` counts.

@@ -74,11 +74,13 @@ impl Connections {
     /// Takes over the pipes that the node has filed since the last call.
     pub(super) fn adopt_arrivals(&mut self) -> Result<()> {
         for (rank, endpoint) in self.connector.take() {
+            let streams = self.group.settings.streams;
+            let open = |stream| Pipe::Network(self.connector.open(rank, stream, streams));
             let pipe = match endpoint {
                 Endpoint::Memory(region) => Pipe::Ring(Ring::new(region, End::Reader)?),
-                Endpoint::Accepted(socket) => Pipe::Network(Connection::open(socket)),
-                Endpoint::Dialled(socket) => {
-                    let pipe = Pipe::Network(Connection::open(socket));
+                Endpoint::Accepted(stream) => open(stream),
+                Endpoint::Dialled(stream) => {
+                    let pipe = open(stream);
                     self.outbound.entry(rank).and_modify(|to| to.pipe = pipe);
                     continue;
                 }
@@ -151,22 +153,24 @@ impl Connections {
 
     /// Whether a stream from `rank` is open, so that more may come though that rank has ended.
     pub(super) fn is_draining(&self, rank: Rank) -> bool {
-        self.inbound.get(&rank).and_then(|from| from.pipe.connection()?.socket()).is_some()
+        self.inbound
+            .get(&rank)
+            .and_then(|from| from.pipe.connection()?.socket(Interest::Read))
+            .is_some()
     }
 
-    /// Whether a connection to or from `rank` is [cut off](Connection::cut_off).
-    pub(super) fn is_cut_off(&self, rank: Rank) -> bool {
+    /// How a connection to or from `rank` was [cut off](Connection::cut_off), if one was.
+    pub(super) fn cut_off(&self, rank: Rank) -> Option<&str> {
         let pipes =
             [self.inbound.get(&rank).map(|i| &i.pipe), self.outbound.get(&rank).map(|o| &o.pipe)];
-        pipes.into_iter().any(|pipe| pipe.and_then(|pipe| pipe.connection()?.cut_off()).is_some())
+        pipes.into_iter().find_map(|pipe| pipe?.connection()?.cut_off())
     }
 
     /// Prepares to sleep, and returns the sockets to poll. Make progress once more before that.
     pub(super) fn arm(&self) -> Vec<(Arc<Socket>, Interest)> {
-        let reading =
-            self.inbound.values().filter_map(|from| Some((from.pipe.arm()?, Interest::Read)));
+        let reading = self.inbound.values().filter_map(|from| from.pipe.arm(Interest::Read));
         let blocked = self.outbound.values().filter(|to| to.has_frames());
-        reading.chain(blocked.filter_map(|to| Some((to.pipe.arm()?, Interest::Write)))).collect()
+        reading.chain(blocked.filter_map(|to| to.pipe.arm(Interest::Write))).collect()
     }
 
     /// Drops every pipe, and the requests in them.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use ringlet_call::{Span, SpanMut};
 use ringlet_net::Connection;
+use ringlet_sys::event::Interest;
 use ringlet_sys::socket::{Address, Socket};
 use ringlet_work::Rank;
 
@@ -42,11 +43,11 @@ impl Pipe {
     }
 
     /// Prepares to sleep until the pipe can move. A socket is to be polled; a ring rings the doorbell.
-    pub(super) fn arm(&self) -> Option<Arc<Socket>> {
+    pub(super) fn arm(&self, interest: Interest) -> Option<(Arc<Socket>, Interest)> {
         if let Self::Ring(ring) = self {
             ring.arm();
         }
-        self.connection()?.socket().cloned()
+        Some((self.connection()?.socket(interest)?.clone(), interest))
     }
 
     pub(super) fn must_wake_peer(&mut self) -> bool {

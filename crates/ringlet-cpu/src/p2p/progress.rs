@@ -126,12 +126,12 @@ impl P2p {
                 Some(rank) => detector.check(group, &[rank], call, None)?,
                 None => detector.check(group, &group.others().collect::<Vec<_>>(), call, None)?,
             }
-            if let Some(rank) = peer.filter(|&rank| matcher.connections.is_cut_off(rank))
+            if let Some(rank) = peer
+                && let Some(how) = matcher.connections.cut_off(rank)
                 && group.loss(rank, None).is_none()
             {
-                let how = "the connection to it was reset, perhaps by a firewall".into();
                 let (site, ranks) = (group.site(call, None).into(), group.named(&[rank]));
-                return Err(Error::PeerLost { site, ranks, how });
+                return Err(Error::PeerLost { site, ranks, how: how.into() });
             }
         }
         Ok(())

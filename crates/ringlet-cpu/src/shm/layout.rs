@@ -13,6 +13,7 @@
 //! cells of a pair swap directions, and neighbours swap common buffers. Between cores that share no
 //! cache, that halves the time. Any permutation is safe, as nobody uses a slot between its rounds.
 
+use std::fmt;
 use std::ops::Range;
 
 use ringlet_work::{Rank, Spin};
@@ -31,6 +32,13 @@ pub(crate) struct ShmLayout {
     pub(super) ranks: usize,
     pub(super) common: usize,
     pub(super) cell: usize,
+}
+
+impl fmt::Display for ShmLayout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { common, cell, .. } = self;
+        write!(f, "lockstep rounds, with common buffers of {common} bytes and cells of {cell}")
+    }
 }
 
 /// A count of rounds, which may wrap.

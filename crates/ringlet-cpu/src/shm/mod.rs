@@ -25,6 +25,7 @@ use ringlet_call::{Cache, CollectiveArgs, Collectives, Exit, Fold, OpType, Terms
 use ringlet_work::{Error, Monitor, Rank, Result};
 
 use self::large::Large;
+pub(crate) use self::layout::ShmLayout;
 use self::opener::Opener;
 use self::rounds::{Rounds, Stop};
 use self::slots::Slots;

@@ -4,10 +4,13 @@ use std::time::Duration;
 
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use ringlet_store::{Call, CallDeadline, Client, Error, Result, token_from_env};
+use ringlet_store::{
+    Call, CallDeadline, Client, Credentials, Error, Result, token_from_env, token_of,
+};
 use ringlet_work::UNINTERRUPTED;
 
 use super::convert::{self, Text, Texts, exception};
+use super::tls::{self, StoreTls};
 use crate::frontend::wait;
 use crate::setting::duration;
 
@@ -17,7 +20,9 @@ type Timeout<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
 /// takes a timeout that replaces the client's for that call.
 ///
 /// It raises `TimeoutError`, `ConnectionError`, `RuntimeError` for a refusal and `IndexError`
-/// for an empty queue, or else the classes to which `exceptions` maps these.
+/// for an empty queue, or else the classes to which `exceptions` maps these. Without `retry`, a
+/// server that is not there is a `ConnectionRefusedError` at once. Without `tls` or a `token`,
+/// torch's TLS variables apply.
 #[pyclass(frozen, module = "ringlet._core")]
 pub struct StoreClient {
     client: Client,
@@ -60,17 +65,23 @@ macro_rules! methods {
 methods! {
     {
         #[new]
-        #[pyo3(signature = (host, port, timeout, *, exceptions=None))]
+        #[pyo3(signature = (host, port, timeout, *, exceptions=None, token=None, tls=None, retry=true))]
+        #[allow(clippy::too_many_arguments, reason = "Python passes them by name")]
         fn new(
             py: Python<'_>,
             host: String,
             port: i64,
             #[pyo3(from_py_with = duration)] timeout: Duration,
             exceptions: Option<Py<PyDict>>,
+            token: Option<&[u8]>,
+            tls: Option<&StoreTls>,
+            retry: bool,
         ) -> PyResult<Self> {
-            let (port, token) = (convert::port(port)?, token_from_env());
+            let (port, tls) = (convert::port(port)?, tls::choose(tls, token)?);
+            let credentials = Credentials { token: token.map(token_of).or_else(token_from_env), tls };
             let exceptions = exceptions.unwrap_or_else(|| PyDict::new(py).unbind());
-            let connect = |deadline: CallDeadline| Client::connect(&host, port, token, deadline);
+            let connect = if retry { Client::connect } else { Client::connect_once };
+            let connect = |deadline: CallDeadline| connect(&host, port, credentials, deadline);
             let client = wait(py, |interrupt| connect(CallDeadline::new(timeout, interrupt)))?
                 .map_err(|error| exception(exceptions.bind(py), &host, port, &error))?;
             Ok(Self { client, exceptions, timeout, host, port })

@@ -4,7 +4,8 @@ use std::ops::Deref;
 
 use pyo3::PyTypeInfo;
 use pyo3::exceptions::{
-    PyConnectionError, PyIndexError, PyRuntimeError, PyTimeoutError, PyTypeError, PyValueError,
+    PyConnectionError, PyConnectionRefusedError, PyIndexError, PyRuntimeError, PyTimeoutError,
+    PyTypeError, PyValueError,
 };
 use pyo3::prelude::*;
 use pyo3::pybacked::{PyBackedBytes, PyBackedStr};
@@ -79,7 +80,8 @@ pub fn exception(classes: &Bound<'_, PyDict>, host: &str, port: u16, error: &Err
         Unreachable { .. } | Lost(_) | LostByTorch(_) | Restarted | Malformed(_) => {
             PyConnectionError::type_object
         }
-        Denied(_) | Refused(_) | TooLarge { .. } | Unpaired { .. } | Interrupted => {
+        NoServer => PyConnectionRefusedError::type_object,
+        Denied(_) | Tls(_) | Refused(_) | TooLarge { .. } | Unpaired { .. } | Interrupted => {
             PyRuntimeError::type_object
         }
         QueueEmpty(_) => PyIndexError::type_object,

@@ -7,16 +7,18 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
-use ringlet_store::{Listeners, Server, ServerOptions};
+use ringlet_store::{Listeners, Server, ServerOptions, token_of};
 use ringlet_sys::host::label;
 
 use super::convert;
+use super::tls::{self, StoreTls};
 use crate::facts::local_error;
 
 /// Serves a store from a thread of its own, until it is closed or collected.
 ///
-/// `listener` is a bound `socket.socket` to take over. With `require_token` false,
-/// `RINGLET_STORE_TOKEN` is ignored. A failure to listen is an `OSError` with its `errno`.
+/// `listener` is a bound `socket.socket` to take over. With a `token`, or `require_token` false,
+/// `RINGLET_STORE_TOKEN` is ignored. Without `tls` or a `token`, torch's TLS variables apply.
+/// A failure to listen is an `OSError` with its `errno`.
 #[pyclass(frozen, weakref, module = "ringlet._core")]
 pub struct StoreServer {
     /// Locked only under the GIL, so never across a fork.
@@ -27,12 +29,17 @@ pub struct StoreServer {
     port: u16,
     #[pyo3(get)]
     requires_token: bool,
+    #[pyo3(get)]
+    tls: Py<StoreTls>,
 }
 
 #[pymethods]
 impl StoreServer {
     #[new]
-    #[pyo3(signature = (host, port, *, listener=None, max_bytes=None, require_token=true))]
+    #[pyo3(signature = (
+        host, port, *, listener=None, max_bytes=None, require_token=true, token=None, tls=None
+    ))]
+    #[allow(clippy::too_many_arguments, reason = "Python passes them by name")]
     fn new(
         py: Python<'_>,
         host: String,
@@ -40,10 +47,14 @@ impl StoreServer {
         listener: Option<Bound<'_, PyAny>>,
         max_bytes: Option<&str>,
         require_token: bool,
+        token: Option<&[u8]>,
+        tls: Option<&StoreTls>,
     ) -> PyResult<Self> {
-        let port = convert::port(port)?;
-        let mut options = ServerOptions::from_env(max_bytes).map_err(local_error)?;
+        let (port, tls) = (convert::port(port)?, tls::choose(tls, token)?);
+        let mut options = ServerOptions::from_env(max_bytes, tls.clone()).map_err(local_error)?;
+        let tls = Py::new(py, StoreTls(tls))?;
         options.token.take_if(|_| !require_token);
+        options.token = token.map(token_of).or(options.token);
         let listeners = match listener {
             Some(socket) => Listeners::adopt(&host, detach(&socket)?),
             None => py.detach(|| Listeners::bind(&host, port)),
@@ -53,7 +64,13 @@ impl StoreServer {
             .and_then(|it| Server::start(it, options))
             .map_err(|error| cannot_serve(&label(&host, port), &error))?;
         crate::logging::flush(py);
-        Ok(Self { host, port: server.port(), requires_token, server: Mutex::new(Some(server)) })
+        Ok(Self {
+            host,
+            port: server.port(),
+            requires_token,
+            tls,
+            server: Mutex::new(Some(server)),
+        })
     }
 
     /// False once it is closed or has failed, and in a forked child.

@@ -1,6 +1,6 @@
 //! Reaching a server: resolving its name, retrying, and the handshake.
 
-use std::io;
+use std::io::{self, ErrorKind::ConnectionRefused};
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -10,8 +10,10 @@ use ringlet_work::{Backoff, Deadline};
 
 use super::deadline::CallDeadline;
 use super::link::Link;
+use super::mismatch;
 use crate::error::{Error, Result};
 use crate::protocol::{Dialect, Frame, Greeting, HELLO_KEY, Instance, MAGIC, Request, VERSION};
+use crate::tls::Tls;
 
 const BACKOFF: Backoff =
     Backoff { first: Duration::from_millis(5), growth: 1.0, longest: Duration::from_millis(500) };
@@ -19,13 +21,22 @@ const BACKOFF: Backoff =
 const CONNECT_TIME: Duration = Duration::from_secs(4);
 const NO_GREETING: Error = Error::Malformed("an unknown greeting");
 
+/// What a client shows to be let in.
+#[derive(Clone, Debug)]
+pub struct Credentials {
+    /// For a server that asks for one.
+    pub token: Option<Secret>,
+    /// If set, the client talks to no server without it.
+    pub tls: Option<Tls>,
+}
+
 /// A server that has been reached once, and can be reached again.
 #[derive(Clone, Debug)]
 pub(super) struct Remote {
     address: SocketAddr,
     /// torch's server has none.
     instance: Option<Instance>,
-    token: Option<Secret>,
+    credentials: Credentials,
 }
 
 impl Remote {
@@ -33,11 +44,10 @@ impl Remote {
     pub fn find<'a>(
         host: &str,
         port: u16,
-        token: Option<Secret>,
+        credentials: Credentials,
         deadline: CallDeadline<'a>,
     ) -> Result<(Self, Link<'a>)> {
-        let address = SocketAddr::from(([0; 4], 0));
-        let mut remote = Self { address, instance: None, token };
+        let mut remote = Self::unknown(credentials);
         let (mut attempts, mut last) = (0, String::new());
         let found = deadline.retry(BACKOFF, || {
             // An attempt with no time left would only hide why the others failed.
@@ -55,10 +65,29 @@ impl Remote {
         Ok((remote, found?.ok_or(Error::Unreachable { timeout, attempts, last })?))
     }
 
+    /// Tries once, for a server that has started already if it is there at all.
+    pub fn find_once<'a>(
+        host: &str,
+        port: u16,
+        credentials: Credentials,
+        deadline: CallDeadline<'a>,
+    ) -> Result<(Self, Link<'a>)> {
+        let mut remote = Self::unknown(credentials);
+        match remote.try_each_address(host, port, deadline) {
+            Err(Error::Lost(error)) if error.kind() == ConnectionRefused => Err(Error::NoServer),
+            link => Ok((remote, link?)),
+        }
+    }
+
+    fn unknown(credentials: Credentials) -> Self {
+        Self { address: SocketAddr::from(([0; 4], 0)), instance: None, credentials }
+    }
+
     /// Another link to the same server. A refusal is final: a server that came back would have
     /// lost its contents.
     pub fn link<'a>(&self, deadline: CallDeadline<'a>) -> Result<Link<'a>> {
-        let mut link = Link::connect(self.address, deadline.server, deadline)?;
+        let tls = self.credentials.tls.as_ref();
+        let mut link = Link::connect(self.address, tls, deadline.server, deadline)?;
         let is_same = self.greet(&mut link)? == self.instance;
         is_same.then_some(link).ok_or(Error::Restarted)
     }
@@ -74,12 +103,17 @@ impl Remote {
         mut deadline: CallDeadline<'a>,
     ) -> Result<Link<'a>> {
         let addresses = resolve(host, port, &mut deadline)?;
+        let tls = self.credentials.tls.as_ref();
         let mut last = io::Error::other("the name has no address").into();
         for (tried, &address) in addresses.iter().enumerate() {
             let share = deadline.server.remaining() / (addresses.len() - tried) as u32;
-            match Link::connect(address, Deadline::after(share.min(CONNECT_TIME)), deadline) {
+            match Link::connect(address, tls, Deadline::after(share.min(CONNECT_TIME)), deadline) {
                 Ok(mut link) => {
-                    (self.address, self.instance) = (address, self.greet(&mut link)?);
+                    let greeted = self.greet(&mut link);
+                    if let Err(Error::Lost(_)) = greeted {
+                        mismatch::rule_out(address, tls.is_some(), link.deadline)?;
+                    }
+                    (self.address, self.instance) = (address, greeted?);
                     return Ok(link);
                 }
                 Err(Error::Interrupted) => return Err(Error::Interrupted),
@@ -100,7 +134,8 @@ impl Remote {
         link.connection.dialect = Dialect::Ringlet;
         let greeting = Greeting::parse(bytes).ok_or(NO_GREETING)?;
         if greeting.requires_token {
-            shake_hands(link, self.token.as_ref().ok_or(Error::Denied("requires a token"))?)?;
+            let token = self.credentials.token.as_ref();
+            shake_hands(link, token.ok_or(Error::Denied("requires a token"))?)?;
         }
         Ok(Some(greeting.instance))
     }

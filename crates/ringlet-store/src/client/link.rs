@@ -13,6 +13,8 @@ use ringlet_work::{Deadline, Spin, Spinner, TICK};
 use super::deadline::CallDeadline;
 use crate::error::{Error, Result};
 use crate::protocol::{Dialect, Frame, KEEPALIVE, MAX_VALUE_BYTES, Request, Status};
+use crate::stream::Stream;
+use crate::tls::Tls;
 
 const BUFFER_BYTES: usize = 16 << 10;
 pub(super) const OUT_OF_TURN: Error = Error::Malformed("a reply out of turn");
@@ -20,7 +22,7 @@ pub(super) const OUT_OF_TURN: Error = Error::Malformed("a reply out of turn");
 /// What lasts from one call to the next.
 #[derive(Debug)]
 pub(super) struct Connection {
-    socket: Socket,
+    stream: Stream,
     pub dialect: Dialect,
     /// Whether writes were sent that no reply has confirmed.
     pub unconfirmed: bool,
@@ -38,6 +40,7 @@ pub(super) struct Link<'a> {
 impl<'a> Link<'a> {
     pub fn connect(
         to: SocketAddr,
+        tls: Option<&Tls>,
         until: Deadline,
         mut deadline: CallDeadline<'a>,
     ) -> Result<Self> {
@@ -47,7 +50,7 @@ impl<'a> Link<'a> {
         socket.set_keepalive(KEEPALIVE)?;
         socket.set_read_timeout(TICK)?;
         let connection = Connection {
-            socket,
+            stream: Stream::new(socket, tls.map(|tls| tls.dial(to.ip())).transpose()?),
             dialect: Dialect::Torch,
             unconfirmed: false,
             buffer: vec![0; BUFFER_BYTES].into(),
@@ -63,11 +66,11 @@ impl<'a> Link<'a> {
     }
 
     pub fn write(&mut self, frame: &mut Frame) -> Result<()> {
-        let socket = &self.connection.socket;
-        while !frame.is_empty() {
-            match frame.write_to(socket) {
+        let stream = &mut self.connection.stream;
+        while !frame.is_empty() || stream.has_unsent() {
+            match frame.write_to(&mut *stream) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                    let has_room = |max_sleep| ready(socket, Interest::Write, max_sleep);
+                    let has_room = |max_sleep| ready(&stream.socket, Interest::Write, max_sleep);
                     self.deadline.block(self.deadline.server, has_room)?;
                 }
                 sent => _ = sent?,
@@ -78,16 +81,16 @@ impl<'a> Link<'a> {
 
     /// Waits for the first byte of a reply. An expiry leaves the connection in step.
     pub fn await_reply(&mut self, until: Deadline) -> Result<()> {
-        let Connection { socket, buffer, unread, spinner, unconfirmed, .. } = &mut self.connection;
+        let Connection { stream, buffer, unread, spinner, unconfirmed, .. } = &mut self.connection;
         if Range::is_empty(unread) {
             // A failure or the end of the stream shows again in the read that blocks.
             let mut len = 0;
             spinner.restart().until(|| {
-                let read = socket.read(buffer).map(|read| len = read);
+                let read = stream.read(buffer).map(|read| len = read);
                 !read.is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
             });
             if len == 0 {
-                len = receive(socket, buffer, until, &mut self.deadline)?;
+                len = receive(stream, buffer, until, &mut self.deadline)?;
             }
             *unread = 0..len;
         }
@@ -150,7 +153,7 @@ impl<'a> Link<'a> {
         let until = self.deadline.server;
         while !target.is_empty() {
             let len = if self.connection.unread.is_empty() && target.len() >= BUFFER_BYTES {
-                receive(&self.connection.socket, target, until, &mut self.deadline)?
+                receive(&mut self.connection.stream, target, until, &mut self.deadline)?
             } else {
                 self.await_reply(until)?;
                 let Connection { buffer, unread, .. } = &mut self.connection;
@@ -163,17 +166,24 @@ impl<'a> Link<'a> {
 }
 
 fn receive(
-    mut socket: &Socket,
+    stream: &mut Stream,
     target: &mut [u8],
     until: Deadline,
     deadline: &mut CallDeadline,
 ) -> Result<usize> {
     let len = deadline.block(until, |max_sleep| {
         // A read that blocks for a tick spares a poll. Near the deadline that is too long.
-        if until.remaining() > 2 * TICK {
-            return socket.read_blocking(target);
+        if stream.is_plain() && until.remaining() > 2 * TICK {
+            return stream.socket.read_blocking(target);
         }
-        ready(socket, Interest::Read, max_sleep).and_then(|()| socket.read(target))
+        // TLS may hold bytes that a poll would not see, or have a handshake to get on with.
+        match stream.read(target) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                let interest = if stream.has_unsent() { Interest::Write } else { Interest::Read };
+                ready(&stream.socket, interest, max_sleep).and_then(|()| stream.read(target))
+            }
+            read => read,
+        }
     })?;
     if len > 0 { Ok(len) } else { Err(io::Error::other("the server closed it").into()) }
 }

@@ -4,11 +4,11 @@ mod deadline;
 mod dial;
 mod exchange;
 mod link;
+mod mismatch;
 mod pool;
 
-use ringlet_work::handshake::Secret;
-
 pub use deadline::CallDeadline;
+pub use dial::Credentials;
 
 use crate::error::{Error, Result};
 use crate::protocol::{Dialect, Key, MAX_KEY_BYTES, MAX_KEYS, MAX_VALUE_BYTES, Request, shown};
@@ -33,9 +33,27 @@ pub struct Client {
 
 impl Client {
     /// Connects, retrying until the deadline.
-    pub fn connect(host: &str, port: u16, token: Option<Secret>, by: CallDeadline) -> Result<Self> {
-        let (remote, link) = Remote::find(host, port, token, by)?;
-        Ok(Self { remote, prefix: b"/".into(), pool: Pool::new(Some(link.connection)) })
+    pub fn connect(
+        host: &str,
+        port: u16,
+        credentials: Credentials,
+        by: CallDeadline,
+    ) -> Result<Self> {
+        Remote::find(host, port, credentials, by).map(Self::new)
+    }
+
+    /// Connects to a server that is running, with no second attempt.
+    pub fn connect_once(
+        host: &str,
+        port: u16,
+        credentials: Credentials,
+        by: CallDeadline,
+    ) -> Result<Self> {
+        Remote::find_once(host, port, credentials, by).map(Self::new)
+    }
+
+    fn new((remote, link): (Remote, Link)) -> Self {
+        Self { remote, prefix: b"/".into(), pool: Pool::new(Some(link.connection)) }
     }
 
     /// The store's operations, to end by `deadline`.

@@ -3,7 +3,8 @@
 use ringlet_work::handshake::{Handshake, Nonce};
 
 use super::{ClientId, Machine, Violation};
-use crate::protocol::{Dialect, Greeting, HELLO_KEY, MAGIC, Request, VERSION};
+use crate::protocol::{Dialect, Greeting, HELLO_KEY, MAGIC, Malformed, Request, VERSION};
+use crate::tls::{HANDSHAKE_RECORD, TlsFailure};
 
 #[derive(Debug, Default)]
 pub(super) enum Stage {
@@ -55,6 +56,18 @@ impl Machine {
             session.stage = Stage::Admitted;
         }
         Ok(fed.map(|()| true)?)
+    }
+
+    /// Why a client that sent something `malformed` must go.
+    pub(super) fn turn_away(&mut self, client: ClientId, malformed: Malformed) -> Violation {
+        let session = &mut self.sessions[client];
+        let (Stage::Connected, Malformed::Opcode(HANDSHAKE_RECORD)) = (&session.stage, &malformed)
+        else {
+            return malformed.into();
+        };
+        // torch's client retries after a mere close, but gives up on an answer that is not TLS.
+        session.refuse("TLS");
+        Violation::Tls(TlsFailure::OffHere)
     }
 
     fn greet(&mut self, client: ClientId) {

@@ -14,6 +14,7 @@ use std::collections::VecDeque;
 use ringlet_work::handshake::{Refusal, Secret};
 
 use crate::protocol::{Decoded, Dialect, Key, Malformed, Request, SendQueue};
+use crate::tls::TlsFailure;
 use admit::Stage;
 use session::Session;
 use table::Table;
@@ -44,6 +45,8 @@ pub enum Violation {
     NoToken,
     #[error("it did not prove that it holds the server's RINGLET_STORE_TOKEN: {0}")]
     Handshake(#[from] Refusal),
+    #[error("{0}")]
+    Tls(TlsFailure),
     #[error("it sent {0}")]
     OutOfTurn(&'static str),
     #[error("torch's client cannot be sent an error, and the store refused {0}")]
@@ -115,7 +118,8 @@ impl Machine {
             if self.shake_hands(client, input)? {
                 continue;
             }
-            let (request, dropped) = match self.decode(client, input)? {
+            let decoded = self.decode(client, input);
+            let (request, dropped) = match decoded.map_err(|it| self.turn_away(client, it))? {
                 Some(Decoded::Whole(request)) => (request, None),
                 Some(Decoded::Dropped(request, key)) => (request, Some(key)),
                 None => continue,

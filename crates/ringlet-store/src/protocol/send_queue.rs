@@ -48,8 +48,11 @@ impl<V: Clone + Deref<Target: AsRef<[u8]>>, const COPIED: usize> SendQueue<V, CO
         self.chunks.iter().map(move |chunk| &chunk.bytes()[std::mem::take(&mut skip)..])
     }
 
-    /// Sends what one write takes, and returns its length.
+    /// Sends what one write takes, and returns its length. With nothing left, it flushes.
     pub fn write_to(&mut self, mut socket: impl Write) -> io::Result<usize> {
+        if self.is_empty() {
+            return socket.flush().map(|()| 0);
+        }
         let pieces: Vec<_> = self.pieces().take(PIECES).map(IoSlice::new).collect();
         socket.write_vectored(&pieces).inspect(|&sent| self.advance(sent))
     }

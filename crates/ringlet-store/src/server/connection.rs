@@ -6,15 +6,16 @@ use std::net::SocketAddr;
 use std::time::Instant;
 
 use mio::event::Event;
-use ringlet_sys::socket::Socket;
 
-use crate::machine::{ClientId, Machine, Violation};
+use crate::machine::{ClientId, Machine, Replies, Violation};
+use crate::stream::Stream;
+use crate::tls::TlsFailure;
 
 /// A turn stops writing once it has sent this much.
 const WRITE_BYTES: usize = 1 << 20;
 
 pub(super) struct Connection {
-    pub socket: Socket,
+    pub stream: Stream,
     pub peer: Option<SocketAddr>,
     pub since: Instant,
     /// Read, but not yet taken by the machine.
@@ -23,6 +24,9 @@ pub(super) struct Connection {
     writable: bool,
     /// The peer has closed. No further event will say so, so read on until the end.
     closing: bool,
+    /// Why its certificate was rejected. What it sends is dropped until it closes: a close from
+    /// here would fail the writes of torch's client, which then retries with the alert unread.
+    rejection: Option<TlsFailure>,
     pub in_line: bool,
 }
 
@@ -31,16 +35,23 @@ pub(super) enum End {
     Expelled(Violation),
 }
 
+impl From<TlsFailure> for End {
+    fn from(failure: TlsFailure) -> Self {
+        Self::Expelled(Violation::Tls(failure))
+    }
+}
+
 impl Connection {
-    pub fn new(socket: Socket, peer: Option<SocketAddr>) -> Self {
+    pub fn new(stream: Stream, peer: Option<SocketAddr>) -> Self {
         Self {
-            socket,
+            stream,
             peer,
             since: Instant::now(),
             backlog: Vec::new(),
             readable: false,
             writable: true,
             closing: false,
+            rejection: None,
             in_line: false,
         }
     }
@@ -55,7 +66,11 @@ impl Connection {
     pub fn has_work(&self, client: ClientId, machine: &mut Machine) -> bool {
         let has_input = self.readable || !self.backlog.is_empty();
         (has_input && machine.is_listening_to(client))
-            || (self.writable && !machine.send_queue(client).is_empty())
+            || (self.writable && self.has_output(machine.send_queue(client)))
+    }
+
+    fn has_output(&self, send_queue: &Replies) -> bool {
+        !send_queue.is_empty() || self.stream.has_unsent()
     }
 
     pub fn read(
@@ -78,27 +93,37 @@ impl Connection {
         if !self.readable {
             return Ok(&[]);
         }
-        let len = match self.socket.read(buffer) {
-            Err(error) if error.kind() == ErrorKind::WouldBlock => 0,
-            Ok(0) | Err(_) => return Err(End::Gone),
-            Ok(len) => len,
+        let read = match self.rejection {
+            None => self.stream.read(buffer),
+            Some(_) => self.stream.socket.read(buffer),
+        };
+        let len = match read.map_err(TlsFailure::of) {
+            Ok(len @ 1..) => len,
+            Err(Err(error)) if error.kind() == ErrorKind::WouldBlock => 0,
+            Err(Ok(failure)) if failure.is_of_certificate() => {
+                self.rejection = Some(failure);
+                return Ok(&[]);
+            }
+            Err(Ok(failure)) => return Err(failure.into()),
+            Ok(0) | Err(Err(_)) => return Err(self.rejection.take().map_or(End::Gone, End::from)),
         };
         // A short read has emptied the socket, and more bytes will bring another event.
         self.readable = len == buffer.len() || (self.closing && len > 0);
-        Ok(&buffer[..len])
+        Ok(if self.rejection.is_some() { &[] } else { &buffer[..len] })
     }
 
     pub fn write(&mut self, client: ClientId, machine: &mut Machine) {
         let send_queue = machine.send_queue(client);
         let mut sent = 0;
-        while self.writable && !send_queue.is_empty() && sent < WRITE_BYTES {
-            match send_queue.write_to(&self.socket) {
+        while self.writable && self.has_output(send_queue) && sent < WRITE_BYTES {
+            match send_queue.write_to(&mut self.stream) {
                 Ok(len) => sent += len,
                 Err(error) if error.kind() == ErrorKind::WouldBlock => self.writable = false,
                 // Nobody will read it. The writes that did arrive are still to be applied.
                 Err(_) => {
                     send_queue.advance(send_queue.len());
                     (self.closing, self.readable) = (true, true);
+                    return;
                 }
             }
         }

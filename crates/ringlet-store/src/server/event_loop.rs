@@ -3,7 +3,7 @@
 //! Steps: wait for events; accept; give each connection that has work one turn, of one read and
 //!   a bounded write; a connection with more to do goes to the back of the line.
 //! Cost: a request and its reply take one wait, one read and one write. An idle connection
-//!   holds no buffer, since all read into the same one.
+//!   holds no buffer but that of TLS, since all read into the same one.
 //! Safe: no socket blocks and no turn is long, so no client delays another. Events are edge
 //!   triggered, so a connection stays marked readable or writable until a call shows otherwise.
 
@@ -21,6 +21,8 @@ use ringlet_work::{Spin, Spinner};
 use super::Listeners;
 use super::connection::{Connection, End};
 use crate::machine::{ClientId, Machine};
+use crate::stream::Stream;
+use crate::tls::Tls;
 
 const STOP: Token = Token(usize::MAX);
 const LISTENER: Token = Token(usize::MAX - 1);
@@ -37,6 +39,7 @@ pub(super) struct EventLoop {
     poll: Poll,
     spinner: Spinner,
     listeners: Listeners,
+    tls: Option<Tls>,
     machine: Machine,
     connections: Vec<Option<Connection>>,
     line: VecDeque<ClientId>,
@@ -50,7 +53,11 @@ pub(super) struct EventLoop {
 
 impl EventLoop {
     /// The loop, and what stops it.
-    pub fn new(listeners: Listeners, machine: Machine) -> io::Result<(Self, Waker)> {
+    pub fn new(
+        listeners: Listeners,
+        tls: Option<Tls>,
+        machine: Machine,
+    ) -> io::Result<(Self, Waker)> {
         let poll = Poll::new()?;
         for listener in &listeners.sockets {
             let source = &mut SourceFd(&listener.as_fd().as_raw_fd());
@@ -61,6 +68,7 @@ impl EventLoop {
             poll,
             spinner: Spin::Adaptive.start(),
             listeners,
+            tls,
             machine,
             connections: Vec::new(),
             line: VecDeque::new(),
@@ -152,8 +160,8 @@ impl EventLoop {
         self.machine.close(client);
         self.flush_woken();
         // A child between fork and exec may share the socket, and keep its events coming.
-        let _ =
-            self.poll.registry().deregister(&mut SourceFd(&connection.socket.as_fd().as_raw_fd()));
+        let source = &mut SourceFd(&connection.stream.socket.as_fd().as_raw_fd());
+        let _ = self.poll.registry().deregister(source);
         if let End::Expelled(violation) = end {
             let peer = connection.peer.map_or("a client".into(), |peer| peer.to_string());
             self.warn(format_args!("closed the connection from {peer}: {violation}"));
@@ -177,13 +185,14 @@ impl EventLoop {
             Err(error) if error.kind() == ErrorKind::ConnectionAborted => return Ok(()),
             accepted => accepted?,
         };
+        let stream = Stream::new(socket, self.tls.as_ref().map(Tls::accept).transpose()?);
         let client = self.machine.open();
         self.connections.resize_with(self.connections.len().max(client + 1), || None);
-        let source = &mut SourceFd(&socket.as_fd().as_raw_fd());
+        let source = &mut SourceFd(&stream.socket.as_fd().as_raw_fd());
         let interest = Interest::READABLE | Interest::WRITABLE;
         let registered = self.poll.registry().register(source, Token(client), interest);
         registered.inspect_err(|_| self.machine.close(client))?;
-        self.connections[client] = Some(Connection::new(socket, peer));
+        self.connections[client] = Some(Connection::new(stream, peer));
         Ok(())
     }
 

@@ -7,7 +7,7 @@ use std::io::{
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 
-use ringlet_sys::host::{label, resolve};
+use ringlet_sys::host::{hides_loopback, label, resolve};
 use ringlet_sys::socket::{Address, Socket};
 
 use crate::protocol::KEEPALIVE;
@@ -27,7 +27,7 @@ impl Listeners {
     /// Listens on the addresses of `host` that belong to this machine. Port 0 picks a free one.
     pub fn bind(host: &str, port: u16) -> io::Result<Self> {
         let addresses = resolve(host, port)?;
-        let widened = is_misconfigured(host, &addresses);
+        let widened = hides_loopback(host, &addresses);
         if widened {
             log::warn!(
                 "the name '{host}' resolves only to a loopback address, which other hosts cannot \
@@ -57,14 +57,6 @@ impl Listeners {
     }
 }
 
-/// Many distributions map the machine's own name to 127.0.1.1. Whoever gave that name meant the
-/// address under which other hosts know it.
-fn is_misconfigured(host: &str, addresses: &[SocketAddr]) -> bool {
-    let numeric = host.contains(':') || host.bytes().all(|byte| b"0123456789.".contains(&byte));
-    let localhost = host.trim_end_matches('.').eq_ignore_ascii_case("localhost");
-    !numeric && !localhost && addresses.iter().all(|address| address.ip().is_loopback())
-}
-
 fn listen_everywhere(port: u16) -> io::Result<Vec<Socket>> {
     match listen_on_each(&[(Ipv6Addr::UNSPECIFIED, port).into()]) {
         Err(error) if error.kind() == AddrNotAvailable => {
@@ -87,19 +79,4 @@ fn listen_on_each(addresses: &[SocketAddr]) -> io::Result<Vec<Socket>> {
         }
     }
     not_ours.filter(|_| sockets.is_empty()).map_or(Ok(sockets), Err)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_a_name_that_hides_loopback_is_misconfigured() {
-        let loopback = ["127.0.1.1:1".parse().unwrap(), "[::1]:1".parse().unwrap()];
-        assert!(is_misconfigured("node7", &loopback));
-        for meant in ["localhost", "LocalHost.", "127.0.1.1", "127.1", "::1", "[::1]"] {
-            assert!(!is_misconfigured(meant, &loopback), "{meant}");
-        }
-        assert!(!is_misconfigured("node7", &[loopback[0], "192.0.2.7:1".parse().unwrap()]));
-    }
 }

@@ -15,6 +15,7 @@ use ringlet_work::setting;
 pub use listeners::Listeners;
 
 use crate::machine::Machine;
+use crate::tls::Tls;
 use event_loop::EventLoop;
 
 /// What a server holds, and for whom.
@@ -24,16 +25,18 @@ pub struct ServerOptions {
     pub max_bytes: usize,
     /// If set, only clients that hold it are admitted.
     pub token: Option<Secret>,
+    /// If set, only clients with a certificate that it trusts are admitted.
+    pub tls: Option<Tls>,
 }
 
 impl ServerOptions {
     /// Reads `RINGLET_STORE_TOKEN`, and `RINGLET_STORE_MAX_BYTES` unless `max_bytes` is given.
-    pub fn from_env(max_bytes: Option<&str>) -> ringlet_work::Result<Self> {
+    pub fn from_env(max_bytes: Option<&str>, tls: Option<Tls>) -> ringlet_work::Result<Self> {
         let max_bytes = match max_bytes {
             Some(text) => setting::parse("the store's size limit", text, setting::size)?,
             None => setting::variable("RINGLET_STORE_MAX_BYTES", setting::size)?.unwrap_or(4 << 30),
         };
-        Ok(Self { max_bytes, token: crate::token_from_env() })
+        Ok(Self { max_bytes, token: crate::token_from_env(), tls })
     }
 }
 
@@ -51,7 +54,7 @@ impl Server {
     pub fn start(listeners: Listeners, options: ServerOptions) -> io::Result<Self> {
         let machine = Machine::new(options.max_bytes, options.token, &ringlet_sys::random()?);
         let port = listeners.port;
-        let (event_loop, stop) = EventLoop::new(listeners, machine)?;
+        let (event_loop, stop) = EventLoop::new(listeners, options.tls, machine)?;
         let thread =
             thread::Builder::new().name("ringlet-store".into()).spawn(|| event_loop.run())?;
         Ok(Self { port, stop, thread: Some(thread), generation: fork::generation() })

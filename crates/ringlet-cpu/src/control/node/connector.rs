@@ -1,22 +1,24 @@
 //! How a group gets streams and shared memory to its members.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
+use ringlet_net::{Connection, Extras, Route, Stream, Striping};
 use ringlet_sys::memory::{Region, SharedMemory};
-use ringlet_sys::socket::Socket;
 use ringlet_work::{Error, Rank, Result, Work};
 
+use super::extras::ExtraRequest;
 use super::{Node, State};
 use crate::control::protocol::{Channel, GroupId, Message, Peer, Purpose};
 
 /// This rank's end of something that joins it to a member. Streams are non-blocking, and their
 /// other end has proved that it is that member.
 pub(crate) enum Endpoint {
-    Dialled(Socket),
-    Accepted(Socket),
+    Dialled(Stream),
+    Accepted(Stream),
     Memory(Arc<Region>),
 }
 
@@ -27,12 +29,26 @@ pub(super) struct Inbox {
     /// Whether there are any, to be read without the lock.
     is_filled: Arc<AtomicBool>,
     on_arrival: Option<Box<dyn Fn() + Send>>,
+    extras: BTreeMap<Peer, Arc<Extras>>,
 }
 
 impl State {
     /// A group that this rank has left has none.
     fn inbox(&mut self, group: GroupId, channel: Channel) -> Option<&mut Inbox> {
         (!self.protocol.has_left(group)).then(|| self.inboxes.entry((group, channel)).or_default())
+    }
+
+    pub(super) fn extras(
+        &mut self,
+        peer: Peer,
+        group: GroupId,
+        channel: Channel,
+    ) -> Option<Arc<Extras>> {
+        Some(self.inbox(group, channel)?.extras.entry(peer).or_default().clone())
+    }
+
+    pub(super) fn all_extras(&self) -> impl Iterator<Item = &Arc<Extras>> {
+        self.inboxes.values().flat_map(|inbox| inbox.extras.values())
     }
 
     pub(super) fn deliver(&mut self, from: Peer, group: GroupId, channel: Channel, end: Endpoint) {
@@ -68,6 +84,24 @@ impl Connector {
     pub(crate) fn dial(&self, rank: Rank) {
         let target = (self.peers[rank], Purpose::Data(self.group, self.channel));
         self.node.with(|protocol| protocol.links.dial(target));
+    }
+
+    /// The connection to `rank` that begins with `primary`, and sends on `count` streams if given.
+    pub(crate) fn open(&self, rank: Rank, primary: Stream, count: Option<usize>) -> Connection {
+        let (node, of) = (self.node.clone(), (self.peers[rank], self.group, self.channel));
+        let extras = node.state.lock().extras(of.0, of.1, of.2).unwrap_or_default();
+        let theirs = &node.directory.entries[of.0].addresses;
+        let from = primary.socket().peer_address().ok().map(|address| address.ip());
+        let first = theirs.iter().position(|address| Some(address.ip()) == from);
+        let first = first.unwrap_or_else(|| node.failovers[of.0].in_use());
+        let routes = Route::all(&node.directory.own_ips, theirs, first);
+        let len = routes.len();
+        let dial = Box::new(move |id, number: usize| {
+            let mut state = node.state.lock();
+            state.extra_requests.push(ExtraRequest { of, id, route: (number, routes[number]) });
+            state.wake_service();
+        });
+        Connection::open(primary, Striping { extras, dial, routes: len, count })
     }
 
     /// Maps fresh memory and sends it to `ranks`, on this host.

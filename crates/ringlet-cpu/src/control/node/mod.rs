@@ -5,19 +5,36 @@
 
 mod connection;
 mod connector;
+mod console;
+mod explain;
+mod extras;
+mod failover;
+mod reporter;
 mod send_queue;
 mod service;
+mod survey;
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::path::PathBuf;
 use std::sync::{Arc, OnceLock, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
-use ringlet_work::{Deadline, Error, Interrupt, NamedRanks, Result, UNINTERRUPTED, Work, clock};
+use ringlet_sys::socket::{Address, Socket};
+use ringlet_work::{
+    Calibration, Deadline, Error, Interrupt, NamedRanks, Result, UNINTERRUPTED, Work, clock,
+};
 
 use self::connector::Inbox;
 pub(crate) use self::connector::{Connector, Endpoint};
+use self::extras::ExtraRequest;
+use self::failover::Failover;
+pub(crate) use self::reporter::GroupEntry;
+use self::reporter::Reporter;
+pub use self::reporter::{CallSource, read_stacks_with};
+use self::survey::Surveys;
 use super::protocol::{Action, Channel, GroupId, LinkEvent, Links, Loss, Message, Peer, Protocol};
 use super::setup::{self, Directory, JoinRequest};
 
@@ -26,8 +43,14 @@ pub(crate) struct Node {
     pub(crate) directory: Arc<Directory>,
     /// How long a host may be silent.
     silence_limit: Duration,
+    /// One for each peer.
+    failovers: Box<[Failover]>,
     /// Among threads, the nodes of all.
     thread_nodes: OnceLock<Arc<[Weak<Self>]>>,
+    /// To which a rank's number is added, if its record is to be written at a fault.
+    dump_prefix: Option<PathBuf>,
+    pub(crate) reporter: Reporter,
+    surveys: Surveys,
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -37,6 +60,9 @@ pub(crate) struct State {
     /// Counts events, so that a waiter cannot sleep through one.
     events: u64,
     inboxes: BTreeMap<(GroupId, Channel), Inbox>,
+    extra_requests: Vec<ExtraRequest>,
+    /// See [`Node::claim`].
+    claims: BTreeMap<String, Socket>,
     /// See [`Node::start_flush`].
     flushes: Vec<(Option<Peer>, Arc<Work>)>,
     /// The service thread, and what wakes it. It stops when it finds the first gone.
@@ -46,35 +72,78 @@ pub(crate) struct State {
 
 impl Node {
     /// Meets the other processes of a job.
-    pub(crate) fn join(request: &JoinRequest<'_>, interrupt: Interrupt<'_>) -> Result<Arc<Self>> {
+    pub(crate) fn join(
+        request: &JoinRequest<'_>,
+        warn_after: Duration,
+        interrupt: Interrupt<'_>,
+    ) -> Result<Arc<Self>> {
         let reserved = service::reserved_descriptors(request.global_ranks.len());
         // One call to the store may take many ticks.
         let (directory, listeners) =
             clock::keep_running(|| setup::meet(request, reserved, interrupt))?;
         // Leaves time for the last probe and for the gossip to reach all.
         let limit = request.settings.host_timeout.saturating_sub(Duration::from_secs(2));
-        let node = Self::new(request.rank, Arc::new(directory), limit.mul_f32(0.9));
-        let started = service::start(&node, listeners);
+        let dump_prefix = request.settings.dump_prefix.clone();
+        let node = Self::new(request.rank, Arc::new(directory), limit.mul_f32(0.9), dump_prefix);
+        let started = service::start(&node, listeners, warn_after);
         started.map(|()| node).map_err(|cause| Error::system("start the service thread", cause))
     }
 
     /// A node for each of `size` threads.
     pub(crate) fn for_threads(size: usize) -> Result<Vec<Arc<Self>>> {
         let directory = Arc::new(setup::for_threads(size)?);
-        let nodes =
-            Vec::from_iter((0..size).map(|me| Self::new(me, directory.clone(), Duration::ZERO)));
+        let nodes = Vec::from_iter(
+            (0..size).map(|me| Self::new(me, directory.clone(), Duration::ZERO, None)),
+        );
         let thread_nodes: Arc<[_]> = nodes.iter().map(Arc::downgrade).collect();
         nodes.iter().for_each(|node| _ = node.thread_nodes.set(thread_nodes.clone()));
         Ok(nodes)
     }
 
-    fn new(me: Peer, directory: Arc<Directory>, silence_limit: Duration) -> Arc<Self> {
-        let addresses = directory.entries.iter().map(|entry| entry.address).collect();
+    /// One of `size` nodes, of which the others do not exist.
+    pub(crate) fn unconnected(me: Peer, size: usize) -> Result<Arc<Self>> {
+        let node = Self::new(me, Arc::new(setup::for_threads(size)?), Duration::ZERO, None);
+        let own = |peer| if peer == me { Arc::downgrade(&node) } else { Weak::new() };
+        _ = node.thread_nodes.set((0..size).map(own).collect());
+        Ok(node)
+    }
+
+    fn new(
+        me: Peer,
+        directory: Arc<Directory>,
+        silence_limit: Duration,
+        dump_prefix: Option<PathBuf>,
+    ) -> Arc<Self> {
+        // The first, so that later ones have a while to measure over.
+        Calibration::now();
+        let addresses =
+            directory.entries.iter().map(|entry| entry.addresses.first().copied()).collect();
         let name = NamedRanks::new([(me, &directory.entries[me].process)]);
         let protocol = Protocol::new(Links::new(addresses, silence_limit, Instant::now()), name);
-        let (events, inboxes, flushes, thread, waker, thread_nodes, changed) = Default::default();
-        let state = Mutex::new(State { protocol, events, inboxes, flushes, thread, waker });
-        Arc::new(Self { me, directory, silence_limit, thread_nodes, state, changed })
+        let (events, inboxes, extra_requests, claims, flushes, thread, waker) = Default::default();
+        let (thread_nodes, reporter, surveys, changed) = Default::default();
+        let state = Mutex::new(State {
+            protocol,
+            events,
+            inboxes,
+            extra_requests,
+            claims,
+            flushes,
+            thread,
+            waker,
+        });
+        Arc::new(Self {
+            me,
+            failovers: directory.entries.iter().map(|_| Failover::default()).collect(),
+            directory,
+            silence_limit,
+            thread_nodes,
+            dump_prefix,
+            reporter,
+            surveys,
+            state,
+            changed,
+        })
     }
 
     pub(crate) fn is_thread(&self) -> bool {
@@ -88,6 +157,13 @@ impl Node {
 
     pub(crate) fn loss(&self, peer: Peer) -> Option<Loss> {
         self.with(|protocol| protocol.links.loss(peer).cloned())
+    }
+
+    /// Takes `name` for as long as this node runs, unless another on this host has it.
+    pub(crate) fn claim(&self, name: String) -> bool {
+        let mut state = self.state.lock();
+        let Entry::Vacant(claim) = state.claims.entry(name.clone()) else { return true };
+        Socket::listen(&Address::Local(name)).map(|socket| claim.insert(socket)).is_ok()
     }
 
     /// Gives the protocol a command or a question. `command` must not call the node.
@@ -180,6 +256,8 @@ impl Node {
 
     /// Leaves a group. The node stops with its last, and keeps no descriptor.
     pub(crate) fn leave(&self, group: GroupId) {
+        self.dump();
+        self.reporter.remove(group);
         let retired = self.update(|State { protocol, inboxes, .. }| {
             protocol.leave(group);
             inboxes.retain(|&(group, _), _| !protocol.has_left(group));
@@ -187,10 +265,12 @@ impl Node {
         });
         if retired {
             self.flush(Duration::from_secs(1));
+            self.state.lock().claims.clear();
             let Some(thread) = self.state.lock().thread.take() else { return };
             self.state.lock().wake_service();
             let _ = thread.join();
             self.state.lock().waker = None;
+            self.surveys.unanswered.lock().clear();
         }
     }
 }

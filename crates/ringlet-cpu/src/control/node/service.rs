@@ -19,6 +19,8 @@ use ringlet_sys::socket::Socket;
 use ringlet_work::{Error, TICK, Work};
 
 use super::connection::Connection;
+use super::console::{self, Sampler};
+use super::extras::ExtraStreams;
 use super::send_queue::SendQueue;
 use super::{Endpoint, Node};
 use crate::control::protocol::{Action, LinkEvent, Peer, Purpose, Target};
@@ -31,12 +33,17 @@ const MAX_UNPROVEN: usize = 512;
 const ACCEPT: &str = "accept a peer's connection";
 
 const WAKER: Token = Token(0);
-const LISTENERS: Token = Token(1);
+const CONSOLE: Token = Token(1);
+const LISTENERS: Token = Token(2);
 
 struct Service {
     node: Arc<Node>,
     poll: Poll,
     listeners: Vec<Socket>,
+    /// Where `ringlet status` asks.
+    console: Socket,
+    sampler: Sampler,
+    extras: ExtraStreams,
     reserve: Reserve,
     /// When to accept again, after a failure for want of descriptors.
     accept_at: Option<Instant>,
@@ -53,18 +60,27 @@ pub(super) fn reserved_descriptors(ranks: usize) -> usize {
     (2 * ranks).min(16)
 }
 
-pub(super) fn start(node: &Arc<Node>, listeners: Vec<Socket>) -> io::Result<()> {
+pub(super) fn start(
+    node: &Arc<Node>,
+    listeners: Vec<Socket>,
+    warn_after: Duration,
+) -> io::Result<()> {
     let reserve = Reserve::new(reserved_descriptors(node.directory.entries.len()))?;
     let poll = Poll::new()?;
     listeners.iter().try_for_each(|listener| register(&poll, listener, LISTENERS))?;
+    let (console, sampler) = (console::listen(node)?, Sampler::new(node, warn_after));
+    register(&poll, &console, CONSOLE)?;
     let mut state = node.state.lock();
     state.waker = Some(Waker::new(poll.registry(), WAKER)?);
     let (accept_at, connections, unproven, send_queues, flushes) = Default::default();
     let (node, last_token) = (node.clone(), LISTENERS);
     let service = Service {
+        extras: ExtraStreams::new(node.clone()),
         node,
         poll,
         listeners,
+        console,
+        sampler,
         reserve,
         accept_at,
         connections,
@@ -78,7 +94,7 @@ pub(super) fn start(node: &Arc<Node>, listeners: Vec<Socket>) -> io::Result<()> 
     Ok(())
 }
 
-fn register(poll: &Poll, socket: &Socket, token: Token) -> io::Result<()> {
+fn register(poll: &Poll, socket: &impl AsFd, token: Token) -> io::Result<()> {
     let interest = Interest::READABLE | Interest::WRITABLE;
     poll.registry().register(&mut SourceFd(&socket.as_fd().as_raw_fd()), token, interest)
 }
@@ -88,6 +104,7 @@ impl Service {
         let mut events = Events::with_capacity(128);
         while let Some(actions) = self.take_actions() {
             actions.into_iter().for_each(|action| self.act(action));
+            self.dial_extras();
             let is_waiting = |queue: &SendQueue| !queue.frames.is_empty();
             let done = self.flushes.extract_if(.., |(peer, _)| match peer {
                 Some(peer) => !self.send_queues.get(peer).is_some_and(is_waiting),
@@ -102,6 +119,7 @@ impl Service {
             for event in &events {
                 match event.token() {
                     WAKER => {}
+                    CONSOLE => self.accept_commands(),
                     LISTENERS => self.accept(),
                     token => self.serve(token).unwrap_or_else(|error| self.close(token, error)),
                 }
@@ -135,6 +153,14 @@ impl Service {
         }
     }
 
+    fn dial_extras(&mut self) {
+        let requests = take(&mut self.node.state.lock().extra_requests);
+        for request in requests {
+            let connection = self.reserve.refill().ok().and_then(|()| self.extras.dial(request));
+            let _ = connection.map(|connection| self.adopt(connection));
+        }
+    }
+
     /// Does what is due, and returns how long there is nothing more to do.
     fn run_timers(&mut self) -> Option<Duration> {
         let now = Instant::now();
@@ -142,11 +168,18 @@ impl Service {
             self.accept();
         }
         self.evict_unproven(now);
+        self.sampler.run_if_due(&self.node, now);
+        self.extras.tidy(now);
+        // Here, so that a rank which is stuck or holds the GIL writes its own too.
+        if self.node.owes_dump() {
+            self.node.on_survey_thread(Node::dump);
+        }
         let due = self.node.state.lock().protocol.links.next_timeout();
         if due.is_some_and(|due| due <= now) {
             self.node.handle(LinkEvent::Timeout);
         }
-        let next = [due, self.accept_at, self.unproven.values().next().copied()];
+        let next =
+            [due, Some(self.sampler.due), self.accept_at, self.unproven.values().next().copied()];
         next.into_iter().flatten().min().map(|at| at - now)
     }
 
@@ -163,6 +196,14 @@ impl Service {
                     }
                 }
                 dialled => return self.adopt(dialled?),
+            }
+        }
+    }
+
+    fn accept_commands(&self) {
+        while let Ok((socket, _)) = self.console.accept() {
+            if socket.is_own_user().unwrap_or(false) {
+                self.node.on_survey_thread(move |node| drop(console::serve(node, socket)));
             }
         }
     }
@@ -211,6 +252,7 @@ impl Service {
         self.node.announce(|state| match purpose {
             Purpose::Control => state.protocol.fail_all(&error),
             Purpose::Data(group, _) => state.protocol.fail(group, error),
+            Purpose::Survey | Purpose::Extra(..) => {}
         });
     }
 
@@ -224,7 +266,7 @@ impl Service {
 
     fn adopt(&mut self, connection: Connection) -> io::Result<Token> {
         self.last_token.0 += 1;
-        register(&self.poll, &connection.socket, self.last_token)?;
+        register(&self.poll, &connection.stream, self.last_token)?;
         self.connections.insert(self.last_token, connection);
         Ok(self.last_token)
     }
@@ -233,15 +275,21 @@ impl Service {
         self.unproven.remove(&token);
         let connection = self.connections.remove(&token)?;
         let _ =
-            self.poll.registry().deregister(&mut SourceFd(&connection.socket.as_fd().as_raw_fd()));
+            self.poll.registry().deregister(&mut SourceFd(&connection.stream.as_fd().as_raw_fd()));
         Some(connection)
     }
 
     fn close(&mut self, token: Token, error: io::Error) {
         let Some(Connection { dialling, peer, .. }) = self.release(token) else { return };
         if let Some(target) = dialling {
-            self.node.handle(LinkEvent::DialFailed(target, error));
-        } else if let Some(peer) = peer
+            return self.node.handle(LinkEvent::DialFailed(target, error));
+        }
+        // A new link would not bring back the messages that could not be read.
+        if let Some(peer) = peer.filter(|_| error.kind() == ErrorKind::InvalidData) {
+            let from = &self.node.directory.entries[peer].process;
+            self.fail(Purpose::Control, &format!("read a message from {from}"), &error);
+        }
+        if let Some(peer) = peer
             && let Some(queue) = self.send_queues.get_mut(&peer).filter(|it| it.link == Some(token))
         {
             // The next link gets the first frame whole.
@@ -263,18 +311,25 @@ impl Service {
             return Ok(());
         }
         if let Some(target) = connection.dialling {
-            connection.socket.check_connected()?;
+            connection.check_connected(&self.node)?;
             self.node.handle(LinkEvent::Connected(target));
         }
         connection.shake_hands(&self.node)?.map_or(Ok(()), |target| self.establish(token, target))
     }
 
     fn establish(&mut self, token: Token, target @ (peer, purpose): Target) -> io::Result<()> {
+        if let Purpose::Survey | Purpose::Extra(..) = purpose {
+            let connection = self.release(token).filter(|_| self.check_reserve(purpose).is_ok());
+            let Some(connection) = connection else { return Ok(()) };
+            if let Purpose::Extra(group, channel, id) = purpose {
+                return self.extras.establish(connection, (peer, group, channel), id);
+            }
+            self.node.on_survey_thread(move |node| drop(node.answer(peer, connection)));
+            return Ok(());
+        }
         let Some(connection) = self.connections.get_mut(&token) else { return Ok(()) };
         if purpose != Purpose::Control {
-            // A data stream must outlast a peer that is not reading yet.
-            connection.socket.set_keepalive(None)?;
-            connection.socket.set_user_timeout(None)?;
+            connection.limit_silence(None)?;
         }
         let dialled = connection.dialling.take().is_some();
         connection.peer = Some(peer);
@@ -285,11 +340,11 @@ impl Service {
             self.send_queues.entry(peer).or_default().link.get_or_insert(token);
             return self.serve(token);
         };
-        let Some(Connection { socket, .. }) = self.release(token) else { return Ok(()) };
+        let Some(Connection { stream, .. }) = self.release(token) else { return Ok(()) };
         if !dialled && let Err(error) = self.check_reserve(purpose) {
             self.fail(purpose, ACCEPT, &error);
         } else {
-            let end = if dialled { Endpoint::Dialled(socket) } else { Endpoint::Accepted(socket) };
+            let end = if dialled { Endpoint::Dialled(stream) } else { Endpoint::Accepted(stream) };
             self.node.announce(|state| state.deliver(peer, group, channel, end));
         }
         Ok(())
@@ -297,9 +352,9 @@ impl Service {
 
     fn write(&mut self, peer: Peer) {
         if let Some(queue) = self.send_queues.get_mut(&peer)
-            && let Some(link) = queue.link.and_then(|token| self.connections.get(&token))
+            && let Some(link) = queue.link.and_then(|token| self.connections.get_mut(&token))
         {
-            queue.write(&link.socket);
+            queue.write(&mut link.stream);
         }
     }
 }

@@ -69,13 +69,14 @@ impl Agreement {
 
     pub(crate) fn heard(&mut self, from: Rank, message: AgreeMessage) {
         match message {
-            _ if self.seen.contains_key(&from) => {}
+            AgreeMessage::Decided(_) if self.seen.contains_key(&from) => {}
             AgreeMessage::Decided(decision) => self.decide(decision),
+            // A rank that was excluded may wake and ask, too.
             AgreeMessage::Ask => self.owe(from),
             AgreeMessage::Join(losses) => {
                 self.owe(from);
                 // Of the two ends of a cut, the one that speaks first stays.
-                if !self.reported.contains_key(&from) {
+                if !self.is_gone(from) {
                     self.joined.insert(from);
                     for (rank, certain) in losses.into_iter().filter(|(rank, _)| *rank != self.me) {
                         *self.reported.entry(rank).or_default() |= certain;

@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Instant;
 
 use ringlet_work::Rank;
 
 use super::agree::AgreeMessage;
-use super::probe::Probes;
 use super::shrink::Shrink;
-use super::{Fault, GroupId, GroupState, Links, Loss, Message, Peer};
+use super::{Fault, GroupId, GroupState, Links, Loss, Message, Peer, Stall};
 
 #[derive(Default)]
 pub(super) struct Group {
@@ -17,6 +17,8 @@ pub(super) struct Group {
     /// Empty until this rank makes the group.
     pub(super) members: Arc<[Peer]>,
     pub(super) rank: Rank,
+    /// Its place among the groups that this rank has made, from 1.
+    pub(super) serial: u64,
     pub(super) closed: bool,
     pub(super) state: Arc<GroupState>,
     /// What breaks the group for all its members.
@@ -27,7 +29,12 @@ pub(super) struct Group {
     subscriptions: BTreeSet<Rank>,
     /// Those who left, with the collectives that each had finished.
     pub(super) left: BTreeMap<Peer, Option<u64>>,
-    pub(super) probes: Probes,
+    /// This rank's long waits, each under its waiter's key.
+    pub(super) stalls: BTreeMap<usize, Stall>,
+    /// How often its members have been asked to dump their records.
+    pub(super) dumps: usize,
+    pub(super) made_at: Option<Instant>,
+    pub(super) broke_at: Option<Instant>,
     pub(super) shrink: Shrink,
 }
 
@@ -61,15 +68,10 @@ impl Group {
             }
             Message::Left { finished } => _ = self.left.insert(from, finished),
             Message::Fault(fault) => self.fail(fault, true, links),
-            Message::Report { number, report } => self.probes.hear_report(from, number, report),
-            Message::Stragglers(stragglers) => {
-                if self.probes.hear_stragglers(&stragglers, links.now) {
-                    self.gossip(&Message::Stragglers(stragglers), true, links);
-                }
-            }
+            Message::Dump(number) => self.ask_for_dumps(number, true, links),
             Message::Shrink(message) => self.shrink.unread.push((from, message)),
-            // The protocol answers the first, from all its groups, and the driver keeps the second.
-            Message::Probe { .. } | Message::Memory { .. } => {}
+            // These are the driver's.
+            Message::Survey(_) | Message::Memory { .. } => {}
         }
         self.advance_shrink(links);
     }
@@ -78,8 +80,15 @@ impl Group {
     pub(super) fn fail(&mut self, fault: Fault, heard: bool, links: &mut Links) {
         if self.fault.is_none() {
             self.state.fault.get_or_init(|| fault.clone());
-            self.fault = Some(fault.clone());
+            (self.fault, self.broke_at) = (Some(fault.clone()), Some(links.now));
             self.gossip(&Message::Fault(fault), heard, links);
+        }
+    }
+
+    pub(super) fn ask_for_dumps(&mut self, number: usize, heard: bool, links: &mut Links) {
+        if number > self.dumps {
+            self.dumps = number;
+            self.gossip(&Message::Dump(number), heard, links);
         }
     }
 
@@ -87,7 +96,7 @@ impl Group {
     /// either side, who do the same. That reaches all in log P steps with log P links each, and
     /// goes around any few dead ranks. Among threads the first to know tells all, and those who
     /// have only `heard` tell nobody.
-    pub(super) fn gossip(&self, message: &Message, heard: bool, links: &mut Links) {
+    fn gossip(&self, message: &Message, heard: bool, links: &mut Links) {
         let (rank, size) = (self.rank, self.members.len());
         let mut recipients = self.subscribers.clone();
         if !links.are_direct() {
@@ -116,7 +125,7 @@ impl Group {
         if self.decision().is_none() {
             self.shrink = Shrink::default();
         }
-        self.probes = Probes::default();
+        self.stalls.clear();
         std::mem::take(&mut self.subscribers).into_iter().for_each(|peer| self.notify(peer, links));
     }
 

@@ -7,7 +7,8 @@ use std::sync::atomic::{AtomicU8, AtomicU64};
 use ringlet_call::OpType;
 use ringlet_work::{Error, Result};
 
-use super::Fault;
+use super::report::GroupReport;
+use super::{Fault, GroupId};
 
 #[derive(Default)]
 pub(crate) struct GroupState {
@@ -16,6 +17,9 @@ pub(crate) struct GroupState {
     entered: AtomicU64,
     finished: AtomicU64,
     last_op_type: AtomicU8,
+    /// In counts of a `Stamp`.
+    busy: AtomicU64,
+    busy_taken: AtomicU64,
 }
 
 impl GroupState {
@@ -44,21 +48,25 @@ impl GroupState {
         self.finished.store(seq, Relaxed);
     }
 
-    pub(super) fn entered(&self) -> u64 {
-        self.entered.load(Relaxed)
-    }
-
     pub(crate) fn finished(&self) -> u64 {
         self.finished.load(Relaxed)
     }
 
-    /// What this rank last did in the group, in words.
-    pub(super) fn last_call(&self) -> String {
-        let op_type = OpType::ALL[usize::from(self.last_op_type.load(Relaxed))];
-        match self.entered() {
-            0 => "has made no collective call in this group".into(),
-            seq if seq == self.finished() => format!("last finished {op_type} #{seq}"),
-            seq => format!("is in {op_type} #{seq}"),
-        }
+    /// Adds to the time in calls. Two threads that do so at once may lose one's share.
+    #[inline]
+    pub(crate) fn add_busy(&self, counts: u64) {
+        self.busy.store(self.busy.load(Relaxed).wrapping_add(counts), Relaxed);
+    }
+
+    /// What has been added since the last time. The protocol's lock is held.
+    pub(super) fn take_busy(&self) -> u64 {
+        let busy = self.busy.load(Relaxed);
+        busy.saturating_sub(self.busy_taken.swap(busy, Relaxed))
+    }
+
+    pub(super) fn report(&self, id: GroupId, name: &str) -> GroupReport {
+        let last_op_type = OpType::ALL[usize::from(self.last_op_type.load(Relaxed))];
+        let (entered, finished) = (self.entered.load(Relaxed), self.finished());
+        GroupReport { id, name: name.into(), entered, finished, last_op_type, calls: Vec::new() }
     }
 }

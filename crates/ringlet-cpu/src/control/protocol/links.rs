@@ -6,9 +6,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
+use ringlet_net::piece::StreamId;
 use ringlet_sys::descriptors::EXHAUSTED;
 use ringlet_work::TICK;
 use ringlet_work::handshake::Refusal;
@@ -22,6 +23,10 @@ pub(crate) enum Purpose {
     /// Messages between two nodes: a link.
     Control,
     Data(GroupId, Channel),
+    /// One question and its answer. What becomes of it says nothing about the peer to the protocol.
+    Survey,
+    /// One more stream for a connection, which can do without it. It says nothing either.
+    Extra(GroupId, Channel, StreamId),
 }
 
 /// The other end of a connection, and its purpose. There is one dial at a time for each.
@@ -84,6 +89,8 @@ pub(crate) struct Links {
     linked: BTreeSet<Peer>,
     dials: BTreeMap<Target, Dial>,
     losses: BTreeMap<Peer, Loss>,
+    /// Where a peer was out of reach, and none has been reached since.
+    silent_hosts: BTreeSet<IpAddr>,
     /// For the driver to take, and to carry out in order.
     pub(crate) actions: Vec<Action>,
 }
@@ -94,8 +101,8 @@ impl Links {
         silence_limit: Duration,
         now: Instant,
     ) -> Self {
-        let (met, linked, dials, losses, actions) = Default::default();
-        Self { now, remote, silence_limit, met, linked, dials, losses, actions }
+        let (met, linked, dials, losses, silent_hosts, actions) = Default::default();
+        Self { now, remote, silence_limit, met, linked, dials, losses, silent_hosts, actions }
     }
 
     pub(super) fn are_direct(&self) -> bool {
@@ -104,6 +111,10 @@ impl Links {
 
     pub(super) fn is_local(&self, peer: Peer) -> bool {
         self.remote[peer].is_none()
+    }
+
+    pub(super) fn is_on_silent_host(&self, peer: Peer) -> bool {
+        self.remote[peer].is_some_and(|address| self.silent_hosts.contains(&address.ip()))
     }
 
     pub(crate) fn loss(&self, peer: Peer) -> Option<&Loss> {
@@ -140,6 +151,7 @@ impl Links {
             LinkEvent::DialFailed(target, error) => self.dial_failed(target, &error),
             LinkEvent::Established { target: (peer, purpose), dialled } => {
                 self.met.insert(peer);
+                self.remote[peer].inspect(|address| _ = self.silent_hosts.remove(&address.ip()));
                 self.linked.extend((purpose == Purpose::Control).then_some(peer));
                 if dialled {
                     self.dials.remove(&(peer, purpose));
@@ -220,6 +232,7 @@ impl Links {
 
     fn unreachable(&mut self, peer: Peer, error: &io::Error) {
         let how = format!("it cannot be reached{} ({error}); {ADVICE}", self.at(peer));
+        self.silent_hosts.extend(self.remote[peer].map(|address| address.ip()));
         self.lose(peer, how, false);
     }
 

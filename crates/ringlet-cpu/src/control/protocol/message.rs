@@ -1,14 +1,15 @@
 //! What nodes tell each other about a group, and how it is framed on a control link.
 
 use ringlet_sys::memory::SharedMemory;
-use ringlet_work::{Error, NamedRanks, Rank};
+use ringlet_work::Error;
 use serde::{Deserialize, Serialize};
 
 use super::GroupId;
 use super::agree::AgreeMessage;
+use super::report::SurveyMessage;
 
 /// The version of all that ranks say to each other: in the store, on sockets and in memory.
-pub(crate) const VERSION: u16 = 3;
+pub(crate) const VERSION: u16 = 5;
 /// The longest frame that a peer may send.
 const LONGEST: usize = 16 << 20;
 
@@ -38,12 +39,10 @@ pub(crate) enum Message {
     Left { finished: Option<u64> },
     /// The group is broken.
     Fault(Fault),
-    /// What is the receiver doing?
-    Probe { number: u64 },
-    /// The answer to a probe.
-    Report { number: u64, report: Report },
-    /// The result of a probe, passed on so that not every rank has to make one.
-    Stragglers(Stragglers),
+    /// Another group has broken, so the members are to dump their records. Requests are numbered.
+    Dump(usize),
+    /// Only on a connection of its own, and of no group.
+    Survey(SurveyMessage),
     /// A step in agreeing on who is left.
     Shrink(AgreeMessage),
 }
@@ -54,25 +53,6 @@ pub(crate) struct Fault {
     pub(crate) error: Error,
     /// The collectives that the rank that saw it had finished. The others can finish those too.
     pub(crate) finished: u64,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Report {
-    /// The number of the last collective that the rank entered, if it has made the group.
-    pub(crate) entered: Option<u64>,
-    /// The global ranks that it waits for in this same group.
-    pub(crate) waits_for: Vec<Rank>,
-    /// What it last did and what it waits for, in words.
-    pub(crate) doing: String,
-}
-
-/// Who holds up a collective.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Stragglers {
-    pub(crate) seq: u64,
-    pub(crate) ranks: NamedRanks,
-    /// A line about each.
-    pub(crate) doing: Vec<String>,
 }
 
 pub(crate) fn version_mismatch(theirs: u16) -> String {

@@ -1,9 +1,9 @@
 //! What a node knows and decides once its ranks have met: who is alive, which groups are broken
-//! and why, who holds up a call, and who is left. It owns no socket, clock, thread or lock.
+//! and why, how it spends its time, and who is left. It owns no socket, clock, thread or lock.
 //!
 //! A driver sets the time, gives the [`Protocol`] a message or a [`LinkEvent`] or calls one of its
 //! commands, and carries out the [`Action`]s that result. Any event may end a wait, so the driver
-//! then wakes the threads that poll a [`Probe`] or [`Protocol::poll_shrink`].
+//! then wakes the threads that poll [`Protocol::poll_shrink`].
 
 mod agree;
 mod detector;
@@ -11,10 +11,11 @@ mod group;
 mod group_state;
 mod links;
 mod message;
-mod probe;
+pub(crate) mod report;
 mod shrink;
 #[cfg(test)]
 mod simulation;
+mod usage;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -27,10 +28,9 @@ use self::group::Group;
 pub(crate) use self::group_state::GroupState;
 pub(crate) use self::links::{Action, LinkEvent, Links, Loss, Purpose, Target};
 use self::message::Fault;
-pub(crate) use self::message::{
-    Channel, Message, Parser, Stragglers, VERSION, encode, version_mismatch,
-};
-pub(crate) use self::probe::{Probe, Stall};
+pub(crate) use self::message::{Channel, Message, Parser, VERSION, encode, version_mismatch};
+use self::usage::Usage;
+pub(crate) use self::usage::{SAMPLE_INTERVAL, Stall};
 
 /// A rank in the group that made the node. Later groups map their own ranks to these.
 pub(crate) type Peer = usize;
@@ -46,6 +46,11 @@ pub(crate) struct Protocol {
     groups: BTreeMap<GroupId, Group>,
     /// All that is kept of a group that closed with no fault: the collectives that it finished.
     closed: BTreeMap<GroupId, Option<u64>>,
+    /// How many groups this rank has made.
+    made: u64,
+    /// How many had broken when it last asked the others for dumps.
+    dumps_asked: usize,
+    usage: Usage,
     /// Whether this rank is done for good, and so has left even groups that it never made.
     pub(crate) retired: bool,
     /// What breaks every group, those not yet made included.
@@ -54,8 +59,18 @@ pub(crate) struct Protocol {
 
 impl Protocol {
     pub(crate) fn new(links: Links, me: NamedRanks) -> Self {
-        let (groups, closed) = Default::default();
-        Self { links, me, groups, closed, retired: false, aborted: None }
+        let (groups, closed, usage) = Default::default();
+        Self {
+            links,
+            me,
+            groups,
+            closed,
+            made: 0,
+            dumps_asked: 0,
+            usage,
+            retired: false,
+            aborted: None,
+        }
     }
 
     pub(crate) fn handle(&mut self, event: LinkEvent) {
@@ -66,11 +81,8 @@ impl Protocol {
     pub(crate) fn receive(&mut self, from: Peer, id: GroupId, message: Message) {
         self.hear_of(id);
         let reply = match (self.groups.get_mut(&id), message) {
-            (Some(_), Message::Probe { number }) => {
-                Message::Report { number, report: self.report(&self.groups[&id]) }
-            }
             (Some(group), message) => return group.receive(from, message, &mut self.links),
-            (None, Message::Subscribe | Message::Probe { .. }) => {
+            (None, Message::Subscribe) => {
                 Message::Left { finished: self.closed.get(&id).copied().flatten() }
             }
             (None, _) => return,
@@ -100,6 +112,8 @@ impl Protocol {
         }
         let group = self.groups.entry(id).or_insert_with(|| Group::new(id));
         (group.name, group.members, group.rank, self.me) = (name.into(), members, rank, me);
+        self.made += 1;
+        (group.serial, group.made_at) = (self.made, Some(self.links.now));
         self.aborted.iter().for_each(|error| group.state.shut(error.clone()));
         (id, group.state.clone())
     }
@@ -144,6 +158,36 @@ impl Protocol {
     pub(crate) fn fail_all(&mut self, error: &Error) {
         let ids: Vec<_> = self.groups.keys().copied().collect();
         ids.into_iter().for_each(|id| self.fail(id, error.clone()));
+    }
+
+    /// What has broken this group and those that were made after it, in that order.
+    pub(crate) fn faults_since(&self, id: GroupId) -> Vec<Error> {
+        let first = self.groups.get(&id).map_or(u64::MAX, |group| group.serial);
+        let mut later = Vec::from_iter(self.groups.values().filter(|group| group.serial >= first));
+        later.sort_by_key(|group| group.serial);
+        later.into_iter().filter_map(|group| Some(group.fault.as_ref()?.error.clone())).collect()
+    }
+
+    /// Grows with each group that breaks, here or elsewhere in the job.
+    pub(crate) fn reasons_to_dump(&self) -> usize {
+        let reasons = |group: &Group| group.dumps.saturating_add(group.fault.is_some().into());
+        self.groups
+            .values()
+            .filter(|group| group.is_made())
+            .map(reasons)
+            .fold(0, usize::saturating_add)
+    }
+
+    /// After a fault in a small group, has the ranks outside it dump too: the culprit may be one.
+    pub(crate) fn ask_for_dumps(&mut self) {
+        let broken = self.groups.values().filter(|it| it.is_made() && it.fault.is_some()).count();
+        let open = self.groups.values_mut().filter(|group| !group.closed);
+        let largest = open.max_by_key(|group| group.members.len()).filter(|it| it.fault.is_none());
+        if let Some(group) =
+            largest.filter(|_| std::mem::replace(&mut self.dumps_asked, broken) < broken)
+        {
+            group.ask_for_dumps(group.dumps.saturating_add(1), false, &mut self.links);
+        }
     }
 
     /// Breaks every group of this rank, and tells nobody.

@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use ringlet_work::Rank;
+
 use super::agree::{AgreeMessage, Agreement, Decision};
 use super::{Group, GroupId, Links, Message, Peer, Protocol};
 
@@ -17,11 +19,13 @@ pub(super) struct Shrink {
 }
 
 impl Protocol {
-    /// Joins the agreement on who is left, or gives the one under way its time anew.
-    pub(crate) fn start_shrink(&mut self, id: GroupId) {
+    /// Joins the agreement on who is left, or gives the one under way its time anew. The
+    /// `excluded` count as out of reach.
+    pub(crate) fn start_shrink(&mut self, id: GroupId, excluded: &[Rank]) {
         let Some(group) = self.groups.get_mut(&id) else { return };
         let fresh = || Agreement::new(group.rank, group.members.len());
-        let agreement = group.shrink.agreement.take().map_or_else(fresh, |(begun, _)| begun);
+        let mut agreement = group.shrink.agreement.take().map_or_else(fresh, |(begun, _)| begun);
+        excluded.iter().for_each(|&rank| agreement.saw_lost(rank, false));
         group.shrink.agreement = Some((agreement, self.links.now));
         group.advance_shrink(&mut self.links);
     }
@@ -57,8 +61,16 @@ impl Group {
             agreement.heard(rank, message);
         }
         if agreement.decision().is_none() {
-            let losses = self.others().filter_map(|r| Some((r, self.loss(r, None, links)?)));
-            losses.for_each(|(rank, loss)| agreement.saw_lost(rank, loss.certain));
+            for rank in self.others() {
+                match self.loss(rank, None, links) {
+                    Some(loss) => agreement.saw_lost(rank, loss.certain),
+                    // Else each of a lost host's ranks would be awaited as the leader in turn.
+                    None if links.is_on_silent_host(self.members[rank]) => {
+                        agreement.saw_lost(rank, false);
+                    }
+                    None => {}
+                }
+            }
         }
         for (rank, message) in agreement.step() {
             self.send(rank, Message::Shrink(message), links);

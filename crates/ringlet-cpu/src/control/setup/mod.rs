@@ -17,6 +17,7 @@ use std::time::Duration;
 use ringlet_net::address;
 use ringlet_sys::descriptors::make_room;
 use ringlet_sys::socket::Socket;
+use ringlet_work::handshake::Secret;
 use ringlet_work::{
     Backoff, Deadline, Error, Interrupt, NamedRanks, Process, Rank, Result, TICK, Waiter,
 };
@@ -33,9 +34,9 @@ use self::store_keys::{PeerInfo, decode, encode};
 use super::protocol::Peer;
 use crate::settings::NodeSettings;
 
-/// What a node needs besides its reserve: two listeners, a poll and its waker, and room for the
+/// What a node needs besides its reserve: three listeners, a poll and its waker, and room for the
 /// store and the first connections.
-const DESCRIPTORS: usize = 8;
+const DESCRIPTORS: usize = 9;
 /// Rank 0 may host the store, so after a failure it stays until the others have read why.
 const TIME_TO_READ: Duration = TICK.saturating_mul(6);
 
@@ -63,7 +64,7 @@ struct HostInfo {
 #[derive(Clone, Serialize, Deserialize)]
 struct HostAddress {
     host: Peer,
-    address: SocketAddr,
+    addresses: Vec<SocketAddr>,
 }
 
 /// Returns the directory, and the listeners that it gives this rank's addresses for. The node is
@@ -79,7 +80,9 @@ pub(super) fn meet(
     let unix =
         make_room(DESCRIPTORS + reserved).and_then(|()| Socket::listen(&token.local_address()));
     let unix = unix.map_err(|cause| Error::system("open this rank's sockets", cause));
-    let mut rendezvous = Rendezvous::new(request, token, this_process(), random()?, &is_alive);
+    let secret = settings.secret.as_ref().map(|secret| secret.keep().key());
+    let mut rendezvous =
+        Rendezvous::new(request, secret, token, this_process(), random()?, &is_alive);
     let (deadline, store_host) = (Deadline::after(timeout), store.host());
     let choose = |remote: &[IpAddr]| {
         address::choose(settings.socket_ifname.as_deref(), store_host.as_deref(), remote)
@@ -96,6 +99,8 @@ pub(super) fn meet(
     let cores = Cores::for_each(on_kernel.map(|(_, other)| &other.cores));
     let mut entries = Vec::from_iter(first.iter().map(|(entry, _)| entry.clone()));
 
+    let mut listens = "opens no port, as all ranks share its host".to_owned();
+    let mut own_ips = Vec::new();
     let is_with_rank_0 = |it: &HostInfo| here.would_share(&it.host) && it.reaches_rank_0;
     if entries.len() > 1 && !first.iter().all(|(_, other)| is_with_rank_0(other)) {
         let may_share = |(entry, it): &(Entry, HostInfo)| here.may_share(&it.host, entry.token);
@@ -104,20 +109,31 @@ pub(super) fn meet(
         // Ranks on this machine are no guide to the way out of it, unless a namespace divides us.
         let remote: Vec<_> =
             first.iter().filter(|other| !may_share(other)).filter_map(|(_, it)| it.ip).collect();
-        let address = choose(&remote).and_then(|choice| {
-            let (socket, address) = address::open_listener(choice.ip, settings.port_range.clone())?;
-            listeners.push(socket);
-            Ok(address)
+        let addresses = choose(&remote).and_then(|choice| {
+            own_ips = [vec![choice.ip], choice.others].concat();
+            let listen = |&ip| address::open_listener(ip, settings.port_range.clone());
+            let (sockets, addresses): (Vec<_>, Vec<_>) =
+                own_ips.iter().map(listen).collect::<Result<_>>()?;
+            listeners.extend(sockets);
+            let also = String::from_iter(addresses[1..].iter().map(|at| format!(", and at {at}")));
+            let how = if secret.is_some() { "encrypts" } else { "does not encrypt" };
+            listens = format!("listens at {}, from {}{also}, {how}", addresses[0], choice.why);
+            Ok(addresses)
         });
         let host = host.unwrap_or(rank);
-        let own = address.map(|address| HostAddress { host, address });
+        let own = addresses.map(|addresses| HostAddress { host, addresses });
         let (_, second) = all_gather(&mut rendezvous, deadline, interrupt, |_| own.clone())?;
         for (entry, (_, other)) in entries.iter_mut().zip(second) {
-            (entry.host, entry.address) =
-                (other.host, (other.host != host).then_some(other.address));
+            entry.host = other.host;
+            entry.addresses = if other.host == host { Vec::new() } else { other.addresses };
         }
     }
-    Ok((Directory { key, credential, entries, cores }, listeners))
+    let key = secret.map_or(key, |secret| Secret::new(&secret, b"connections").sign(&key));
+    let directory =
+        Directory { key, encrypts: secret.is_some(), own_ips, credential, entries, cores };
+    let ((me, hosts), group) = (directory.describe(rank), request.group);
+    log::debug!("group {group:?}: rank {rank} ({me}) {listens}, and has {cores} cores. {hosts}");
+    Ok((directory, listeners))
 }
 
 /// The directory of `size` threads of this process.
@@ -126,6 +142,8 @@ pub(super) fn for_threads(size: usize) -> Result<Directory> {
     let cores = Cores::for_each(std::iter::repeat_n(&Cores::of_this_process(), size));
     Ok(Directory {
         key: Key::default(),
+        encrypts: false,
+        own_ips: Vec::new(),
         credential: Credential::default(),
         entries: (0..size).map(entry).collect::<Result<_>>()?,
         cores,

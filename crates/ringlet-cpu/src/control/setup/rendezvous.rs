@@ -7,7 +7,8 @@
 //!   While it waits, a rank polls one key.
 //! Safe: a rank accepts only a table that holds its own random token, and posts again whenever
 //!   rank 0's changes, so it never acts on what a dead incarnation left behind. It does not post
-//!   for the rank 0 of another job.
+//!   for the rank 0 of another job. With a secret, no table holds an entry that was not signed for
+//!   this attempt, and no rank takes a table that is not signed.
 
 use std::collections::HashSet;
 use std::mem::take;
@@ -16,7 +17,9 @@ use ringlet_work::{CallSite, Error, NamedRanks, Process, Rank, Result};
 
 use super::JoinRequest;
 use super::directory::{Key, Token};
-use super::store_keys::{Announcement, PeerInfo, StoreKeys, counter_key};
+use super::store_keys::{Announcement, Checked, PeerInfo, StoreKeys, counter_key};
+
+const SECRET_ADVICE: &str = "set RINGLET_SECRET alike on every rank";
 
 /// The job's key, which only the first round gives, and what every rank said.
 type Table = (Key, Vec<PeerInfo>);
@@ -34,8 +37,12 @@ pub(super) struct Rendezvous<'a> {
     /// The rank 0 that this rank has joined.
     pub(super) leader: Option<Token>,
     leader_process: Option<Process>,
+    /// Whether that one opened the group with this rank's secret.
+    has_trusted_leader: bool,
     /// What to say, if the store was last opened by another job.
     other_job: Option<String>,
+    /// Why this rank and another will not have each other.
+    other_secret: Option<(NamedRanks, String)>,
     round: u8,
     /// Where a follower's entry for this round is.
     posted: Option<String>,
@@ -48,6 +55,7 @@ impl<'a> Rendezvous<'a> {
     /// `token` and `key` must be fresh and random. Rank 0's key becomes the job's.
     pub(super) fn new(
         request: &'a JoinRequest<'a>,
+        secret: Option<Key>,
         token: Token,
         process: Process,
         key: Key,
@@ -55,9 +63,9 @@ impl<'a> Rendezvous<'a> {
     ) -> Self {
         let (rank, size) = (request.rank, request.global_ranks.len());
         let me = PeerInfo { rank, size, token, process, content: Vec::new() };
-        let (leader, leader_process, other_job) = Default::default();
+        let (leader, leader_process, other_job, other_secret) = Default::default();
         let (round, posted, infos, has_announced_failure) = Default::default();
-        let store = StoreKeys(request.store);
+        let store = StoreKeys { store: request.store, secret, group: request.group };
         Self {
             request,
             store,
@@ -66,7 +74,9 @@ impl<'a> Rendezvous<'a> {
             key,
             leader,
             leader_process,
+            has_trusted_leader: false,
             other_job,
+            other_secret,
             round,
             posted,
             infos,
@@ -99,19 +109,30 @@ impl<'a> Rendezvous<'a> {
             self.me.content = content(me)?;
             self.infos.push(self.me.clone());
         }
-        self.infos.extend(self.read_infos(me, self.infos.len() - 1)?);
+        for (info, instead) in self.read_infos(me, self.infos.len() - 1)? {
+            if let (None, Some(instead)) = (&self.other_secret, instead) {
+                let (rank, me) = (self.name(&info), self.name(&self.me));
+                let says = format!("{rank} has {instead}, unlike {me}; {SECRET_ADVICE}");
+                self.other_secret = Some((rank, says));
+            }
+            self.infos.push(info);
+        }
         self.infos.sort_by_key(|info| info.rank);
+        // Only once all have come, so that each hears why.
+        if self.infos.len() >= self.me.size {
+            self.check_secret()?;
+        }
         self.check(&self.infos)?;
         if self.infos.len() == self.me.size {
             let (key, infos) = (take(&mut self.key), take(&mut self.infos));
             self.store.announce(&Announcement::Table { round, key, infos: infos.clone() })?;
-            self.store.0.delete(&counter_key((me, round)));
+            self.store.store.delete(&counter_key((me, round)));
             return Ok(Some((key, infos)));
         }
         match (round == 0).then(|| self.store.announcement()).transpose()? {
-            Some(Some(Announcement::Open { leader, process, .. })) if leader != me => {
+            Some(Some((Announcement::Open { leader, process, .. }, instead))) if leader != me => {
                 // Another process is rank 0 too. Our entry tells it so.
-                self.store.post((leader, round), &self.me)?;
+                self.store.post((leader, round), &self.me, instead.is_none())?;
                 Err(self.duplicate(0, &self.me.process, &process))
             }
             // The leader of the last group at this store has tidied up only now.
@@ -126,7 +147,15 @@ impl<'a> Rendezvous<'a> {
     }
 
     fn follow(&mut self, content: Content<'_>) -> Result<Option<Table>> {
-        match self.store.announcement()? {
+        let announcement = match self.store.announcement()? {
+            Some((announcement, None)) => {
+                self.other_secret = None;
+                Some(announcement)
+            }
+            Some((announcement, Some(instead))) => self.hear_stranger(announcement, instead)?,
+            None => None,
+        };
+        match announcement {
             Some(Announcement::Open { leader, process, job: Some(job) })
                 if self.request.job.is_some_and(|own| own != job) =>
             {
@@ -141,6 +170,7 @@ impl<'a> Rendezvous<'a> {
             {
                 (self.leader, self.leader_process, self.other_job) =
                     (Some(leader), Some(process), None);
+                self.has_trusted_leader = self.other_secret.is_none();
                 self.withdraw();
             }
             Some(Announcement::Table { round, key, infos }) => {
@@ -158,16 +188,45 @@ impl<'a> Rendezvous<'a> {
         }
         if let (Some(leader), None) = (self.leader, &self.posted) {
             self.me.content = content(leader)?;
-            self.posted = Some(self.store.post((leader, self.round), &self.me)?);
+            let to_join = self.has_trusted_leader;
+            self.posted = Some(self.store.post((leader, self.round), &self.me, to_join)?);
         }
         Ok(None)
     }
 
-    fn withdraw(&mut self) {
-        self.posted.take().inspect(|key| self.store.0.delete(key));
+    /// Takes an announcement that was not made with this rank's secret. It may be an earlier job's,
+    /// so an open group is asked, and its refusal awaited.
+    fn hear_stranger(
+        &mut self,
+        announcement: Announcement,
+        instead: &str,
+    ) -> Result<Option<Announcement>> {
+        let says = format!(
+            "the group was opened by a rank 0 with {instead}, unlike {}",
+            self.name(&self.me)
+        );
+        self.other_secret = Some((self.name(&self.me), format!("{says}; {SECRET_ADVICE}")));
+        let is_refused = match &announcement {
+            Announcement::Open { .. } => return Ok(Some(announcement)),
+            Announcement::Table { infos, .. } => {
+                self.leader.is_some_and(|leader| infos.iter().any(|it| it.token == leader))
+                    || self.check_not_replaced(infos).is_err()
+            }
+            Announcement::Failed { leader, .. } => Some(*leader) == self.leader,
+        };
+        if is_refused { self.check_secret().map(|()| None) } else { Ok(None) }
     }
 
-    fn read_infos(&self, leader: Token, known: usize) -> Result<Vec<PeerInfo>> {
+    fn check_secret(&self) -> Result<()> {
+        let Some((ranks, says)) = self.other_secret.clone() else { return Ok(()) };
+        Err(Error::Mismatch { site: self.site(), ranks, calls: vec![says] })
+    }
+
+    fn withdraw(&mut self) {
+        self.posted.take().inspect(|key| self.store.store.delete(key));
+    }
+
+    fn read_infos(&self, leader: Token, known: usize) -> Result<Vec<Checked<PeerInfo>>> {
         // Leaves room for duplicates, and bounds what a damaged counter can ask for.
         self.store.infos((leader, self.round), known, 2 * self.me.size)
     }
@@ -204,7 +263,8 @@ impl<'a> Rendezvous<'a> {
 
     fn give_up(&self) -> Error {
         let posted = self.leader.and_then(|leader| self.read_infos(leader, 0).ok());
-        let infos = self.infos.iter().chain(posted.iter().flatten().filter(|_| self.me.rank > 0));
+        let posted = posted.iter().flatten().filter(|_| self.me.rank > 0).map(|(info, _)| info);
+        let infos = self.infos.iter().chain(posted);
         let came: HashSet<_> = infos.map(|info| info.rank).chain([0]).collect();
         // Where all the others came, or nobody could, it is rank 0 that is missing.
         let (ranks, doing) = if self.me.rank > 0 && (came.len() == 1 || came.len() >= self.me.size)
@@ -220,7 +280,8 @@ impl<'a> Rendezvous<'a> {
             (NamedRanks::unmet(absent.map(|rank| self.label(rank))), doing)
         };
         let hint = "a rank that is running may be on another backend, or at another store";
-        let hint = self.other_job.clone().unwrap_or_else(|| hint.into());
+        let other_secret = self.other_secret.clone().map(|(_, says)| says);
+        let hint = self.other_job.clone().or(other_secret).unwrap_or_else(|| hint.into());
         let doing = vec![format!("{} {doing}", ranks.numbers()), hint];
         Error::PeerTimeout { site: self.site(), ranks, waited: self.request.timeout, doing }
     }

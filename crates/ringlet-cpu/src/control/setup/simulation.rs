@@ -10,7 +10,7 @@ use ringlet_work::{Error, Rank, Result};
 use super::JoinRequest;
 use super::directory::{Key, Token};
 use super::rendezvous::Rendezvous;
-use super::store_keys::{KeyValueStore, RENDEZVOUS_KEY};
+use super::store_keys::{Announcement, KeyValueStore, RENDEZVOUS_KEY, StoreKeys};
 use crate::settings::Settings;
 
 const SEEDS: u64 = 300;
@@ -66,6 +66,7 @@ struct Process {
     size: usize,
     token: Token,
     job: Option<&'static str>,
+    secret: Option<Key>,
     calls: usize,
 }
 
@@ -73,9 +74,10 @@ struct Process {
 type Outcome = Result<(Key, Vec<(Token, Vec<u8>)>)>;
 
 fn job(rng: &mut Rng, size: usize) -> Vec<Process> {
+    let secret = rng.choice([None, Some([1; 32]), Some([2; 32])]).flatten();
     let mut token = || Token(std::array::from_fn(|_| rng.u8(..)));
     (0..size)
-        .map(|rank| Process { rank, size, token: token(), job: None, calls: usize::MAX })
+        .map(|rank| Process { rank, size, token: token(), job: None, secret, calls: usize::MAX })
         .collect()
 }
 
@@ -106,10 +108,12 @@ fn meet(rng: &mut Rng, store: &Store, processes: &[Process]) -> Vec<Outcome> {
     let is_alive = |token| processes.iter().any(|it| it.token == token);
 
     let mut waiting = BTreeMap::new();
-    for (index, (Process { token, .. }, request)) in processes.iter().zip(&requests).enumerate() {
+    for (index, (Process { token, secret, .. }, request)) in
+        processes.iter().zip(&requests).enumerate()
+    {
         let key = [token.0[0] | 1; 32];
         let process = ringlet_work::Process { host: token.to_string(), pid: 1 };
-        let rendezvous = Rendezvous::new(request, *token, process, key, &is_alive);
+        let rendezvous = Rendezvous::new(request, *secret, *token, process, key, &is_alive);
         let begins = rng.u64(..LATEST);
         waiting.insert((begins, index), (rendezvous, begins, None));
     }
@@ -218,4 +222,44 @@ fn a_rank_of_another_job_is_refused_and_a_dead_job_is_ignored() {
         next[..3].iter_mut().for_each(|it| it.job = Some("c"));
         assert_eq!(meet(&mut rng, &store, &next), vec![right_outcome(&next); 4]);
     }
+}
+
+#[test]
+fn a_rank_with_another_secret_or_none_is_refused_and_all_say_why() {
+    for seed in 0..SEEDS {
+        let (mut rng, store, mut processes) = seeded(seed);
+        let odd = rng.usize(..processes.len());
+        let has_none = rng.bool() && processes[odd].secret.is_some();
+        processes[odd].secret = (!has_none).then_some([3; 32]);
+        for error in meet(&mut rng, &store, &processes).into_iter().map(Result::unwrap_err) {
+            assert!(matches!(error, Error::Mismatch { .. }), "{error}");
+            assert!(error.to_string().contains("RINGLET_SECRET"), "{error}");
+        }
+    }
+}
+
+#[test]
+fn what_was_signed_holds_only_unchanged_and_in_its_own_attempt() {
+    let (mut rng, store, mut processes) = seeded(0);
+    processes.iter_mut().for_each(|it| it.secret = Some([3; 32]));
+    meet(&mut rng, &store, &processes);
+    let client = Client { store: &store, calls_left: usize::MAX.into() };
+    let keys = StoreKeys { store: &client, secret: Some([3; 32]), group: "0" };
+    let Ok(Some((Announcement::Table { infos, .. }, None))) = keys.announcement() else {
+        panic!("the table is not there");
+    };
+    let table = store.borrow()[RENDEZVOUS_KEY].clone();
+    for at in 0..table.len() {
+        let mut changed = table.clone();
+        changed[at] ^= 1;
+        client.set(RENDEZVOUS_KEY, &changed).unwrap();
+        assert!(!matches!(keys.announcement(), Ok(Some((_, None)))), "byte {at}");
+    }
+
+    let attempts = [0, 1].map(|rank| (infos[rank].token, 0));
+    let [old, new] = attempts.map(|attempt| keys.post(attempt, &infos[1], true).unwrap());
+    let replayed = store.borrow()[&old].clone();
+    client.set(&new, &replayed).unwrap();
+    let is_refused = |attempt| keys.infos(attempt, 0, 1).unwrap()[0].1.is_some();
+    assert_eq!(attempts.map(is_refused), [false, true]);
 }

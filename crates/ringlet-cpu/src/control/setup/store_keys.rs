@@ -1,5 +1,7 @@
-//! The keys and values that ranks keep in the store while they meet.
+//! The keys and values that ranks keep in the store while they meet. With a job's secret each value
+//! is signed, together with its group and its place.
 
+use ringlet_work::handshake::{Proof, Secret};
 use ringlet_work::{Error, Process, Rank, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -45,31 +47,69 @@ pub(super) enum Announcement {
 /// A round of one attempt: its leader, and its number from 0.
 pub(super) type Round = (Token, u8);
 
-pub(super) struct StoreKeys<'a>(pub(super) &'a dyn KeyValueStore);
+/// A value as it was read. If its writer does not have this rank's secret, it comes with what that
+/// writer has instead, and is good for nothing but telling it so.
+pub(super) type Checked<T> = (T, Option<&'static str>);
+
+pub(super) struct StoreKeys<'a> {
+    pub(super) store: &'a dyn KeyValueStore,
+    pub(super) secret: Option<Key>,
+    pub(super) group: &'a str,
+}
 
 impl StoreKeys<'_> {
+    fn signer(&self, place: &str) -> Option<Secret> {
+        self.secret.map(|secret| Secret::new(&secret, format!("{place} {}", self.group).as_bytes()))
+    }
+
+    fn sign(&self, place: &str, value: &impl Serialize) -> Result<Vec<u8>> {
+        let body = encode(value)?;
+        encode(&(self.signer(place).map(|signer| signer.sign(&body)), body))
+    }
+
+    fn check<T: DeserializeOwned>(&self, place: &str, value: &[u8]) -> Result<Checked<T>> {
+        let (proof, body): (Option<Proof>, Vec<u8>) = decode(value)?;
+        let instead = match (self.signer(place), proof) {
+            (None, None) => None,
+            (None, Some(_)) => Some("RINGLET_SECRET set"),
+            (Some(_), None) => Some("no RINGLET_SECRET"),
+            (Some(signer), Some(proof)) => {
+                (!signer.verify(&body, &proof)).then_some("another RINGLET_SECRET")
+            }
+        };
+        Ok((decode(&body)?, instead))
+    }
+
     pub(super) fn announce(&self, announcement: &Announcement) -> Result<()> {
-        self.0.set(RENDEZVOUS_KEY, &encode(announcement)?)
+        self.store.set(RENDEZVOUS_KEY, &self.sign(RENDEZVOUS_KEY, announcement)?)
     }
 
-    pub(super) fn announcement(&self) -> Result<Option<Announcement>> {
-        let Some(values) = self.0.try_get(&[RENDEZVOUS_KEY.into()])? else { return Ok(None) };
-        values.first().map(|value| decode(value)).transpose()
+    pub(super) fn announcement(&self) -> Result<Option<Checked<Announcement>>> {
+        let Some(values) = self.store.try_get(&[RENDEZVOUS_KEY.into()])? else { return Ok(None) };
+        values.first().map(|value| self.check(RENDEZVOUS_KEY, value)).transpose()
     }
 
-    /// Posts `info` under the round's next number, and returns its key.
-    pub(super) fn post(&self, round: Round, info: &PeerInfo) -> Result<String> {
-        let key = info_key(round, self.0.add(&counter_key(round), 1)?);
-        self.0.set(&key, &encode(info)?)?;
+    /// Posts `info` under the round's next number, and returns its key. If it is not `to_join`,
+    /// it is signed for no place, so that it can only be refused.
+    pub(super) fn post(&self, round: Round, info: &PeerInfo, to_join: bool) -> Result<String> {
+        let key = info_key(round, self.store.add(&counter_key(round), 1)?);
+        let place = if to_join { counter_key(round) } else { String::new() };
+        self.store.set(&key, &self.sign(&place, info)?)?;
         Ok(key)
     }
 
     /// The entries after the first `known`, up to the `most`th; none while one is being posted.
-    pub(super) fn infos(&self, round: Round, known: usize, most: usize) -> Result<Vec<PeerInfo>> {
-        let numbers = known as i64 + 1..=self.0.add(&counter_key(round), 0)?.min(most as i64);
+    pub(super) fn infos(
+        &self,
+        round: Round,
+        known: usize,
+        most: usize,
+    ) -> Result<Vec<Checked<PeerInfo>>> {
+        let place = counter_key(round);
+        let numbers = known as i64 + 1..=self.store.add(&place, 0)?.min(most as i64);
         let keys: Vec<_> = numbers.map(|number| info_key(round, number)).collect();
-        let values = if keys.is_empty() { None } else { self.0.try_get(&keys)? };
-        values.unwrap_or_default().iter().map(|value| decode(value)).collect()
+        let values = if keys.is_empty() { None } else { self.store.try_get(&keys)? };
+        values.unwrap_or_default().iter().map(|value| self.check(&place, value)).collect()
     }
 }
 

@@ -7,14 +7,11 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use ringlet_call::OpType;
 use ringlet_sys::descriptors::EXHAUSTED;
 use ringlet_work::{CallSite, Error, NamedRanks, Rank};
 
 use self::network::{Fault, GROUP, Network, SILENCE_LIMIT};
-use super::{
-    Decision, FailureDetector, GroupState, LinkEvent, Links, Probe, Protocol, Purpose, Stall,
-};
+use super::{Decision, FailureDetector, GroupState, LinkEvent, Links, Protocol, Purpose};
 
 const SEEDS: u64 = 200;
 const SECOND: Duration = Duration::from_secs(1);
@@ -68,10 +65,19 @@ fn wait_in_a_ring(network: &mut Network<'_, Error>) {
 }
 
 fn shrink(network: &mut Network<'_, Decision>, rank: Rank, timeout: Duration) {
+    shrink_without(network, rank, Vec::new(), timeout);
+}
+
+fn shrink_without(
+    network: &mut Network<'_, Decision>,
+    rank: Rank,
+    excluded: Vec<Rank>,
+    timeout: Duration,
+) {
     let (at, mut begun) = (network.some_time(SECOND), false);
     network.spawn(rank, at, move |protocol, _| {
         if !std::mem::replace(&mut begun, true) {
-            protocol.start_shrink(GROUP);
+            protocol.start_shrink(GROUP, &excluded);
         }
         protocol.poll_shrink(GROUP, timeout)
     });
@@ -217,63 +223,6 @@ fn news_reaches_a_thousand_ranks_over_few_links() {
     check_that_news_spreads(large_job(1000));
 }
 
-/// Every rank but `culprit` waits for the next, and all ask at once who holds them up. `lagger`
-/// has not got to the collective, and waits for a message.
-fn probe_a_ring<'a>(
-    network: &mut Network<'a, super::Stragglers>,
-    labels: &'a [Rank],
-    culprit: Rank,
-    lagger: Option<Rank>,
-) {
-    for rank in (0..labels.len()).filter(|&rank| rank != culprit) {
-        let (process, next) = (&mut network.ranks[rank], (rank + 1) % labels.len());
-        let stall = Stall { site: site(), ranks: name(&[next]), since: process.protocol.links.now };
-        process.protocol.set_stall(GROUP, 0, Some(stall));
-        let seq = (Some(rank) != lagger).then_some(1);
-        seq.inspect(|&seq| process.state.enter(OpType::Barrier, seq));
-        let mut probe = Probe::new(GROUP, labels, &name, seq, &labels[next..=next]);
-        network.spawn(rank, SECOND, move |protocol, _| probe.poll(protocol));
-    }
-}
-
-#[test]
-fn a_probe_follows_the_waits_to_the_rank_that_is_late_stopped_or_dead() {
-    let labels: Vec<_> = (0..12).collect();
-    for seed in 0..SEEDS {
-        let mut network = job(seed, 1);
-        let size = network.ranks.len();
-        let (culprit, lagger) = (network.rng.usize(..size), network.rng.usize(..size));
-        let (fault, words) = [
-            (Fault::Resume(culprit), "is not waiting in any group"),
-            (Fault::Stop(culprit), "does not answer"),
-            (Fault::Kill(culprit), "is gone"),
-        ][seed as usize % 3];
-        network.inject(AT_ONCE, fault);
-        probe_a_ring(&mut network, &labels[..size], culprit, Some(lagger));
-        network.run_until(3 * SECOND);
-        for (rank, process) in network.living().filter(|(rank, _)| *rank != culprit) {
-            let (found, _) =
-                process.outcome.as_ref().unwrap_or_else(|| panic!("rank {rank} hangs"));
-            assert!(
-                *found.ranks == [culprit] && found.doing[0].contains(words),
-                "{rank}: {found:?}"
-            );
-        }
-    }
-}
-
-#[test]
-fn in_a_large_group_few_ranks_probe_and_all_get_the_answer() {
-    let labels: Vec<_> = (0..200).collect();
-    let mut network = large_job(labels.len());
-    probe_a_ring(&mut network, &labels, 77, None);
-    network.run_until(3 * SECOND);
-    for (_, process) in network.living().filter(|(rank, _)| *rank != 77) {
-        assert_eq!(*process.outcome.as_ref().unwrap().0.ranks, [77]);
-    }
-    assert!(network.living().filter(|(_, process)| process.dials > 30).count() <= 3);
-}
-
 /// The decisions of the living, who must all have one.
 fn decisions<'n>(network: &'n Network<'_, Decision>) -> Vec<(Rank, &'n Decision)> {
     let decision = |rank: Rank| network.ranks[rank].outcome.as_ref().map(|(it, _)| (rank, it));
@@ -311,6 +260,53 @@ fn survivors_agree_while_leaders_die_and_ranks_stop() {
 #[test]
 fn a_thousand_survivors_agree() {
     check_that_survivors_agree(large_job(1000), 2);
+}
+
+/// The `excluded` are stopped while the others agree. Then they wake, and try to shrink too.
+fn check_that_the_excluded_are_told(mut network: Network<'_, Decision>, excluded: &[Rank]) {
+    let size = network.ranks.len();
+    for rank in 0..size {
+        let mut others = excluded.to_vec();
+        if excluded.contains(&rank) {
+            network.inject(AT_ONCE, Fault::Stop(rank));
+            network.inject(5 * SECOND, Fault::Resume(rank));
+            others.clear();
+        }
+        shrink_without(&mut network, rank, others, 100 * SECOND);
+    }
+    let ranks = Vec::from_iter((0..size).filter(|rank| !excluded.contains(rank)));
+    network.run_until(3 * SECOND);
+    assert!(ranks.iter().all(|&rank| network.ranks[rank].outcome.is_some()), "some have waited");
+    network.run_until(7 * SECOND);
+    let expected = Decision::Survivors { ranks, unreachable: excluded.to_vec() };
+    decisions(&network).iter().for_each(|(rank, it)| assert_eq!(**it, expected, "rank {rank}"));
+}
+
+#[test]
+fn excluded_ranks_are_not_waited_for_and_hear_of_it_when_they_wake() {
+    for seed in 0..SEEDS {
+        let mut network = job(seed, 1);
+        let size = network.ranks.len();
+        let excluded = BTreeSet::from([network.rng.usize(..size), network.rng.usize(..size)]);
+        check_that_the_excluded_are_told(network, &Vec::from_iter(excluded));
+    }
+}
+
+#[test]
+fn a_thousand_ranks_exclude_their_leader() {
+    check_that_the_excluded_are_told(large_job(1000), &[0, 1, 500]);
+}
+
+#[test]
+fn the_ranks_of_a_silent_host_are_given_up_together() {
+    let mut network = large_job(40);
+    (1..5).for_each(|host| network.inject(AT_ONCE, Fault::Cut(0, host)));
+    (8..40).for_each(|rank| shrink(&mut network, rank, 100 * SECOND));
+    network.run_until(SILENCE_LIMIT + 3 * SECOND);
+    let expected = Decision::Survivors { ranks: (8..40).collect(), unreachable: (0..8).collect() };
+    for process in &network.ranks[8..] {
+        assert_eq!(process.outcome.as_ref().map(|(decision, _)| decision), Some(&expected));
+    }
 }
 
 #[test]

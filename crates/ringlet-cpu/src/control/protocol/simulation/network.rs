@@ -100,7 +100,7 @@ impl<'a, T> Network<'a, T> {
         let (start, members) = (Instant::now(), (0..hosts.len()).collect::<Arc<[_]>>());
         let process = |(rank, &host)| {
             let address =
-                |other| (other != host).then(|| SocketAddr::from(([192, 0, 2, 1], other as u16)));
+                |other| (other != host).then(|| SocketAddr::from(([192, 0, 2, other as u8], 1)));
             let remote = hosts.iter().copied().map(address).collect();
             let mut protocol =
                 Protocol::new(Links::new(remote, SILENCE_LIMIT, start), Default::default());

@@ -1,0 +1,1 @@
+"""`ringlet.run_elastic`: a job whose members change. `run.py` is the way in."""
