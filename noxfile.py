@@ -65,14 +65,15 @@ def torch_suite(session: nox.Session) -> None:
 
 @nox.session
 def gpu(session: nox.Session) -> None:
-    """The tests that need a real GPU, and then the host cost of a call."""
+    """The tests of CUDA on a real GPU, and then the host cost of a call."""
     python = environment(session)
     report = "import torch; print(torch.cuda.device_count(), torch.version.cuda)"
     gpus, cuda = str(session.run(python, "-c", report, silent=True)).split()[-2:]
     if gpus == "0":
         session.error("torch finds no GPU here")
     environment(session, *PROJECT["project"]["optional-dependencies"][f"cuda{cuda[:2]}"])
-    session.run(python, "-m", "pytest", "tests/gpu", *session.posargs)
+    suites = ("tests/conformance", "tests/cuda", "tests/gpu")
+    session.run(python, "-m", "pytest", "--gpu", *suites, *session.posargs)
     session.run(python, "benches/cuda_host_cost.py")
 
 

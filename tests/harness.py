@@ -102,6 +102,7 @@ class World:
     route: str = "direct"
 
     has_premul_sum = True
+    on_gpu = uses_nccl = False
 
     @property
     def is_one_host(self):

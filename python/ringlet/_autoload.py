@@ -3,7 +3,11 @@ stand-ins that import the real thing when they are called."""
 
 import contextlib
 import os
+from collections.abc import Iterable
 from typing import Any
+
+REPLACEABLE = {"gloo": "Gloo", "nccl": "NCCL"}
+"""The backends that a `RINGLET_REPLACE_*` variable hands to ringlet, and their names in prose."""
 
 
 def on_torch_import() -> None:
@@ -18,15 +22,15 @@ def on_torch_import() -> None:
     if look_up := getattr(backend, "_ensure_backend_registered", None):
 
         def ensure_registered(name: str) -> None:
-            if name.lower() == "gloo":
-                _apply_variables()
+            if name.lower() in REPLACEABLE:
+                _apply_variables([name.lower()])
             look_up(name)
 
         backend._ensure_backend_registered = staticmethod(ensure_registered)
     else:
         register()
         with contextlib.suppress(ValueError):  # `import torch` must not fail
-            _apply_variables()
+            _apply_variables(REPLACEABLE)
 
 
 def register() -> None:
@@ -36,19 +40,20 @@ def register() -> None:
     Backend.register_backend("ringlet", create_group, extended_api=True, devices=["cpu", "cuda"])
 
 
-def _apply_variables() -> None:
+def _apply_variables(backends: Iterable[str]) -> None:
     if not any(name.upper().startswith("RINGLET_") for name in os.environ):
         return
     from ringlet import _options
 
     _options.warn_of_unknown_variables()
-    if _options.replaces_gloo():
+    for backend in filter(_options.replaces, backends):
         from ringlet._torch import compat
 
         if compat.HAS_PYTHON_BACKEND:
-            compat.replace_creator("gloo", create_group)
+            compat.replace_creator(backend, create_group)
         else:
-            _options.warn_once("RINGLET_REPLACE_GLOO needs torch 2.14 or newer; Gloo stays in use")
+            variable, name = f"RINGLET_REPLACE_{backend.upper()}", REPLACEABLE[backend]
+            _options.warn_once(f"{variable} needs torch 2.14 or newer; {name} stays in use")
 
 
 def create_group(request: Any, options: object) -> Any:

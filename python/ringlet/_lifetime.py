@@ -12,7 +12,7 @@ from ringlet._threads import identity
 
 _lock = threading.Lock()
 _open: weakref.WeakSet[_core.Communicator] = weakref.WeakSet()
-_last_steps: list[Callable[[], None]] = [_core.finish_releasing]
+_last_steps: list[Callable[[], None]] = [_core.leave_nccl, _core.finish_releasing]
 _hooked = False
 
 
@@ -30,6 +30,7 @@ def close_at_exit(comm: _core.Communicator) -> None:
         from multiprocessing.util import Finalize
 
         Finalize(None, _close_all, exitpriority=0)
+        Finalize(None, _core.fail_if_unseen, exitpriority=-sys.maxsize)
 
 
 def after_closing(step: Callable[[], None]) -> None:

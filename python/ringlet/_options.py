@@ -42,7 +42,9 @@ class Options:
 
 
 _OTHER_VARIABLES = [
+    "RINGLET_EXIT_ON_GPU_FAULT",
     "RINGLET_REPLACE_GLOO",
+    "RINGLET_REPLACE_NCCL",
     "RINGLET_SECRET",
     "RINGLET_STORE_MAX_BYTES",
     "RINGLET_STORE_TOKEN",
@@ -76,8 +78,9 @@ def warn_of_unknown_variables() -> None:
         warn_once(complaint)
 
 
-def replaces_gloo() -> bool:
-    return _core.parse_bool("RINGLET_REPLACE_GLOO", os.environ.get("RINGLET_REPLACE_GLOO", ""))
+def replaces(backend: str) -> bool:
+    variable = f"RINGLET_REPLACE_{backend.upper()}"
+    return _core.parse_bool(variable, os.environ.get(variable, ""))
 
 
 def _as_text(option: str, value: object) -> str:

@@ -1,4 +1,4 @@
-"""One suite, run over every way in which ranks can be placed and every route to the engine."""
+"""One suite, run over every placement of ranks, every route to the engine, and every device."""
 
 import itertools
 import zlib
@@ -6,12 +6,15 @@ import zlib
 import pytest
 
 from harness import PLACEMENTS, World
+from rigs.world import GpuWorld
 from routes import ROUTES
 from versions import needs_dispatcher
 
 NEED_THE_DISPATCHER = ["dispatcher", "mode", "profiler"]
 EVERY = list(itertools.product([*PLACEMENTS, "encrypted"], ROUTES))
 ENCRYPTED = {"RINGLET_SECRET": "known to every rank", "RINGLET_STREAMS": "3"}
+ON_A_GPU = {"nccl": ["cpu_engine", "host_memory"], "staged": ["host_memory"]}
+"""Each way for CUDA tensors, and the marks of the tests that it is not held to."""
 
 
 def sample(test):
@@ -29,13 +32,18 @@ def sample(test):
 def pytest_generate_tests(metafunc):
     if "world" in metafunc.fixturenames:
         every = metafunc.config.getoption("every_route")
+        pairs = EVERY if every else sample(metafunc.function.__name__)
+        is_marked = metafunc.definition.get_closest_marker
+        on_gpu = [
+            (way, "direct") for way, marks in ON_A_GPU.items() if not any(map(is_marked, marks))
+        ]
         worlds = [
             pytest.param(
                 (placement, route),
                 id=placement if route == "direct" else f"{placement}-{route}",
                 marks=[needs_dispatcher] if route in NEED_THE_DISPATCHER else [],
             )
-            for placement, route in (EVERY if every else sample(metafunc.function.__name__))
+            for placement, route in (on_gpu if metafunc.config.getoption("gpu") else pairs + on_gpu)
         ]
         metafunc.parametrize("world", worlds, indirect=True)
 
@@ -43,6 +51,10 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def world(request):
     placement, route = request.param
+    if placement in ON_A_GPU:
+        return GpuWorld(
+            make_rig=request.getfixturevalue("make_rig"), is_staged=placement == "staged"
+        )
     if placement == "encrypted":
         return World("tcp", env=ENCRYPTED, route=route)
     return World(placement, route=route)

@@ -13,6 +13,8 @@ import torch.distributed as dist
 import ringlet
 from harness import eventually
 
+pytestmark = pytest.mark.host_memory("it watches the very storage that the call uses")
+
 # Too long for a send to end before its receive is posted.
 COUNT = 100_000
 

@@ -50,6 +50,7 @@ def test_a_send_whose_handle_is_dropped_is_delivered_though_the_sender_leaves(wo
     world.run(2, main)
 
 
+@pytest.mark.cpu_engine("NCCL's first message waits for the peer")
 def test_an_expired_wait_leaves_the_receive_posted(world):
     go = FORK.Event()
 
@@ -70,6 +71,7 @@ def test_an_expired_wait_leaves_the_receive_posted(world):
     world.run(2, main)
 
 
+@pytest.mark.cpu_engine("on NCCL a message has the group's timeout")
 def test_a_posted_receive_outlasts_the_group_timeout(world):
     def main(rank):
         if rank == 0:
@@ -85,6 +87,7 @@ def test_a_posted_receive_outlasts_the_group_timeout(world):
 
 
 @pytest.mark.parametrize("fault", [ringlet.PeerTimeoutError, ringlet.PeerLostError])
+@pytest.mark.cpu_engine("NCCL has no tags")
 def test_mpis_any_tag_is_only_a_tag_and_its_error_says_so(world, fault):
     failed = FORK.Event()
 
@@ -105,6 +108,7 @@ def test_mpis_any_tag_is_only_a_tag_and_its_error_says_so(world, fault):
 
 
 @pytest.mark.parametrize("kind", [np.int64, torch.tensor])
+@pytest.mark.cpu_engine("NCCL has no tags")
 def test_a_tag_may_be_any_kind_of_integer(world, kind):
     def main(rank):
         sends = [dist.isend(ramp(1, tag), 1 - rank, tag=kind(tag)) for tag in (3, 4)]
@@ -117,6 +121,7 @@ def test_a_tag_may_be_any_kind_of_integer(world, kind):
     world.run(2, main)
 
 
+@pytest.mark.cpu_engine("NCCL has no tags")
 def test_messages_match_by_tag_and_keep_their_order_within_one(world):
     rng = random.Random(0)
     counts = [0, 1, 100, 8000, 8193, 70_000]
@@ -138,6 +143,7 @@ def test_messages_match_by_tag_and_keep_their_order_within_one(world):
 
 
 @SIZES
+@pytest.mark.cpu_engine("NCCL must be told the source")
 def test_a_receive_from_any_rank_tells_its_source(world, count):
     def main(rank):
         group = dist.new_group([1, 2, 3])
@@ -164,7 +170,7 @@ def test_a_batch_around_a_ring_and_to_self(world, count):
                 dist.P2POp(dist.irecv, own, rank),
             ]
         )
-        assert [work.wait() for work in works] == [True] * 4
+        assert [work.wait() for work in works] == [True] * (1 if world.on_gpu else 4)
         assert torch.equal(left, ramp(count, (rank - 1) % 3))
         assert torch.equal(own, ramp(count, 9))
 
@@ -186,6 +192,7 @@ def test_messages_move_while_a_collective_waits(world):
 
 
 @SIZES
+@pytest.mark.cpu_engine("on NCCL it breaks the group")
 def test_a_receive_that_does_not_fit_names_both_and_the_group_goes_on(world, count):
     def main(rank):
         for wrong, named in ((blank(count + 1), f"{count + 1} el"), (torch.ones(count), "float32")):

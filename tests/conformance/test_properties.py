@@ -13,6 +13,7 @@ from reference import all_gather_single, reduce_scatter_single
 # Around a cache line, the slot that the tests set, and the default one.
 COUNTS = [0, 1, 2, 7, 8, 9, 16, 63, 64, 65, 255, 257, 1000, 4099]
 LAYOUTS = ["contiguous", "contiguous", "offset", "stepped", "transposed", "padded"]
+NOT_IN_NCCL = [torch.int16, torch.uint16, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]
 # Peers read only contiguous buffers where they lie, and only if all ranks' are. So most cases
 # have all of one kind.
 MEMORIES = ["shared", "shared", "private", "either"]
@@ -32,6 +33,15 @@ class Case:
         self.async_op = self.own_rng.random() < 0.3
         self.layouts = LAYOUTS[:3] if contiguous else LAYOUTS
         self.memory = self.rng.choice(MEMORIES)
+
+    def keep_to_nccl(self):
+        """What it refuses, and how its AVG rounds, are in cuda/test_nccl.py."""
+        if self.dtype in NOT_IN_NCCL:
+            self.dtype, self.op = torch.float32, "SUM"
+        if self.op.startswith("B") and (self.dtype != torch.bool or self.op == "BXOR"):
+            self.op = "MAX"
+        if self.op == "AVG" and self.dtype not in reference.SIGNED and self.size.bit_count() > 1:
+            self.op = "SUM"
 
     def zeros(self, count):
         kind = self.own_rng.choice(MEMORIES[1:3]) if self.memory == "either" else self.memory
@@ -195,12 +205,18 @@ def check(world, size, seeds, scale=1, env=None, contiguous=False):
     # Other routes lead to the same algorithms, and more ranks take turns at the same cores.
     if world.route != "direct" or size > 4:
         seeds = seeds[: len(seeds) // 2]
+    if world.on_gpu:
+        seeds = seeds[: len(seeds) // 3]
+    # NCCL adds in an order of its own.
+    exact = world.is_one_host and not world.uses_nccl
 
     def main(rank):
         for seed in seeds:
-            case = Case(seed, rank, size, world.is_one_host, scale, contiguous)
+            case = Case(seed, rank, size, exact, scale, contiguous)
             if case.op == "PREMUL_SUM" and not world.has_premul_sum:
                 case.op = "SUM"
+            if world.uses_nccl:
+                case.keep_to_nccl()
             collective = COLLECTIVES[seed % len(COLLECTIVES)]
             for got, expected in zip(*collective(case), strict=True):
                 description = f"seed {seed}: {collective.__name__} {case.dtype} {case.op}"
@@ -210,11 +226,13 @@ def check(world, size, seeds, scale=1, env=None, contiguous=False):
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 4, 7])
+@pytest.mark.host_memory("slots and threads are the CPU engine's")
 def test_small_slots_put_every_boundary_within_reach(world, size):
     check(world, size, range(1000 * size, 1000 * size + 330), env={"RINGLET_SLOT_SIZE": "1K"})
 
 
 @pytest.mark.parametrize(("size", "threads"), [(2, "1"), (3, "3"), (5, "2")])
+@pytest.mark.host_memory("slots and threads are the CPU engine's")
 def test_buffers_that_peers_can_read_on_any_number_of_threads(world, size, threads):
     if world.placement == "tcp" or world.route not in ("direct", "asynchronous"):
         pytest.skip("this is decided below the routes, and within a host")

@@ -8,6 +8,8 @@ from torch.distributed import ReduceOp
 import ringlet
 from reference import reduce, same_bits
 
+pytestmark = pytest.mark.host_memory("the stand-in cannot hold a sparse tensor")
+
 SIZE = 3
 
 

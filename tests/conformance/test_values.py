@@ -108,6 +108,7 @@ def test_premul_sum_with_any_factor_and_any_copy_of_the_op(world):
     world.run(2, main)
 
 
+@pytest.mark.host_memory("a factor on the host is read at once")
 def test_a_tensor_factor_is_read_when_the_call_runs(world):
     def main(rank):
         factor, tensor = torch.ones(1), torch.ones(2)
@@ -119,6 +120,7 @@ def test_a_tensor_factor_is_read_when_the_call_runs(world):
     world.run(2, main)
 
 
+@pytest.mark.cpu_engine("NCCL refuses most of them too")
 def test_types_that_gloo_refuses(world):
     def main(rank):
         wide = (torch.int16, torch.uint16, torch.uint32, torch.uint64)

@@ -64,6 +64,7 @@ def test_every_operation_has_a_full_work(world, first):
     world.run(2, main)
 
 
+@pytest.mark.cpu_engine("NCCL's first call waits for the peers")
 def test_an_expired_wait_names_the_late_rank_and_leaves_the_call_running(world):
     go = FORK.Event()
 
@@ -134,6 +135,7 @@ def test_a_call_that_nobody_waits_for_runs_after_many_that_were_awaited_at_once(
 
 
 @pytest.mark.parametrize("async_op", [False, True])
+@pytest.mark.cpu_engine("NCCL's first call waits for the peers")
 def test_callbacks_that_start_collectives_keep_their_order(world, async_op):
     attached = FORK.Barrier(3)
 
@@ -158,6 +160,7 @@ def test_callbacks_that_start_collectives_keep_their_order(world, async_op):
     assert world.run(3, main) == [[3, 300]] * 3
 
 
+@pytest.mark.cpu_engine("NCCL's first call waits for the peers")
 def test_groups_progress_independently(world):
     def main(rank):
         groups = [dist.new_group(), dist.new_group()]

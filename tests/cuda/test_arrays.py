@@ -1,14 +1,28 @@
 """The Communicator on CUDA arrays that it knows only by a protocol."""
 
+import ctypes
+import time
 import weakref
-from ctypes import c_uint64
+from ctypes import POINTER, c_int, c_uint64, c_void_p, py_object
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from cuda_cases.collectives import data, total
-from cuda_cases.rigs import like
+from harness import eventually
+from rigs.rig import like
+from rigs.steps import data, total
+
+TABLE_NAME = b"dlpack_exchange_api"
+new_capsule = ctypes.PYFUNCTYPE(py_object, c_void_p, c_void_p, c_void_p)(
+    ("PyCapsule_New", ctypes.pythonapi)
+)
+_TORCHS = ctypes.PYFUNCTYPE(POINTER(c_void_p), py_object, c_void_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)(torch.Tensor.__dlpack_c_exchange_api__, TABLE_NAME)
+export_tensor, describe_tensor = (
+    ctypes.PYFUNCTYPE(c_int, py_object, c_void_p)(_TORCHS[index]) for index in (3, 5)
+)
 
 
 class ByInterface:
@@ -29,9 +43,37 @@ class ByDLPack:
         return self.__dlpack()
 
 
-@pytest.mark.parametrize("wrap", [ByInterface, ByDLPack])
-def test_every_call(on_gpus, wrap):
-    @on_gpus(2)
+class ByTable:
+    """Another library's array, which has DLPack's exchange table and a current stream."""
+
+    stream = 0
+
+    def __init__(self, tensor, flags=0):
+        self.tensor, self.flags = tensor, flags
+
+    @ctypes.PYFUNCTYPE(c_int, py_object, POINTER(c_void_p))
+    def _export(self, out):
+        status = export_tensor(self.tensor, out)
+        c_uint64.from_address(out[0] + 24).value = self.flags
+        return status
+
+    @ctypes.PYFUNCTYPE(c_int, py_object, c_void_p)
+    def _describe(self, out):
+        return describe_tensor(self.tensor, out)
+
+    @ctypes.PYFUNCTYPE(c_int, c_int, c_int, POINTER(c_void_p))
+    def _current_stream(_, __, out):
+        out[0] = ByTable.stream
+        return 0
+
+    _functions = (None, None, _export, None, _describe, _current_stream)
+    _table = (c_void_p * 7)(1, *(ctypes.cast(function, c_void_p) for function in _functions))
+    __dlpack_c_exchange_api__ = new_capsule(_table, TABLE_NAME, None)
+
+
+@pytest.mark.parametrize("wrap", [ByInterface, ByDLPack, ByTable])
+def test_every_call(on_stand_in, wrap):
+    @on_stand_in(2)
     def _(rig):
         me, both = rig.rank, torch.cat([data(0, 3), data(1, 3)])
         with rig.connect() as world:
@@ -59,12 +101,12 @@ def test_every_call(on_gpus, wrap):
                 check(world.all_to_all, blank, [both], own.repeat(2), **how)
                 sent = check([world.send, world.recv][me], own, [1 - me], data(0, 3), **how)
                 assert me == 0 or (sent.source_rank() if how else sent) == 0
-        assert rig.fake.count("communicators") == 0
+        eventually(lambda: rig.fake.count("communicators") == 0)
 
 
 @pytest.mark.parametrize("async_op", [False, True])
-def test_the_streams_that_arrays_name_are_honoured(on_gpus, async_op):
-    @on_gpus(2)
+def test_the_streams_that_arrays_name_are_honoured(on_stand_in, async_op):
+    @on_stand_in(2)
     def _(rig):
         with rig.connect() as world:
             source, part = rig.put(data(rig.rank, 2)), rig.put(torch.zeros(2))
@@ -89,8 +131,40 @@ def test_the_streams_that_arrays_name_are_honoured(on_gpus, async_op):
                     rig.synchronize()
 
 
-def test_an_array_is_held_until_the_gpu_is_done(on_gpus):
-    @on_gpus(2)
+def test_the_exchange_table_tells_of_the_current_stream_and_of_read_only_arrays(on_stand_in):
+    @on_stand_in(2)
+    def _(rig):
+        with rig.connect() as world:
+            source, tensor = rig.put(data(rig.rank, 2)), rig.put(torch.zeros(2))
+            world.all_reduce(ByTable(tensor))
+            rig.synchronize()
+            ByTable.stream = rig.new_stream()
+            with rig.on(ByTable.stream):
+                with rig.held():
+                    rig.copy(tensor, source)
+                    world.all_reduce(ByTable(tensor))
+                    time.sleep(0.05)
+                assert rig.get(tensor).equal(total(rig, 2))
+            for array in [tensor, torch.ones(2)]:
+                with pytest.raises(ValueError, match="read-only"):
+                    world.all_reduce(ByTable(array, flags=1))
+
+
+def test_a_graph_gets_scratch_memory_that_nccl_can_register(on_stand_in):
+    @on_stand_in(2)
+    def _(rig):
+        with rig.connect() as world:
+            tensor = rig.put(data(rig.rank, 2, 3).t())
+            world.all_reduce(ByInterface(tensor))
+            rig.synchronize()
+            with rig.capture() as graph:
+                world.all_reduce(ByInterface(tensor, rig.stream))
+            graph.replay()
+            assert rig.get(tensor).equal(2 * total(rig, 2, 3).t())
+
+
+def test_an_array_is_held_until_the_gpu_is_done(on_stand_in):
+    @on_stand_in(2)
     def _(rig):
         with rig.connect() as world:
             out, values = rig.put(torch.zeros(4)), data(rig.rank, 2)
@@ -108,8 +182,8 @@ def test_an_array_is_held_until_the_gpu_is_done(on_gpus):
             assert not freed.alive
 
 
-def test_refusals(on_gpus):
-    @on_gpus(1)
+def test_refusals(on_stand_in):
+    @on_stand_in(1)
     def _(rig):
         tensor, host = rig.put(torch.ones(2)), torch.ones(2)
         with rig.connect() as world:

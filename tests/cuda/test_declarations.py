@@ -22,7 +22,7 @@ C_TYPES = {
     "usize": "size_t",
 }
 ALIASES = re.findall(r"^pub type (\w+) = (.+);", RAW, re.M)
-CONSTANTS = re.findall(r"^pub const (\w+): \w+ = (\d+);", RAW, re.M)
+CONSTANTS = re.findall(r"^pub const (\w+): \w+ = (-?\w+);", RAW, re.M)
 STRUCTS = re.findall(r"^pub struct (\w+) \{(.*?)\}", RAW, re.M | re.S)
 FUNCTIONS = re.findall(r"^    fn (\w+)\((.*?)\)\s+-> ([^;]+);", RAW, re.M | re.S)
 
@@ -52,12 +52,14 @@ def claims():
         yield f"HOLDS(sizeof({name}) == sizeof({ours}));"
         yield f"HOLDS(__builtin_classify_type(({name})0) == __builtin_classify_type({ours}));"
     for name, value in CONSTANTS:
-        yield f"HOLDS((size_t){name} == {value});"
+        yield f"HOLDS((long){name} == {value}L);"
     for name, body in STRUCTS:
         fields = re.findall(r"pub (?:r#)?(\w+): (.+),", body)
         members = " ".join(f"{in_c(rust)} {field};" for field, rust in fields)
         yield f"typedef struct {{ {members} }} our_{name};"
-        yield f"HOLDS(sizeof({name}) == sizeof(our_{name}));"
+        # A struct that tells its own size may grow.
+        relation = ">=" if fields[0][0] == "size" else "=="
+        yield f"HOLDS(sizeof({name}) {relation} sizeof(our_{name}));"
         yield f"HOLDS(_Alignof({name}) == _Alignof(our_{name}));"
         for field, _ in fields:
             yield f"HOLDS(offsetof({name}, {field}) == offsetof(our_{name}, {field}));"
@@ -100,7 +102,7 @@ def test_declarations_agree_with_the_headers(tmp_path):
         ("ncclBfloat16 == 9", "ncclBfloat16 == 6"),
         ("char[128]", "char[64]"),
         ("int type; int id;", "int id; int type;"),
-        ("ncclUniqueId, int)", "ncclUniqueId *, int)"),
+        ("ncclUniqueId, int,", "ncclUniqueId *, int,"),
         ("cuStreamDestroy_v2", "cuStreamDestroy"),
     ],
 )

@@ -1,14 +1,12 @@
-"""The CUDA engine on a real GPU. One is enough: ranks share it."""
+"""What only a real GPU can show."""
 
 import pytest
-import torch
 
-from cuda_cases.rigs import RealRig, launcher
+from rigs.rig import launcher
 
 
 @pytest.fixture
-def on_gpus():
-    # Counting does not start CUDA, which the ranks could not use after their fork.
-    if torch.cuda.device_count() == 0:
-        pytest.skip("needs a GPU")
-    return launcher(RealRig)
+def on_gpus(request):
+    if not request.config.getoption("gpu"):
+        pytest.skip("needs a GPU, and --gpu")
+    return launcher(request.getfixturevalue("make_rig"))

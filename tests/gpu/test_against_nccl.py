@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from cuda_cases.collectives import all_gather_single, premul_sum, reduce_scatter_single
+from reference import all_gather_single, premul_sum, reduce_scatter_single
 
 
 def on_both(run):

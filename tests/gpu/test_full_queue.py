@@ -5,8 +5,7 @@ import torch
 import torch.distributed as dist
 
 import ringlet
-from cuda_cases.faults import stay_until_rank_0_is_done
-from cuda_cases.streams import warm_up
+from rigs.steps import stay_until_rank_0_is_done, warm_up
 
 
 @pytest.mark.parametrize("kernels", [1000, 5000], ids=["inside NCCL", "inside torch"])

@@ -16,6 +16,7 @@ from reference import premul_sum
 from ringlet import _autoload
 from ringlet._torch import compat, gate, operations
 from ringlet._torch.backend import Backend
+from ringlet._torch.construction import current_construction
 from ringlet._torch.group import Group
 from ringlet._torch.work import Work
 from versions import HAS_DISPATCHER, needs_dispatcher, needs_replacement
@@ -137,7 +138,7 @@ def test_the_frame_that_constructs_a_group():
     seen = []
 
     def spy(request, options):
-        seen.append(compat.current_construction())
+        seen.append(current_construction())
         return compat.make_backend("gloo", request, request.store, None)
 
     dist.Backend.register_backend("spy", spy, extended_api=True, devices=["cuda"])
@@ -146,7 +147,7 @@ def test_the_frame_that_constructs_a_group():
     assert (construction.backends, construction.device) == ({"cpu": "gloo", "cuda": "spy"}, None)
     assert isinstance(compat.backends_of(construction.group)["cpu"], dist.ProcessGroupGloo)
     assert isinstance(construction.store, dist.PrefixStore)
-    assert compat.current_construction() is None
+    assert current_construction() is None
 
 
 @in_a_process

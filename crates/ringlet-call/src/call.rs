@@ -8,7 +8,8 @@ use smallvec::SmallVec;
 
 use crate::side::Side;
 use crate::{
-    Buffer, Device, Fingerprint, Location, OpType, Owner, RankInfo, Signature, overlap, stable_hash,
+    Buffer, Device, Fingerprint, Location, OpType, Owner, Place, RankInfo, Signature, overlap,
+    stable_hash,
 };
 
 /// This rank's factor in a PREMUL_SUM.
@@ -179,7 +180,7 @@ impl Call {
             root: self.peer,
             count: (has_data && sizes_known).then_some(count),
             division: if divided { stable_hash((ends, self.grouping, self.tag)) } else { 0 },
-            cuda: self.device != Device::Cpu,
+            place: if self.device == Device::Cpu { Place::Host } else { Place::Gpu },
         }
     }
 

@@ -10,6 +10,7 @@ mod call;
 mod coalesce;
 mod collective;
 mod fold;
+mod host_copy;
 mod layout;
 mod location;
 mod metadata;
@@ -27,6 +28,7 @@ pub use call::{Call, Factor, Overlap};
 pub use coalesce::{coalesce, coalesced_metadata};
 pub use collective::{CollectiveArgs, Collectives, Exit};
 pub use fold::{Fold, Terms};
+pub use host_copy::HostPlaces;
 pub use layout::Strides;
 pub use location::Location;
 pub use metadata::CallMetadata;
@@ -34,7 +36,7 @@ pub use mismatch::{MismatchReport, explain_mismatch, message_mismatch};
 pub use op_type::OpType;
 pub use pack::Direction;
 pub use ringlet_kernels::{Cache, DType, ReduceOp, Reducer};
-pub use signature::{Fingerprint, Signature, stable_hash};
+pub use signature::{Fingerprint, Place, Signature, stable_hash};
 pub use span::{Concat, Span, SpanMut, Spans, total_len};
 
 #[cfg(doctest)]

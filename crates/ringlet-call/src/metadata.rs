@@ -3,7 +3,7 @@
 use ringlet_kernels::DType;
 use ringlet_work::Rank;
 
-use crate::{Call, Fingerprint, OpType, Overlap, RankInfo, Signature};
+use crate::{Call, Fingerprint, OpType, Overlap, Place, RankInfo, Signature, stable_hash};
 
 /// What ranks compare of a call. It holds no pointer, and so may outlive the call's memory.
 #[derive(Clone)]
@@ -26,6 +26,14 @@ pub struct CallMetadata {
     pub fingerprint: Fingerprint,
     /// In a pairwise call, [`Call::count_to`] and [`Call::count_from`] of each rank. Else empty.
     pub counts: Vec<(Option<u64>, Option<u64>)>,
+}
+
+impl CallMetadata {
+    /// Notes that the call goes into a CUDA graph.
+    pub fn mark_captured(&mut self) {
+        self.signature.place = Place::Graph;
+        self.fingerprint.hash = stable_hash(self.signature);
+    }
 }
 
 impl Call {

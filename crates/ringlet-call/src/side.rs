@@ -35,6 +35,13 @@ impl Side {
         }
     }
 
+    /// The same parts, in contiguous memory at `address`.
+    pub(crate) fn packed_at(&self, address: usize) -> Self {
+        let mut packed = Self { cut: self.cut.clone(), ..Self::default() };
+        packed.push(Piece { at: 0, len: self.len, address, skip: 0, layout: None });
+        packed
+    }
+
     pub(crate) fn cut_evenly(&mut self, parts: usize) {
         self.cut = Cut::Even { parts, each: self.len / parts };
     }

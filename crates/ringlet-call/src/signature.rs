@@ -24,8 +24,19 @@ pub struct Signature {
     pub count: Option<u64>,
     /// A hash of the list of sizes, where the call is uneven or coalesced; else 0.
     pub division: u64,
-    /// Whether the buffers are in a GPU's memory.
-    pub cuda: bool,
+    /// Where it runs.
+    pub place: Place,
+}
+
+/// Where a call runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Place {
+    /// In the CPU engine.
+    Host,
+    /// On a GPU, now.
+    Gpu,
+    /// In each replay of a CUDA graph. NCCL needs all ranks to capture a call, or none.
+    Graph,
 }
 
 impl fmt::Display for Signature {
@@ -36,7 +47,8 @@ impl fmt::Display for Signature {
             self.op.map(|op| op.to_string()),
             self.root.map(|root| format!("root {root}")),
             (self.division != 0).then(|| format!("sizes that hash to {:08x}", self.division >> 32)),
-            self.cuda.then(|| "cuda".to_owned()),
+            (self.place != Place::Host).then(|| "cuda".to_owned()),
+            (self.place == Place::Graph).then(|| "in a CUDA graph".to_owned()),
         ];
         write!(
             f,

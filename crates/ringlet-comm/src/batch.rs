@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
 
-use ringlet_call::Call;
+use ringlet_call::{Call, Device};
 
-use crate::work::Part;
+use crate::work::{Part, Parts};
 
 /// Each call starts at once, and the end waits for them.
 #[derive(Default)]
@@ -25,6 +25,17 @@ impl CpuBatch {
 /// NCCL needs the calls all at once, so they are launched at the end.
 #[derive(Default)]
 pub(crate) struct CudaBatch {
-    pub(crate) calls: Vec<Call>,
-    pub(crate) launched: Arc<OnceLock<Arc<Part>>>,
+    /// As they were submitted.
+    pub(crate) calls: Vec<Vec<Call>>,
+    pub(crate) launched: Arc<OnceLock<Parts>>,
+}
+
+impl CudaBatch {
+    /// That of all its calls, if it has any.
+    pub(crate) fn gpu(&self) -> Option<i32> {
+        match self.calls.first()?.first()?.device() {
+            Device::Cuda(gpu) => Some(gpu),
+            Device::Cpu => None,
+        }
+    }
 }

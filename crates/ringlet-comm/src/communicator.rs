@@ -1,17 +1,20 @@
 //! A rank's handle on a group, whatever the device of a call.
 
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use ringlet_call::{Call, Device, OpType, coalesce};
 use ringlet_cpu::{Group, WaitOptions};
-use ringlet_nccl::Libraries;
-use ringlet_work::{Error, Interrupt, Result, Stamp};
+use ringlet_nccl::{Libraries, Route};
+use ringlet_work::{Error, Interrupt, Rank, Result, Stamp};
 
 use crate::batch::{CpuBatch, CudaBatch};
-use crate::cuda::{Cuda, Streams};
+use crate::cuda::{Cuda, CudaOptions, Streams};
+use crate::extension::Extensions;
 use crate::record::{Record, SharedLog, Status};
-use crate::work::{Part, Work};
+use crate::staging;
+use crate::work::{Part, Parts, Work};
 
 /// The kinds of memory that a communicator takes calls on.
 #[derive(Clone, Copy, Debug)]
@@ -38,8 +41,9 @@ pub struct Communicator {
     group: Arc<Group>,
     devices: Devices,
     cuda: OnceLock<Cuda>,
-    /// Held while `cuda` is made.
-    opening: Mutex<()>,
+    /// Locked while `cuda` is made with them.
+    cuda_options: Mutex<CudaOptions>,
+    extensions: Mutex<Extensions>,
     cpu_batch: Mutex<Option<CpuBatch>>,
     cuda_batch: Mutex<Option<CudaBatch>>,
     log: Arc<SharedLog>,
@@ -48,10 +52,19 @@ pub struct Communicator {
 impl Communicator {
     /// A communicator for the members of `group`.
     pub fn new(group: Group, devices: Devices) -> Self {
-        let (cuda, opening, cpu_batch, cuda_batch) = Default::default();
+        let (cuda, cuda_options, extensions, cpu_batch, cuda_batch) = Default::default();
         let log = Arc::<SharedLog>::default();
         group.report_calls_from(Arc::downgrade(&log) as _);
-        Self { group: group.into(), devices, cuda, opening, cpu_batch, cuda_batch, log }
+        Self {
+            group: group.into(),
+            devices,
+            cuda,
+            cuda_options,
+            extensions,
+            cpu_batch,
+            cuda_batch,
+            log,
+        }
     }
 
     /// Its members, timeout and fault, which both engines share.
@@ -66,24 +79,45 @@ impl Communicator {
 
     /// The ordinal of the GPU that it drives, once it has one.
     pub fn gpu(&self) -> Option<i32> {
-        self.cuda.get().map(|cuda| cuda.engine.device())
+        self.cuda.get().map(|cuda| cuda.gpu.ordinal)
+    }
+
+    /// Changes them. That has no effect once it has a GPU.
+    pub fn change_cuda_options<T>(&self, change: impl FnOnce(&mut CudaOptions) -> T) -> T {
+        change(&mut self.cuda_options.lock())
     }
 
     /// Takes `gpu` for its own, unless it has one. It does not wait for the peers.
     pub fn open_gpu(&self, libraries: &'static Libraries, gpu: i32) -> Result<()> {
         self.group.check_process()?;
-        let _opening = self.opening.lock();
+        let options = self.cuda_options.lock();
         if self.cuda.get().is_none() {
-            let _ = self.cuda.set(Cuda::open(&self.group, libraries, gpu)?);
+            let _ = self.cuda.set(Cuda::open(&self.group, libraries, gpu, options.clone())?);
         }
         Ok(())
     }
 
-    /// Connects its GPU, which must be `gpu`, to the peers' now and not at the first call.
-    pub fn connect_gpu(&self, gpu: i32, interrupt: Interrupt<'_>) -> Result<()> {
-        let engine = &self.cuda()?.engine;
-        engine.check_device("`device_id`", Device::Cuda(gpu))?;
-        engine.connect(interrupt)
+    /// Connects its GPU, which must be `gpu`, to the peers' now and not at the first call. With a
+    /// `parent` and the members' ranks in it, its other ranks do likewise or [`Self::skip_split`].
+    pub fn connect_gpu(
+        &self,
+        gpu: i32,
+        parent: Option<(&Self, &[Rank])>,
+        interrupt: Interrupt<'_>,
+    ) -> Result<()> {
+        let parent = parent.and_then(|(parent, ranks)| Some((parent.cuda.get()?, ranks)));
+        self.cuda()?.connect(gpu, parent, interrupt)
+    }
+
+    /// Takes part as other ranks connect a subgroup's GPUs.
+    pub fn skip_split(&self, interrupt: Interrupt<'_>) -> Result<()> {
+        self.group.check_process()?;
+        self.cuda.get().and_then(Cuda::engine).map_or(Ok(()), |it| it.skip_split(interrupt))
+    }
+
+    /// Adds `time` to the timeout of calls on a GPU, until the next one has ended.
+    pub fn extend_timeout(&self, time: Duration) -> Result<()> {
+        self.group.check_process().map(|()| self.extensions.lock().add(time))
     }
 
     fn cuda(&self) -> Result<&Cuda> {
@@ -118,28 +152,33 @@ impl Communicator {
             let message = "the tensors of one call are on several devices; move them to one";
             return Err(Error::Value(message.into()));
         }
-        // Unlike any other call, a barrier on the GPU makes the host wait.
         let is_barrier = first.op_type() == OpType::Barrier;
+        let mut to_order = Vec::new();
         let work = match (options.streams, first.device()) {
-            (Some(streams), _) if is_barrier => {
-                self.cuda()?.engine.check_device("barrier", Device::Cuda(streams.gpu))?;
-                let beside = CallOptions { async_op: true, ..options };
-                Work::from_iter([self.launch(calls, false, streams, beside)?])
-            }
-            (Some(streams), Device::Cuda(_)) => {
-                if let Some(batch) = &mut *self.cuda_batch.lock() {
-                    batch.calls.extend(calls);
+            (Some(streams), device) if is_barrier || device != Device::Cpu => {
+                if let Some(batch) = self.cuda_batch.lock().as_mut().filter(|_| !is_barrier) {
+                    if batch.gpu().is_some_and(|gpu| gpu != streams.gpu) {
+                        let message =
+                            "the tensors of one batch are on several GPUs; move them to one";
+                        return Err(Error::Value(message.into()));
+                    }
+                    batch.calls.push(calls);
                     return Ok(Work::deferred(batch.launched.clone()));
                 }
-                return Ok(Work::from_iter([self.launch(calls, false, streams, options)?]));
+                let parts = self.launch(vec![calls], false, streams, options)?;
+                if let Part::Cuda { blocks_host: false, .. } = *parts[0] {
+                    return Ok(parts.into_iter().collect());
+                }
+                to_order.extend([streams.first].iter().chain(&streams.others));
+                parts.into_iter().collect()
             }
-            (None, Device::Cuda(_)) => return Err(no_backend("cuda")),
+            (_, Device::Cuda(_)) => return Err(no_backend("cuda")),
             (_, Device::Cpu) if self.devices.cpu || is_barrier => self.start(calls, options)?,
             (_, Device::Cpu) => return Err(no_backend("cpu")),
         };
         if !options.async_op {
             // The call has the timeout.
-            work.wait(WaitOptions { timeout: None, ..options.wait }, &[])?;
+            work.wait(WaitOptions { timeout: None, ..options.wait }, &to_order)?;
         }
         Ok(work)
     }
@@ -155,23 +194,42 @@ impl Communicator {
         Ok(Work::from_iter([part]))
     }
 
+    /// Makes the calls of one or more submissions on CUDA memory, none of which is empty.
     fn launch(
         &self,
-        calls: Vec<Call>,
+        submitted: Vec<Vec<Call>>,
         is_batch: bool,
         streams: &Streams,
-        options: CallOptions<'_>,
-    ) -> Result<Arc<Part>> {
-        let records = Record::of_all(&calls);
-        let blocks_host = records[0].op_type == OpType::Barrier;
-        let source = records[0].peer.filter(|_| records[0].op_type == OpType::Recv && !is_batch);
-        let cuda = self.cuda()?;
-        self.log.lock().set_launching(records.first());
-        let (pending, mut log) = (cuda.launch(calls, is_batch, streams, options), self.log.lock());
-        log.set_launching(None);
-        let part = Arc::new(Part::Cuda { pending: pending?, blocks_host, source });
-        log.add(records, &part);
-        Ok(part)
+        mut options: CallOptions<'_>,
+    ) -> Result<Parts> {
+        let (cuda, extension) = (self.cuda()?, self.extensions.lock().total());
+        let extended =
+            |time| options.wait.timeout.unwrap_or(self.group.timeout()).saturating_add(time);
+        options.wait.timeout = extension.map(extended).or(options.wait.timeout);
+        let (first, mut parts) = (Record::of(&submitted[0][0], Stamp::now()), Parts::new());
+        let mut add = |records, part| {
+            let part = Arc::new(part);
+            self.log.lock().add(records, &part);
+            self.extensions.lock().note_call(&part);
+            parts.push(part);
+        };
+        let launch = || match cuda.route(&submitted[0], is_batch, streams, options.wait)? {
+            Route::Nccl(carrier) => {
+                let calls: Vec<_> = submitted.into_iter().flatten().collect();
+                let records = Record::of_all(&calls);
+                cuda.launch(&carrier, calls, streams, options).map(|part| add(records, part))
+            }
+            Route::Host => submitted.into_iter().try_for_each(|calls| {
+                let (calls, stager) = (coalesce(calls)?, cuda.stager(streams.gpu)?);
+                let records = Record::of_all(&calls);
+                staging::start(&self.group, &stager, calls, streams.first, options.wait)
+                    .map(|part| add(records, part))
+            }),
+        };
+        self.log.lock().set_launching(Some(&first));
+        let launched = launch();
+        self.log.lock().set_launching(None);
+        launched.map(|()| parts)
     }
 
     /// Opens a batch of the calls on the GPU, or of those on the CPU, in place of one that is open there.
@@ -187,7 +245,7 @@ impl Communicator {
                 "group {:?}: a batch on the GPU was not ended, so its calls ({}) will never run. \
                  Do not nest batches, and catch exceptions inside them",
                 self.group.config().name,
-                calls.len()
+                calls.iter().map(Vec::len).sum::<usize>()
             );
         }
         Ok(())
@@ -196,9 +254,7 @@ impl Communicator {
     /// The GPU of the calls that the open batch holds back, if there are any.
     pub fn batch_gpu(&self) -> Result<Option<i32>> {
         self.group.check_process()?;
-        let holds_calls =
-            self.cuda_batch.lock().as_ref().is_some_and(|batch| !batch.calls.is_empty());
-        Ok(self.gpu().filter(|_| holds_calls))
+        Ok(self.cuda_batch.lock().as_ref().and_then(CudaBatch::gpu))
     }
 
     /// Ends a batch, and gives one Work for all its calls. Those on a GPU need `streams`.
@@ -217,8 +273,8 @@ impl Communicator {
             return Ok(Work::default());
         };
         let options = CallOptions { async_op: true, wait, streams: Some(streams) };
-        let part = self.launch(calls, true, streams, options)?;
-        Ok(Work::from_iter([launched.get_or_init(|| part).clone()]))
+        let parts = self.launch(calls, true, streams, options)?;
+        Ok(launched.get_or_init(|| parts).iter().cloned().collect())
     }
 
     /// How many calls have been made, messages too.
@@ -229,7 +285,7 @@ impl Communicator {
     /// What it is doing and has done. It does not communicate.
     pub fn status(&self) -> Result<Status> {
         self.group.check_process()?;
-        let groups = || [&*self.group].into_iter().chain(self.cuda.get().map(Cuda::metadata));
+        let groups = || [&*self.group].into_iter().chain(self.cuda.get().and_then(Cuda::metadata));
         let waited = |rank| groups().map(|group| group.waited_for(rank)).sum();
         let peer = |rank| (self.group.shares_host_with(rank), waited(rank));
         let peers = (0..self.group.rank_info().size).map(peer).collect();

@@ -1,14 +1,16 @@
-//! A communicator's CUDA engine, with the CPU engine as its way to the peers.
+//! A communicator's side for CUDA memory: NCCL's engine, or else the CPU's behind staged copies.
 
 use std::sync::{Arc, Once};
-use std::time::Duration;
 
-use ringlet_call::{Call, CallMetadata, RankInfo};
-use ringlet_cpu::{Group, GroupConfig};
-use ringlet_nccl::{Completion, Engine, Gpu, Launch, Libraries, Peers, Pending, Stream};
-use ringlet_work::{CallSite, Error, Interrupt, NamedRanks, Rank, Result};
+use parking_lot::Mutex;
+use ringlet_call::{Call, Device, OpType};
+use ringlet_cpu::{Group, WaitOptions};
+use ringlet_nccl::{Allocator, Carrier, Engine, Gpu, Launch, Libraries, Route, Stager, Stream};
+use ringlet_work::{Error, Interrupt, Rank, Result, setting};
 
 use crate::CallOptions;
+use crate::peers::CpuSide;
+use crate::work::Part;
 
 /// Where the arrays of a call on a GPU are in use.
 pub struct Streams {
@@ -18,13 +20,25 @@ pub struct Streams {
     pub first: Stream,
     /// The call comes after all that is on these too, and a blocking one before what follows.
     pub others: Vec<Stream>,
-    /// See [`Launch::stream_ordered_memory`].
-    pub stream_ordered_memory: bool,
+    /// See [`Launch::allocator`].
+    pub allocator: Option<Allocator>,
+}
+
+/// How a group treats CUDA memory.
+#[derive(Clone, Debug, Default)]
+pub struct CudaOptions {
+    /// Whether all of it goes through the host, as with Gloo, on whichever GPU it is.
+    pub is_staged: bool,
+    /// For what does not.
+    pub nccl: ringlet_nccl::Options,
 }
 
 pub(crate) struct Cuda {
-    pub(crate) engine: Engine,
-    peers: CpuSide,
+    /// The first that was used, which for NCCL is the only one.
+    pub(crate) gpu: &'static Gpu,
+    libraries: &'static Libraries,
+    nccl: Option<(Engine, Arc<CpuSide>)>,
+    stagers: Mutex<Vec<Arc<Stager>>>,
 }
 
 impl Cuda {
@@ -32,14 +46,16 @@ impl Cuda {
         group: &Arc<Group>,
         libraries: &'static Libraries,
         gpu: i32,
+        mut options: CudaOptions,
     ) -> Result<Self> {
         // First, as a duplicate that is made and dropped tells the peers that this rank has left.
         let gpu = Gpu::get(libraries, gpu)?;
-        let (metadata, out_of_band) =
-            (group.dup("metadata")?.into(), group.dup("out of band")?.into());
-        let peers = CpuSide { group: group.clone(), metadata, out_of_band, config: group.config() };
+        let mut cuda = Self { gpu, libraries, nccl: None, stagers: Mutex::default() };
+        if options.is_staged {
+            return Ok(cuda);
+        }
         let spans_hosts = || (0..group.rank_info().size).any(|rank| !group.shares_host_with(rank));
-        if peers.config.settings.node.secret.is_some() && spans_hosts() {
+        if group.config().settings.node.secret.is_some() && spans_hosts() {
             static WARNED: Once = Once::new();
             WARNED.call_once(|| {
                 log::warn!(
@@ -47,101 +63,87 @@ impl Cuda {
                 );
             });
         }
-        Ok(Self { engine: Engine::new(gpu, Arc::new(peers.clone()))?, peers })
+        let exits = setting::variable("RINGLET_EXIT_ON_GPU_FAULT", setting::boolean)?;
+        options.nccl.exits_on_fault = exits.unwrap_or(true);
+        let peers = Arc::new(CpuSide::new(group)?);
+        cuda.nccl = Some((Engine::new(gpu, peers.clone(), options.nccl)?, peers));
+        Ok(cuda)
+    }
+
+    pub(crate) fn engine(&self) -> Option<&Engine> {
+        self.nccl.as_ref().map(|(engine, _)| engine)
     }
 
     /// The duplicate in which this rank waits for the peers' calls on the GPU.
-    pub(crate) fn metadata(&self) -> &Group {
-        &self.peers.metadata
+    pub(crate) fn metadata(&self) -> Option<&Group> {
+        self.nccl.as_ref().map(|(_, peers)| &peers.metadata)
+    }
+
+    /// See [`Engine::connect`].
+    pub(crate) fn connect(
+        &self,
+        gpu: i32,
+        parent: Option<(&Self, &[Rank])>,
+        interrupt: Interrupt<'_>,
+    ) -> Result<()> {
+        let Some(engine) = self.engine() else { return Ok(()) };
+        engine.check_device("`device_id`", Device::Cuda(gpu))?;
+        engine.connect(parent.and_then(|(it, ranks)| Some((it.engine()?, ranks))), interrupt)
+    }
+
+    /// Also puts the first of `streams` behind the others.
+    pub(crate) fn route(
+        &self,
+        calls: &[Call],
+        is_batch: bool,
+        streams: &Streams,
+        wait: WaitOptions<'_>,
+    ) -> Result<Route> {
+        let mut route = Route::Host;
+        if let Some(engine) = self.engine() {
+            engine.check_device(calls[0].op_type().name(), Device::Cuda(streams.gpu))?;
+            route = engine.route(calls, is_batch, wait.timeout, wait.interrupt)?;
+        }
+        for &other in &streams.others {
+            Gpu::get(self.libraries, streams.gpu)?.chain(other, streams.first)?;
+        }
+        Ok(route)
     }
 
     pub(crate) fn launch(
         &self,
-        mut calls: Vec<Call>,
-        is_batch: bool,
+        carrier: &Carrier,
+        calls: Vec<Call>,
         streams: &Streams,
-        options: CallOptions<'_>,
-    ) -> Result<Pending> {
-        let Streams { first: stream, ref others, stream_ordered_memory, .. } = *streams;
-        let CallOptions { async_op: asynchronous, wait, .. } = options;
-        let launch = Launch { stream, asynchronous, stream_ordered_memory, timeout: wait.timeout };
-        others.iter().try_for_each(|&other| self.engine.chain(other, stream))?;
-        let is_lone = calls.len() == 1 && !is_batch;
-        let pending = match calls.pop_if(|_| is_lone) {
-            Some(call) => self.engine.run(call, &launch, wait.interrupt),
-            None => self.engine.run_batch(calls, &launch, wait.interrupt),
-        }?;
+        CallOptions { async_op, wait, .. }: CallOptions<'_>,
+    ) -> Result<Part> {
+        let (op_type, peer) = (calls[0].op_type(), calls[0].peer());
+        let source = peer.filter(|_| op_type == OpType::Recv && calls.len() == 1);
+        // Unlike any other call, a barrier on the GPU makes the host wait.
+        let blocks_host = op_type == OpType::Barrier;
+        let (stream, allocator) = (streams.first, streams.allocator.as_ref());
+        let asynchronous = async_op || blocks_host;
+        let launch = Launch { stream, asynchronous, allocator, timeout: wait.timeout };
+        let engine = self.engine().ok_or_else(Error::bug)?;
+        let pending = engine.run(carrier, calls, &launch, wait.interrupt)?;
         if !asynchronous {
-            others.iter().try_for_each(|&other| self.engine.chain(stream, other))?;
+            streams.others.iter().try_for_each(|&other| self.gpu.chain(stream, other))?;
         }
-        Ok(pending)
+        Ok(Part::Cuda { pending, blocks_host, source })
+    }
+
+    pub(crate) fn stager(&self, gpu: i32) -> Result<Arc<Stager>> {
+        let mut stagers = self.stagers.lock();
+        if let Some(stager) = stagers.iter().find(|stager| stager.device() == gpu) {
+            return Ok(stager.clone());
+        }
+        Stager::new(Gpu::get(self.libraries, gpu)?).inspect(|stager| stagers.push(stager.clone()))
     }
 
     pub(crate) fn close(&self, results_matter: bool, interrupt: Interrupt<'_>) {
-        self.engine.close(results_matter, interrupt);
-        self.peers.metadata.close(interrupt);
-        self.peers.out_of_band.close(interrupt);
-    }
-}
-
-/// The user's group, whose faults the engine shares, and two duplicates for its traffic.
-#[derive(Clone)]
-struct CpuSide {
-    group: Arc<Group>,
-    /// Compares the GPU's collectives and does nothing else, so its numbers are theirs.
-    metadata: Arc<Group>,
-    out_of_band: Arc<Group>,
-    config: GroupConfig,
-}
-
-impl CpuSide {
-    fn groups(&self) -> impl Iterator<Item = &Group> {
-        [&*self.group, &self.metadata, &self.out_of_band].into_iter()
-    }
-}
-
-fn completion(pending: ringlet_cpu::Pending) -> Completion {
-    Box::new(move || pending.work().outcome())
-}
-
-impl Peers for CpuSide {
-    fn name(&self) -> &str {
-        &self.config.name
-    }
-
-    fn rank_info(&self) -> RankInfo {
-        self.group.rank_info()
-    }
-
-    fn named(&self, ranks: &[Rank]) -> NamedRanks {
-        self.group.named(ranks)
-    }
-
-    fn timeout(&self) -> Duration {
-        self.group.timeout()
-    }
-
-    fn start(&self, call: Call, timeout: Duration) -> Result<Completion> {
-        self.out_of_band.start(vec![call], Some(timeout)).map(completion)
-    }
-
-    fn compare(&self, call: CallMetadata, timeout: Duration) -> Result<Completion> {
-        self.metadata.compare(call, timeout).map(completion)
-    }
-
-    fn lost_among(&self, ranks: &[Rank]) -> Option<Error> {
-        self.metadata.lost_among(ranks)
-    }
-
-    fn explain(&self, site: CallSite, ranks: &[Rank], waited: Duration) -> Vec<String> {
-        self.group.explain(site, ranks, waited)
-    }
-
-    fn fault(&self) -> Option<Error> {
-        self.groups().find_map(Group::fault)
-    }
-
-    fn fail(&self, error: Error) {
-        self.groups().fold(error, |cause, group| group.fail(cause));
+        if let Some((engine, peers)) = &self.nccl {
+            engine.close(results_matter, interrupt);
+            peers.close(interrupt);
+        }
     }
 }

@@ -6,10 +6,13 @@
 mod batch;
 mod communicator;
 mod cuda;
+mod extension;
+mod peers;
 mod record;
+mod staging;
 mod work;
 
 pub use communicator::{CallOptions, Communicator, Devices};
-pub use cuda::Streams;
+pub use cuda::{CudaOptions, Streams};
 pub use record::{Record, Status};
 pub use work::Work;

@@ -70,19 +70,27 @@ impl Record {
         }
     }
 
-    /// Like collectives that are made together count as one.
+    /// Like collectives that are made together count as one for each type.
     #[inline]
     pub(crate) fn of_all(calls: &[Call]) -> Records {
         let now = Stamp::now();
         if let [call] = calls {
             return [Self::of(call, now)].into();
         }
-        let kind = |call: &Call| (call.op_type(), call.dtype(), call.peer());
-        let runs = calls.chunk_by(|a, b| kind(a) == kind(b) && !a.op_type().is_message());
-        let sum = |run: &[Call]| {
-            run.iter().map(Call::sizes).fold((0, 0), |sum, it| (sum.0 + it.0, sum.1 + it.1))
-        };
-        runs.map(|run| Self { sizes: sum(run), ..Self::of(&run[0], now) }).collect()
+        let kind = |call: &Call| (call.op_type(), call.op(), call.peer());
+        let mut records = Records::new();
+        for run in calls.chunk_by(|a, b| kind(a) == kind(b) && !a.op_type().is_message()) {
+            let first = records.len();
+            for new in run.iter().map(|call| Self::of(call, now)) {
+                match records[first..].iter_mut().find(|record| record.dtype == new.dtype) {
+                    Some(Self { sizes, .. }) => {
+                        *sizes = (sizes.0 + new.sizes.0, sizes.1 + new.sizes.1)
+                    }
+                    None => records.push(new),
+                }
+            }
+        }
+        records
     }
 
     /// The size of its message.

@@ -3,21 +3,39 @@
 use std::sync::{Arc, OnceLock};
 
 use ringlet_cpu::WaitOptions;
-use ringlet_nccl::Stream;
+use ringlet_nccl::{Staged, Stream};
 use ringlet_work::{Error, Rank, Result, Stamp};
 use smallvec::SmallVec;
 
 /// What one engine was asked to do at once.
 pub(crate) enum Part {
     Cpu(ringlet_cpu::Pending),
-    Cuda { pending: ringlet_nccl::Pending, blocks_host: bool, source: Option<Rank> },
+    Cuda {
+        pending: ringlet_nccl::Pending,
+        blocks_host: bool,
+        source: Option<Rank>,
+    },
+    /// A call on CUDA memory that the CPU engine runs.
+    Staged {
+        pending: ringlet_cpu::Pending,
+        copies: Arc<Staged>,
+    },
 }
+
+pub(crate) type Parts = SmallVec<[Arc<Part>; 1]>;
 
 impl Part {
     fn work(&self) -> &ringlet_work::Work {
         match self {
-            Self::Cpu(pending) => pending.work(),
+            Self::Cpu(pending) | Self::Staged { pending, .. } => pending.work(),
             Self::Cuda { pending, .. } => pending.work(),
+        }
+    }
+
+    fn on_host(&self) -> Option<&ringlet_cpu::Pending> {
+        match self {
+            Self::Cpu(pending) | Self::Staged { pending, .. } => Some(pending),
+            Self::Cuda { .. } => None,
         }
     }
 
@@ -33,7 +51,7 @@ impl Part {
     /// The number of its first collective.
     pub(crate) fn seq(&self) -> Option<u64> {
         match self {
-            Self::Cpu(pending) => pending.seq(),
+            Self::Cpu(pending) | Self::Staged { pending, .. } => pending.seq(),
             Self::Cuda { pending, .. } => pending.seq(),
         }
     }
@@ -41,7 +59,7 @@ impl Part {
     /// The rank whose message a receive has matched.
     pub(crate) fn source(&self) -> Option<Rank> {
         match self {
-            Self::Cpu(pending) => pending.source(),
+            Self::Cpu(pending) | Self::Staged { pending, .. } => pending.source(),
             Self::Cuda { source, .. } => *source,
         }
     }
@@ -50,9 +68,9 @@ impl Part {
 /// Ends when all its calls have; with none, it has ended. Dropping it does not stop them.
 #[derive(Default)]
 pub struct Work {
-    parts: SmallVec<[Arc<Part>; 1]>,
+    parts: Parts,
     /// In place of `parts`, for a call in a batch on the GPU: set when the batch ends.
-    deferred: Option<Arc<OnceLock<Arc<Part>>>>,
+    deferred: Option<Arc<OnceLock<Parts>>>,
 }
 
 impl FromIterator<Arc<Part>> for Work {
@@ -62,13 +80,13 @@ impl FromIterator<Arc<Part>> for Work {
 }
 
 impl Work {
-    pub(crate) fn deferred(launched: Arc<OnceLock<Arc<Part>>>) -> Self {
+    pub(crate) fn deferred(launched: Arc<OnceLock<Parts>>) -> Self {
         Self { parts: SmallVec::new(), deferred: Some(launched) }
     }
 
     fn parts(&self) -> impl DoubleEndedIterator<Item = &Part> {
         let launched = self.deferred.as_deref().and_then(OnceLock::get);
-        self.parts.iter().chain(launched).map(Arc::as_ref)
+        self.parts.iter().chain(launched.into_iter().flatten()).map(Arc::as_ref)
     }
 
     /// Whether its batch is still open, so that there is nothing to wait for yet.
@@ -76,12 +94,19 @@ impl Work {
         self.deferred.as_ref().is_some_and(|launched| launched.get().is_none())
     }
 
-    /// The GPU and the stream that it runs on, if streams wait for it and the host need not.
-    pub fn stream(&self) -> Option<(i32, Stream)> {
+    /// The GPU whose streams must wait for it, if any must.
+    pub fn gpu(&self) -> Option<i32> {
         match self.parts().next()? {
-            Part::Cuda { pending, blocks_host: false, .. } => {
-                Some((pending.device(), pending.stream()))
-            }
+            Part::Cuda { pending, blocks_host: false, .. } => Some(pending.device()),
+            Part::Staged { copies, .. } => Some(copies.device()),
+            _ => None,
+        }
+    }
+
+    /// If the host need not wait for it, see [`ringlet_nccl::Pending::stream_to_await`].
+    pub fn stream_to_await(&self) -> Option<Stream> {
+        match self.parts().next()? {
+            Part::Cuda { pending, blocks_host: false, .. } => Some(pending.stream_to_await()),
             _ => None,
         }
     }
@@ -97,6 +122,11 @@ impl Work {
                 }
                 streams.iter().try_for_each(|&stream| pending.order_before(stream))
             }
+            Part::Staged { pending, copies } => {
+                pending.wait(options)?;
+                copies.finish(Ok(()))?;
+                streams.iter().try_for_each(|&stream| copies.order_before(stream))
+            }
         })
     }
 
@@ -105,6 +135,9 @@ impl Work {
         self.parts().all(|part| match part {
             Part::Cpu(pending) => pending.poll().is_some(),
             Part::Cuda { pending, .. } => pending.is_done(),
+            Part::Staged { pending, copies } => {
+                pending.poll().is_some_and(|outcome| outcome.is_err() || copies.is_done())
+            }
         })
     }
 
@@ -118,6 +151,7 @@ impl Work {
         self.parts().find_map(|part| match part {
             Part::Cpu(pending) => pending.poll()?.err(),
             Part::Cuda { pending, .. } => pending.error(),
+            Part::Staged { pending, copies } => copies.finish(pending.poll()?).err(),
         })
     }
 
@@ -127,9 +161,7 @@ impl Work {
         for part in self.parts() {
             let callback = callback.clone();
             part.work().on_finish(move || drop(callback));
-            if let Part::Cpu(pending) = part {
-                pending.poll();
-            }
+            part.on_host().map(ringlet_cpu::Pending::poll);
         }
     }
 
@@ -148,11 +180,7 @@ impl Work {
 
     /// Breaks the group as an interrupted wait would, if a call on the CPU has not ended.
     pub fn interrupt(&self) {
-        for part in self.parts() {
-            if let Part::Cpu(pending) = part {
-                pending.interrupt();
-            }
-        }
+        self.parts().filter_map(Part::on_host).for_each(ringlet_cpu::Pending::interrupt);
     }
 }
 

@@ -23,5 +23,5 @@ pub use control::fuzzing;
 pub use control::{
     CallReport, CallSource, Frame, KeyValueStore, RECORDED_CALLS, RENDEZVOUS_KEY, read_stacks_with,
 };
-pub use group::{Group, GroupConfig, Pending, ShrinkOptions, WaitOptions};
+pub use group::{Group, GroupConfig, Pending, Readiness, ShrinkOptions, WaitOptions};
 pub use settings::{NodeSettings, Settings};

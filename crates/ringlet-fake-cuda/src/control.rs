@@ -4,16 +4,12 @@
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::sync::Arc;
-use std::time::Duration;
 
 use parking_lot::Mutex;
 use ringlet_nccl::raw::{CUDA_SUCCESS, CUresult, CUstream};
 
 use crate::stream::{self, Signal};
-use crate::{Handles, memory, nccl};
-
-/// As an injected status: the call never returns.
-const STALL: c_int = -1;
+use crate::{Handles, comm, memory};
 
 static VIOLATIONS: Mutex<Vec<String>> = Mutex::new(Vec::new());
 static INJECTED: Mutex<BTreeMap<String, c_int>> = Mutex::new(BTreeMap::new());
@@ -30,13 +26,12 @@ pub(crate) fn violation(status: c_int, what: impl Into<String>) -> c_int {
 pub(crate) fn exported(function: &'static str, body: impl FnOnce() -> Result<(), c_int>) -> c_int {
     *CALLS.lock().entry(function).or_default() += 1;
     let injected = INJECTED.lock().remove(function);
-    match injected {
-        Some(STALL) => loop {
-            std::thread::sleep(Duration::from_secs(1));
-        },
-        Some(status) => status,
-        None => body().err().unwrap_or(CUDA_SUCCESS),
-    }
+    injected.unwrap_or_else(|| body().err().unwrap_or(CUDA_SUCCESS))
+}
+
+/// Has [`fakeCount`] give `value` for `name`.
+pub(crate) fn note(name: &'static str, value: c_int) {
+    CALLS.lock().insert(name, value as usize);
 }
 
 /// A setting that a test may have changed with [`fakeInject`].
@@ -44,9 +39,10 @@ pub(crate) fn setting(name: &str) -> Option<c_int> {
     INJECTED.lock().get(name).copied()
 }
 
-/// Makes the next call of `function` return `status`, or stall if that is -1. The names
-/// `version`, `capability` and `async_error` set what the library reports as these, and
-/// `launch_millis` how long NCCL works on the host for each operation.
+/// Makes the next call of `function` return `status`. The names
+/// `version`, `capability` and `async_error` set what the library reports as these. While
+/// `launch_stalls` is 1 a launch stays at work on the host, and with `init_stalls` no communicator
+/// gets made. Processes that set one `board` have the same GPUs.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fakeInject(function: *const c_char, status: c_int) {
     // SAFETY: the caller passes a C string.
@@ -54,14 +50,16 @@ pub unsafe extern "C" fn fakeInject(function: *const c_char, status: c_int) {
     INJECTED.lock().insert(function, status);
 }
 
-/// How often a function was called, or how many `allocations`, `streams` or `communicators` live.
+/// How often a function was called; how many `allocations`, `streams` or `communicators` live;
+/// whether any of NCCL's `launches` has begun; the `priority` of the last new stream, negated; or
+/// the `maxCTAs` of the last communicator.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fakeCount(what: *const c_char) -> usize {
     // SAFETY: the caller passes a C string.
     match &*unsafe { CStr::from_ptr(what) }.to_string_lossy() {
         "allocations" => memory::live(),
         "streams" => stream::STREAMS.all().len(),
-        "communicators" => nccl::COMMS.all().len(),
+        "communicators" => comm::COMMS.all().len(),
         function => CALLS.lock().get(function).copied().unwrap_or(0),
     }
 }

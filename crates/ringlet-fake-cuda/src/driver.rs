@@ -3,12 +3,12 @@
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::Arc;
-use std::{ptr, slice};
+use std::{process, ptr, slice};
 
 use parking_lot::Mutex;
 use ringlet_nccl::raw::*;
 
-use crate::control::{setting, violation};
+use crate::control::{note, setting, violation};
 use crate::stream::{
     self, CAPTURE_MODE, CONTEXTS, INVALID_CONTEXT, INVALID_HANDLE, Mark, STREAMS, Task,
     current_device, forbid_during_capture,
@@ -57,6 +57,12 @@ fn context_of(device: c_int) -> CUcontext {
     ptr::without_provenance_mut(0x100 + device as usize)
 }
 
+/// Each process has GPUs of its own, as under `CUDA_VISIBLE_DEVICES`, unless a test says otherwise.
+pub(crate) fn uuid_of(device: c_int) -> [u8; 16] {
+    let board = setting("board").unwrap_or(process::id() as c_int);
+    (u128::from(board as u32) << 32 | device as u128).to_le_bytes()
+}
+
 fn event(handle: CUevent) -> Result<Arc<Mutex<Option<Mark>>>, CUresult> {
     current_device()?;
     EVENTS.get(handle).ok_or_else(|| violation(INVALID_HANDLE, "an event is not live"))
@@ -82,6 +88,9 @@ export! { Driver:
         }
         give(value, setting("capability").unwrap_or(9))
     }
+    fn cuDeviceGetUuid_v2(uuid: *mut CUuuid, device: CUdevice) {
+        give(uuid, CUuuid { bytes: uuid_of(device).map(|byte| byte as c_char) })
+    }
     fn cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: CUdevice) {
         give(context, context_of(device))
     }
@@ -90,6 +99,10 @@ export! { Driver:
     }
     fn cuCtxGetDevice(device: *mut CUdevice) {
         give(device, CONTEXTS.with_borrow(|stack| stack.last().copied()).ok_or(INVALID_CONTEXT)?)
+    }
+    fn cuCtxGetStreamPriorityRange(least: *mut c_int, greatest: *mut c_int) {
+        current_device()?;
+        give(least, 0).and(give(greatest, -5))
     }
     fn cuCtxPushCurrent_v2(context: CUcontext) {
         let device = (0..DEVICES).find(|&device| context_of(device) == context);
@@ -103,8 +116,9 @@ export! { Driver:
     fn cuThreadExchangeStreamCaptureMode(mode: *mut CUstreamCaptureMode) {
         give(mode, CAPTURE_MODE.replace(*mode))
     }
-    fn cuStreamCreate(stream: *mut CUstream, _flags: c_uint) {
+    fn cuStreamCreateWithPriority(stream: *mut CUstream, _flags: c_uint, priority: c_int) {
         current_device()?;
+        note("priority", -priority);
         give(stream, STREAMS.add(Arc::default()))
     }
     fn cuStreamDestroy_v2(stream: CUstream) {
@@ -131,12 +145,12 @@ export! { Driver:
         if passed { Ok(()) } else { Err(CUDA_ERROR_NOT_READY) }
     }
     fn cuPointerGetAttribute(value: *mut c_void, which: CUpointer_attribute, at: CUdeviceptr) {
-        let device = memory::device_of(at).filter(|_| which == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL);
+        let device = memory::origin_of(at).map(|(device, _)| device).filter(|_| which == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL);
         give(value.cast(), device.ok_or(INVALID_VALUE)?)
     }
     fn cuMemAlloc_v2(at: *mut CUdeviceptr, bytes: usize) {
         forbid_during_capture("cuMemAlloc")?;
-        give(at, memory::allocate(bytes, current_device()?))
+        give(at, memory::allocate(bytes, current_device()?, false))
     }
     fn cuMemPoolCreate(pool: *mut CUmemoryPool, properties: *const CUmemPoolProps) {
         give(pool, POOLS.add((*properties).location.id))
@@ -145,7 +159,7 @@ export! { Driver:
         POOLS.get(pool).map(drop).ok_or(INVALID_VALUE)
     }
     fn cuMemAllocFromPoolAsync(at: *mut CUdeviceptr, bytes: usize, pool: CUmemoryPool, stream: CUstream) {
-        let address = memory::allocate(bytes, POOLS.get(pool).ok_or(INVALID_VALUE)?);
+        let address = memory::allocate(bytes, POOLS.get(pool).ok_or(INVALID_VALUE)?, true);
         // Until the stream gets here the memory is someone else's.
         enqueue(stream, move || memory::write(address, &vec![0x5A; bytes]))?;
         give(at, address)
@@ -154,7 +168,18 @@ export! { Driver:
         // A graph keeps its memory for the next launch.
         if stream::find(stream)?.is_capturing() { Ok(()) } else { enqueue(stream, move || memory::free(at)) }
     }
-    fn cuMemcpyDtoDAsync_v2(to: CUdeviceptr, from: CUdeviceptr, bytes: usize, stream: CUstream) {
+    fn cuMemHostRegister_v2(host: *mut c_void, bytes: usize, flags: c_uint) {
+        current_device()?;
+        forbid_during_capture("cuMemHostRegister")?;
+        if flags & CU_MEMHOSTREGISTER_DEVICEMAP != 0 {
+            memory::register(slice::from_raw_parts_mut(host.cast(), bytes));
+        }
+        Ok(())
+    }
+    fn cuMemHostGetDevicePointer_v2(at: *mut CUdeviceptr, host: *mut c_void, _flags: c_uint) {
+        give(at, memory::mapping_of(host.addr()).ok_or(INVALID_VALUE)?)
+    }
+    fn cuMemcpyAsync(to: CUdeviceptr, from: CUdeviceptr, bytes: usize, stream: CUstream) {
         if to.abs_diff(from) < bytes as u64 {
             return Err(violation(INVALID_VALUE, "the two sides of a copy overlap"));
         }
@@ -207,5 +232,8 @@ export! {
     fn cuGraphLaunch(graph: *mut c_void, stream: CUstream) {
         let tasks = GRAPHS.get(graph).ok_or(INVALID_HANDLE)?;
         enqueue(stream, move || tasks.iter().for_each(|task| task()))
+    }
+    fn cuGraphDestroy(graph: *mut c_void) {
+        GRAPHS.remove(graph).map(drop).ok_or(INVALID_HANDLE)
     }
 }

@@ -5,9 +5,11 @@
 //! - Streams are threads that run late, and a test can hold one up for as long as it likes.
 //! - Collectives move real data between processes. Ranks that disagree hang, as with NCCL.
 //! - What the real libraries forbid is refused, and noted as a *violation* for tests to check.
-//! - A test can make any function fail or stall ([`control`]).
+//!   Beside each check is the page of NCCL's guide, or the file of its source, that has the rule.
+//! - A test can make any function fail ([`control`]).
 #![allow(non_snake_case, clippy::missing_safety_doc, reason = "the names and contracts are C's")]
 
+mod comm;
 mod control;
 mod driver;
 mod link;

@@ -8,7 +8,7 @@ use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::Duration;
 
@@ -21,11 +21,16 @@ pub(crate) enum Channel {
     Message,
     /// The receiver has taken a message.
     Receipt,
-    ConnectCollectives,
+    /// What ranks tell each other as they make or split a communicator.
+    Bootstrap,
+    ConnectRing,
+    ConnectTree,
     /// From a rank that connects to send.
     ConnectSender,
     /// From a rank that connects to receive.
     ConnectReceiver,
+    /// The peer has freed its communicator, or its process has ended.
+    Closed,
 }
 
 /// What has arrived, by sender and channel.
@@ -71,42 +76,55 @@ fn read_number(socket: &mut UnixStream) -> io::Result<usize> {
 pub(crate) struct Link {
     pub(crate) rank: usize,
     pub(crate) size: usize,
-    sockets: HashMap<usize, Mutex<UnixStream>>,
+    sockets: OnceLock<HashMap<usize, Mutex<UnixStream>>>,
     mailbox: Arc<Mailbox>,
 }
 
 impl Link {
-    /// Returns when all ranks have joined, however long that takes.
-    pub(crate) fn join(name: &str, rank: usize, size: usize) -> io::Result<Self> {
-        let address = |rank| SocketAddr::from_abstract_name(format!("{name}-{rank}"));
-        let listener = UnixListener::bind_addr(&address(rank)?)?;
-        let mut link = Self { rank, size, sockets: HashMap::new(), mailbox: Arc::default() };
-        for lower in 0..rank {
-            let mut socket = loop {
-                match UnixStream::connect_addr(&address(lower)?) {
-                    Ok(socket) => break socket,
-                    Err(_) => thread::sleep(Duration::from_millis(1)),
-                }
-            };
-            socket.write_all(&rank.to_ne_bytes())?;
-            link.add(lower, socket)?;
-        }
-        for _ in rank + 1..size {
-            let (mut socket, _) = listener.accept()?;
-            link.add(read_number(&mut socket)?, socket)?;
-        }
-        Ok(link)
+    pub(crate) fn new(rank: usize, size: usize) -> Self {
+        Self { rank, size, sockets: OnceLock::new(), mailbox: Arc::default() }
     }
 
-    fn add(&mut self, peer: usize, socket: UnixStream) -> io::Result<()> {
-        let (mailbox, incoming) = (self.mailbox.clone(), socket.try_clone()?);
-        thread::spawn(move || mailbox.read_from(peer, incoming));
-        self.sockets.insert(peer, Mutex::new(socket));
+    /// Returns when all ranks have joined, however long that takes, or the link is stopped.
+    pub(crate) fn join(&self, name: &str) -> io::Result<()> {
+        let address = |rank| SocketAddr::from_abstract_name(format!("{name}-{rank}"));
+        let listener = UnixListener::bind_addr(&address(self.rank)?)?;
+        listener.set_nonblocking(true)?;
+        let mut sockets = HashMap::new();
+        for lower in 0..self.rank {
+            let mut socket = self.retry(|| UnixStream::connect_addr(&address(lower)?))?;
+            socket.write_all(&self.rank.to_ne_bytes())?;
+            sockets.insert(lower, self.listen(lower, socket)?);
+        }
+        for _ in self.rank + 1..self.size {
+            let (mut socket, _) = self.retry(|| listener.accept())?;
+            let higher = read_number(&mut socket)?;
+            sockets.insert(higher, self.listen(higher, socket)?);
+        }
+        self.sockets.get_or_init(|| sockets);
         Ok(())
     }
 
+    fn retry<T>(&self, attempt: impl Fn() -> io::Result<T>) -> io::Result<T> {
+        loop {
+            match attempt() {
+                Err(_) if !self.is_stopped() => thread::sleep(Duration::from_millis(1)),
+                outcome => return outcome,
+            }
+        }
+    }
+
+    fn listen(&self, peer: usize, socket: UnixStream) -> io::Result<Mutex<UnixStream>> {
+        let (mailbox, incoming) = (self.mailbox.clone(), socket.try_clone()?);
+        thread::spawn(move || {
+            let _ = mailbox.read_from(peer, incoming);
+            mailbox.deliver(peer, Channel::Closed as u8, Vec::new());
+        });
+        Ok(Mutex::new(socket))
+    }
+
     pub(crate) fn post(&self, to: usize, channel: Channel, bytes: &[u8]) {
-        let Some(socket) = self.sockets.get(&to) else {
+        let Some(socket) = self.sockets.get().and_then(|sockets| sockets.get(&to)) else {
             return self.mailbox.deliver(to, channel as u8, bytes.to_vec());
         };
         let frame = [&(channel as usize).to_ne_bytes(), &bytes.len().to_ne_bytes(), bytes].concat();
@@ -130,6 +148,12 @@ impl Link {
         self.wait(|mail| mail.take(from, channel))
     }
 
+    /// What each rank passes.
+    pub(crate) fn all_gather(&self, channel: Channel, bytes: &[u8]) -> Option<Vec<Vec<u8>>> {
+        (0..self.size).for_each(|rank| self.post(rank, channel, bytes));
+        (0..self.size).map(|rank| self.receive(rank, channel)).collect()
+    }
+
     /// Waits until the link is stopped.
     pub(crate) fn hang<T>(&self) -> Option<T> {
         self.wait(|_| None)
@@ -139,15 +163,14 @@ impl Link {
         self.mailbox.mail.lock().stopped
     }
 
-    /// Ends every wait, now and later.
-    pub(crate) fn stop(&self) {
-        self.mailbox.mail.lock().stopped = true;
+    /// While it is stopped, every wait ends.
+    pub(crate) fn set_stopped(&self, stopped: bool) {
+        self.mailbox.mail.lock().stopped = stopped;
         self.mailbox.changed.notify_all();
     }
-}
 
-impl Drop for Link {
-    fn drop(&mut self) {
-        self.sockets.values().for_each(|socket| drop(socket.lock().shutdown(Shutdown::Both)));
+    pub(crate) fn close(&self, how: Shutdown) {
+        let sockets = self.sockets.get().into_iter().flat_map(HashMap::values);
+        sockets.for_each(|socket| drop(socket.lock().shutdown(how)));
     }
 }

@@ -1,4 +1,4 @@
-//! Device memory, at addresses that no process can map.
+//! Device memory, at addresses that no process can map, and the host memory that a GPU can reach.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -10,19 +10,46 @@ use crate::control::violation;
 /// What new memory holds, so that a result that relies on zeros is wrong.
 const JUNK: u8 = 0xA5;
 
-struct Block {
-    device: i32,
-    bytes: Vec<u8>,
+enum Block {
+    Device { device: i32, bytes: Vec<u8>, is_pooled: bool },
+    Host(&'static mut [u8]),
 }
 
-static BLOCKS: Mutex<BTreeMap<u64, Block>> = Mutex::new(BTreeMap::new());
+type Blocks = BTreeMap<u64, Block>;
+
+static BLOCKS: Mutex<Blocks> = Mutex::new(BTreeMap::new());
+
+impl Block {
+    fn bytes(&mut self) -> &mut [u8] {
+        match self {
+            Self::Device { bytes, .. } => bytes,
+            Self::Host(bytes) => bytes,
+        }
+    }
+}
 
 /// No address is given out twice, and a gap lies between any two blocks.
-pub(crate) fn allocate(len: usize, device: i32) -> u64 {
+fn add(mut block: Block) -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(1 << 60);
-    let address = NEXT.fetch_add((len as u64 + 1).next_multiple_of(256), Ordering::Relaxed);
-    BLOCKS.lock().insert(address, Block { device, bytes: vec![JUNK; len] });
+    let len = block.bytes().len() as u64;
+    let address = NEXT.fetch_add((len + 1).next_multiple_of(256), Ordering::Relaxed);
+    BLOCKS.lock().insert(address, block);
     address
+}
+
+pub(crate) fn allocate(len: usize, device: i32, is_pooled: bool) -> u64 {
+    add(Block::Device { device, bytes: vec![JUNK; len], is_pooled })
+}
+
+pub(crate) fn register(host: &'static mut [u8]) {
+    add(Block::Host(host));
+}
+
+/// Where a GPU finds the registered memory that begins at `host`.
+pub(crate) fn mapping_of(host: usize) -> Option<u64> {
+    let begins_there =
+        |block: &Block| matches!(block, Block::Host(bytes) if bytes.as_ptr().addr() == host);
+    BLOCKS.lock().iter().find(|(_, block)| begins_there(block)).map(|(&address, _)| address)
 }
 
 pub(crate) fn free(address: u64) {
@@ -32,20 +59,23 @@ pub(crate) fn free(address: u64) {
 }
 
 pub(crate) fn live() -> usize {
-    BLOCKS.lock().len()
+    BLOCKS.lock().values().filter(|block| matches!(block, Block::Device { .. })).count()
 }
 
-pub(crate) fn device_of(address: u64) -> Option<i32> {
-    let blocks = BLOCKS.lock();
-    let (start, block) = blocks.range(..=address).next_back()?;
-    (address - start < block.bytes.len() as u64).then_some(block.device)
+/// The GPU whose memory holds `address`, and whether it comes from a stream-ordered pool.
+pub(crate) fn origin_of(address: u64) -> Option<(i32, bool)> {
+    match BLOCKS.lock().range(..=address).next_back()? {
+        (start, &Block::Device { device, ref bytes, is_pooled }) => {
+            (address - start < bytes.len() as u64).then_some((device, is_pooled))
+        }
+        (_, Block::Host(_)) => None,
+    }
 }
 
-fn access(address: u64, len: usize, act: impl FnOnce(&mut [u8])) {
-    let mut blocks = BLOCKS.lock();
+fn access(blocks: &mut Blocks, address: u64, len: usize, act: impl FnOnce(&mut [u8])) {
     let block = blocks.range_mut(..=address).next_back();
     match block.and_then(|(start, block)| {
-        block.bytes.get_mut((address - start) as usize..)?.get_mut(..len)
+        block.bytes().get_mut((address - start) as usize..)?.get_mut(..len)
     }) {
         Some(bytes) => act(bytes),
         None if len == 0 => {}
@@ -58,12 +88,12 @@ fn access(address: u64, len: usize, act: impl FnOnce(&mut [u8])) {
 
 pub(crate) fn read(address: u64, len: usize) -> Vec<u8> {
     let mut copy = vec![JUNK; len];
-    access(address, len, |bytes| copy.copy_from_slice(bytes));
+    access(&mut BLOCKS.lock(), address, len, |bytes| copy.copy_from_slice(bytes));
     copy
 }
 
 pub(crate) fn write(address: u64, data: &[u8]) {
-    access(address, data.len(), |bytes| bytes.copy_from_slice(data));
+    access(&mut BLOCKS.lock(), address, data.len(), |bytes| bytes.copy_from_slice(data));
 }
 
 /// What `strided.ptx` does with its argument, read here as words, by the kernel's own offsets.
@@ -73,6 +103,7 @@ pub(crate) fn strided_copy(job: &[u64]) {
     else {
         return;
     };
+    let (blocks, len) = (&mut BLOCKS.lock(), width as usize);
     for word in 0..count {
         let (mut there, mut index) = (array, first + word);
         let mask = if index % 2 == 0 { even_mask } else { odd_mask };
@@ -88,8 +119,9 @@ pub(crate) fn strided_copy(job: &[u64]) {
             );
         }
         let (from, to) = if unpack == 0 { (there, here) } else { (here, there) };
-        let mut bytes = read(from, width as usize);
-        bytes.iter_mut().zip(mask.to_le_bytes()).for_each(|(byte, mask)| *byte ^= mask);
-        write(to, &bytes);
+        let mut value = [0; 8];
+        access(blocks, from, len, |bytes| value[..len].copy_from_slice(bytes));
+        let value = (u64::from_le_bytes(value) ^ mask).to_le_bytes();
+        access(blocks, to, len, |bytes| bytes.copy_from_slice(&value[..len]));
     }
 }

@@ -1,30 +1,22 @@
-//! The functions of `nccl.h`, for blocking communicators.
+//! The functions of `nccl.h`, and the checks of their arguments.
 #![allow(unsafe_code, non_upper_case_globals)]
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, HashSet};
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering::SeqCst};
-use std::time::{Duration, SystemTime};
-use std::{process, slice, thread};
+use std::sync::atomic::{AtomicI32, AtomicPtr, Ordering::SeqCst};
+use std::time::SystemTime;
+use std::{env, process, ptr, slice};
 
-use parking_lot::Mutex;
 use ringlet_kernels::{DType, ReduceOp};
 use ringlet_nccl::raw::*;
 
-use crate::Handles;
-use crate::control::{setting, violation};
+use crate::comm::{COMMS, CUDA_ERROR, Comm, INVALID_ARGUMENT, INVALID_USAGE, Status, find, refuse};
+use crate::control::{note, setting, violation};
 use crate::driver::{export, give};
-use crate::link::{Channel, Link};
-use crate::operation::{self, Factor, Function, Operation};
-use crate::stream::{self, Mark, Stream};
-
-const CUDA_ERROR: ncclResult_t = 1;
-const SYSTEM_ERROR: ncclResult_t = 2;
-const INTERNAL_ERROR: ncclResult_t = 3;
-const INVALID_ARGUMENT: ncclResult_t = 4;
-const INVALID_USAGE: ncclResult_t = 5;
+use crate::link::Link;
+use crate::operation::{Factor, Function, Operation};
+use crate::stream::{self, Stream};
 
 /// By their values in `nccl.h`.
 const DTYPES: [DType; 12] = {
@@ -33,18 +25,6 @@ const DTYPES: [DType; 12] = {
 };
 const OPS: [ReduceOp; 5] =
     [ReduceOp::Sum, ReduceOp::Product, ReduceOp::Max, ReduceOp::Min, ReduceOp::Avg];
-
-pub(crate) static COMMS: Handles<Arc<Comm>> = Handles::new();
-
-pub(crate) struct Comm {
-    link: Link,
-    premultipliers: Mutex<BTreeMap<ncclRedOp_t, (DType, Factor)>>,
-    /// The peers that it has connected to, and for what.
-    connected: Mutex<HashSet<(usize, u8)>>,
-    /// NCCL runs a communicator's operations in order, whatever their streams.
-    latest: Mutex<Option<Mark>>,
-    threads_inside: AtomicUsize,
-}
 
 /// The calls since this thread's outermost `ncclGroupStart`.
 #[derive(Default)]
@@ -58,127 +38,55 @@ thread_local! {
     static GROUP: RefCell<Group> = RefCell::default();
 }
 
-fn refuse(status: ncclResult_t, what: &str) -> Result<(), ncclResult_t> {
-    Err(violation(status, what))
-}
-
-fn outside_groups(function: &str) -> Result<(), ncclResult_t> {
+/// usage/groups: a call that makes or ends a communicator cannot share a group with operations.
+fn outside_groups(function: &str) -> Status {
     match GROUP.with_borrow(|group| group.depth) {
         0 => Ok(()),
         _ => refuse(INVALID_USAGE, &format!("{function} was called inside a group")),
     }
 }
 
-fn find(comm: ncclComm_t) -> Result<Arc<Comm>, ncclResult_t> {
-    COMMS.get(comm).ok_or_else(|| violation(INVALID_ARGUMENT, "a communicator is not live"))
+/// init.cc, parseCommConfig and envConfigOverride. Returns whether the communicator blocks.
+fn read_config(config: &ncclConfig_t) -> Result<bool, ncclResult_t> {
+    let is_positive = |count| count > 0 || count == NCCL_CONFIG_UNDEF_INT;
+    if (config.magic, config.size) != (NCCL_API_MAGIC, size_of_val(config)) {
+        refuse(INVALID_ARGUMENT, "a config was not initialised")?;
+    }
+    if !is_positive(config.minCTAs) || !is_positive(config.maxCTAs) {
+        return Err(INVALID_ARGUMENT);
+    }
+    note("maxCTAs", config.maxCTAs.max(0));
+    Ok(env::var("NCCL_COMM_BLOCKING").map_or(config.blocking != 0, |text| text == "1"))
 }
 
-impl Comm {
-    /// As NCCL does, it makes the host wait for the peers at the first use of each connection.
-    fn connect(&self, operations: &[Operation]) -> Option<()> {
-        let mut awaited = Vec::new();
-        for operation in operations {
-            let (peers, ours, theirs) = match (operation.function, operation.peer) {
-                (Function::Send, to) => {
-                    (to..to + 1, Channel::ConnectSender, Channel::ConnectReceiver)
-                }
-                (Function::Recv, from) => {
-                    (from..from + 1, Channel::ConnectReceiver, Channel::ConnectSender)
-                }
-                _ => (0..self.link.size, Channel::ConnectCollectives, Channel::ConnectCollectives),
-            };
-            for peer in peers.filter(|&peer| self.connected.lock().insert((peer, ours as u8))) {
-                self.link.post(peer, ours, &[]);
-                awaited.push((peer, theirs));
-            }
-        }
-        awaited
-            .into_iter()
-            .try_for_each(|(peer, channel)| self.link.receive(peer, channel).map(drop))
+/// enqueue.cc, hostToDevRedOp: on floats AVG is a PREMUL_SUM by 1/n, rounded to their type.
+fn reciprocal(dtype: DType, size: usize) -> Factor {
+    if dtype == DType::F64 {
+        return Factor::Host((1.0 / size as f64).to_ne_bytes().into());
     }
-
-    fn launch(
-        self: Arc<Self>,
-        stream: &Arc<Stream>,
-        group: Vec<Operation>,
-    ) -> Result<(), ncclResult_t> {
-        let to_self = |function| {
-            group
-                .iter()
-                .filter(|one| one.function == function && one.peer == self.link.rank)
-                .count()
-        };
-        if to_self(Function::Send) != to_self(Function::Recv) {
-            return refuse(INVALID_USAGE, "a message to self has no other half in its group");
-        }
-        if self.threads_inside.fetch_add(1, SeqCst) > 0 {
-            violation(0, "two threads used one communicator at once");
-        }
-        let connected = self.connect(&group);
-        if let Some(millis) = setting("launch_millis").filter(|_| connected.is_some()) {
-            thread::sleep(Duration::from_millis(millis as u64));
-            if self.link.is_stopped() {
-                violation(0, "a communicator was stopped under a thread that waited for no peer");
-            }
-        }
-        self.threads_inside.fetch_sub(1, SeqCst);
-        connected.filter(|()| !self.link.is_stopped()).ok_or(INTERNAL_ERROR)?;
-
-        let mut latest = self.latest.lock();
-        let live = !stream.is_capturing();
-        if let Some(earlier) = latest.clone().filter(|_| live) {
-            stream.wait_for(earlier).or(Err(CUDA_ERROR))?;
-        }
-        let comm = self.clone();
-        stream.enqueue(move || {
-            if operation::run(&comm.link, &group).is_none() {
-                // An aborted kernel takes a while to end, and uses its memory until then.
-                thread::sleep(Duration::from_millis(5));
-                operation::spoil(&comm.link, &group);
-            }
-        });
-        if live {
-            *latest = Some(stream.mark());
-        }
-        Ok(())
-    }
-
-    fn await_kernels(&self) {
-        let latest = self.latest.lock().clone();
-        if let Some(Mark::Live(signal)) = latest {
-            signal.wait();
-        }
-    }
+    let mut bytes = vec![0; dtype.size()];
+    ringlet_kernels::narrow(dtype, &(1.0 / size as f32).to_ne_bytes(), &mut bytes);
+    Factor::Host(bytes)
 }
 
-fn free(handle: ncclComm_t, abort: bool) -> Result<(), ncclResult_t> {
-    let comm = find(handle)?;
-    if comm.threads_inside.load(SeqCst) > 0 {
-        violation(0, "a communicator was freed while another thread was using it");
-    }
-    if abort {
-        comm.link.stop();
-    } else if !comm.premultipliers.lock().is_empty() {
-        violation(0, "a PREMUL_SUM operator was never destroyed");
-    }
-    comm.await_kernels();
-    COMMS.remove(handle);
-    Ok(())
+fn launch(comm: &Arc<Comm>, stream: Arc<Stream>, group: Vec<Operation>) -> Status {
+    comm.perform(move |comm| comm.launch(&stream, group))
 }
 
 /// The arguments that the collectives and the messages share.
 struct Arguments(Function, *const c_void, *const c_void, usize, ncclDataType_t, ncclRedOp_t, c_int);
 
-fn submit(
-    arguments: Arguments,
-    comm: ncclComm_t,
-    stream: cudaStream_t,
-) -> Result<(), ncclResult_t> {
+/// The checks are those of misc/argcheck.cc.
+fn submit(arguments: Arguments, comm: ncclComm_t, stream: cudaStream_t) -> Status {
     let Arguments(function, send, recv, count, dtype, op, peer) = arguments;
     let (comm, stream) = (find(comm)?, stream::find(stream).or(Err(CUDA_ERROR))?);
+    comm.check_ready()?;
     let bad = |what| violation(INVALID_ARGUMENT, format!("{function:?} got a bad {what}"));
     let dtype = *DTYPES.get(dtype as usize).ok_or_else(|| bad("type"))?;
     let (op, factor) = match (OPS.get(op as usize), comm.premultipliers.lock().get(&op)) {
+        (Some(ReduceOp::Avg), _) if dtype.is_float() => {
+            (ReduceOp::Sum, Some(reciprocal(dtype, comm.link.size)))
+        }
         (Some(&op), _) => (op, None),
         (None, Some((made_for, factor))) if *made_for == dtype => {
             (ReduceOp::Sum, Some(factor.clone()))
@@ -190,13 +98,15 @@ fn submit(
         .filter(|&peer| peer < comm.link.size)
         .ok_or_else(|| bad("rank"))?;
     let (send, recv, count) = (send.addr() as u64, recv.addr() as u64, count * dtype.size());
-    let operation = Operation { function, send, recv, count, dtype, op, factor, peer };
+    let is_captured = stream.is_capturing();
+    let operation = Operation { function, send, recv, count, dtype, op, factor, peer, is_captured };
+    // usage/inplace.
     if operation.overlaps(&comm.link) {
         return Err(bad("pair of buffers, which overlap"));
     }
     GROUP.with_borrow_mut(|group| {
         if group.depth == 0 {
-            return comm.launch(&stream, vec![operation]);
+            return launch(&comm, stream, vec![operation]);
         }
         let (first_comm, first_stream) = group.target.get_or_insert((comm.clone(), stream.clone()));
         if !Arc::ptr_eq(first_comm, &comm) || !Arc::ptr_eq(first_stream, &stream) {
@@ -223,6 +133,12 @@ export! { NcclVersion:
     }
 }
 
+export! {
+    fn ncclCommRevoke(comm: ncclComm_t, _flags: c_int) {
+        find(comm).map(|comm| comm.revoke())
+    }
+}
+
 export! { Nccl + ncclGetErrorString + ncclGetLastError:
     fn ncclGetUniqueId(id: *mut ncclUniqueId) {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
@@ -231,36 +147,47 @@ export! { Nccl + ncclGetErrorString + ncclGetLastError:
         internal.iter_mut().zip(name.bytes()).for_each(|(slot, byte)| *slot = byte as c_char);
         give(id, ncclUniqueId { internal })
     }
-    fn ncclCommInitRank(comm: *mut ncclComm_t, size: c_int, id: ncclUniqueId, rank: c_int) {
-        outside_groups("ncclCommInitRank")?;
-        stream::current_device().or(Err(CUDA_ERROR))?;
+    fn ncclCommInitRankConfig(handle: *mut ncclComm_t, size: c_int, id: ncclUniqueId, rank: c_int,
+        config: *mut ncclConfig_t) {
+        outside_groups("ncclCommInitRankConfig")?;
+        let device = stream::current_device().or(Err(CUDA_ERROR))?;
         let name = CStr::from_bytes_until_nul(&id.internal.map(|byte| byte as u8)).map(|name| name.to_string_lossy().into_owned());
         let Some(name) = name.ok().filter(|name| !name.is_empty() && (0..size).contains(&rank)) else {
-            return refuse(INVALID_ARGUMENT, "ncclCommInitRank got a bad id or rank");
+            return refuse(INVALID_ARGUMENT, "ncclCommInitRankConfig got a bad id or rank");
         };
-        let link = Link::join(&name, rank as usize, size as usize).or(Err(SYSTEM_ERROR))?;
-        let (premultipliers, connected, latest, threads_inside) = Default::default();
-        give(comm, COMMS.add(Arc::new(Comm { link, premultipliers, connected, latest, threads_inside })))
+        let comm = Comm::new(name, Link::new(rank as usize, size as usize), device, read_config(&*config)?);
+        give(handle, COMMS.add(comm.clone()))?;
+        comm.perform(|comm| comm.init())
+    }
+    fn ncclCommSplit(comm: ncclComm_t, color: c_int, key: c_int, child: *mut ncclComm_t,
+        config: *mut ncclConfig_t) {
+        outside_groups("ncclCommSplit")?;
+        let (comm, is_blocking) = (find(comm)?, read_config(&*config)?);
+        comm.check_ready()?;
+        // init.cc, ncclCommInitChildComm: the handle is null until the split's thread writes it.
+        let handle: &'static _ = AtomicPtr::from_ptr(child);
+        handle.store(ptr::null_mut(), SeqCst);
+        let hand_over = |child| handle.store(COMMS.add(child), SeqCst);
+        comm.perform(move |comm| comm.split((color, key), is_blocking, hand_over))
     }
     fn ncclCommGetAsyncError(comm: ncclComm_t, status: *mut ncclResult_t) {
-        find(comm)?;
-        give(status, setting("async_error").unwrap_or(ncclSuccess))
+        let state = find(comm)?.state();
+        give(status, setting("async_error").unwrap_or(state))
     }
     fn ncclCommFinalize(comm: ncclComm_t) {
         outside_groups("ncclCommFinalize")?;
-        find(comm).map(|comm| comm.await_kernels())
+        let comm = find(comm)?;
+        comm.check_ready()?;
+        comm.perform(|comm| {
+            comm.finalize();
+            Ok(())
+        })
     }
     fn ncclCommDestroy(comm: ncclComm_t) {
-        free(comm, false)
-    }
-    fn ncclCommRevoke(comm: ncclComm_t, _flags: c_int) {
-        let comm = find(comm)?;
-        comm.link.stop();
-        comm.await_kernels();
-        Ok(())
+        find(comm)?.destroy().map(|()| drop(COMMS.remove(comm)))
     }
     fn ncclCommAbort(comm: ncclComm_t) {
-        free(comm, true)
+        find(comm).map(|comm| comm.abort()).map(|()| drop(COMMS.remove(comm)))
     }
     fn ncclRedOpCreatePreMulSum(op: *mut ncclRedOp_t, factor: *mut c_void, dtype: ncclDataType_t,
         residence: ncclScalarResidence_t, comm: ncclComm_t) {
@@ -271,11 +198,15 @@ export! { Nccl + ncclGetErrorString + ncclGetLastError:
             _ => Factor::Host(slice::from_raw_parts(factor.cast(), dtype.size()).to_vec()),
         };
         let made = NEXT.fetch_add(1, SeqCst);
-        find(comm)?.premultipliers.lock().insert(made, (dtype, factor));
+        let comm = find(comm)?;
+        comm.check_ready()?;
+        comm.premultipliers.lock().insert(made, (dtype, factor));
         give(op, made)
     }
     fn ncclRedOpDestroy(op: ncclRedOp_t, comm: ncclComm_t) {
-        match find(comm)?.premultipliers.lock().remove(&op) {
+        let comm = find(comm)?;
+        comm.check_ready()?;
+        match comm.premultipliers.lock().remove(&op) {
             Some(_) => Ok(()),
             None => refuse(INVALID_ARGUMENT, "an operator is not live"),
         }
@@ -287,7 +218,7 @@ export! { Nccl + ncclGetErrorString + ncclGetLastError:
     fn ncclGroupEnd() {
         match GROUP.take() {
             Group { depth: 0, .. } => refuse(INVALID_USAGE, "ncclGroupEnd had no ncclGroupStart"),
-            Group { depth: 1, target, operations } => target.map_or(Ok(()), |(comm, stream)| comm.launch(&stream, operations)),
+            Group { depth: 1, target, operations } => target.map_or(Ok(()), |(comm, stream)| launch(&comm, stream, operations)),
             group => {
                 GROUP.set(Group { depth: group.depth - 1, ..group });
                 Ok(())

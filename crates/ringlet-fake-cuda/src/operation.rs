@@ -35,6 +35,7 @@ pub(crate) struct Operation {
     pub(crate) op: ReduceOp,
     pub(crate) factor: Option<Factor>,
     pub(crate) peer: usize,
+    pub(crate) is_captured: bool,
 }
 
 impl Operation {
@@ -68,6 +69,13 @@ impl Operation {
         meet && !in_place && read > 0 && written > 0
     }
 
+    /// Whether it reads or writes memory of a stream-ordered pool.
+    pub(crate) fn uses_a_pool(&self, link: &Link) -> bool {
+        let (read, written) = self.extents(link);
+        let is_pooled = |address| memory::origin_of(address).is_some_and(|(_, pooled)| pooled);
+        (read > 0 && is_pooled(self.send)) || (written > 0 && is_pooled(self.recv))
+    }
+
     fn input(&self, link: &Link) -> Vec<u8> {
         let mut input = memory::read(self.send, self.extents(link).0);
         let factor = match &self.factor {
@@ -84,8 +92,9 @@ impl Operation {
 
     /// `company` is the number of collectives in its group, which the ranks must share too.
     fn run_collective(&self, link: &Link, company: usize) -> Option<()> {
-        let claim =
-            format!("{:?}", (self.function, self.count, self.dtype, self.op, self.peer, company));
+        // usage/cudagraph: being captured "must be uniform over all ranks".
+        let Self { function, count, dtype, op, peer, is_captured, .. } = self;
+        let claim = format!("{:?}", (function, count, dtype, op, peer, is_captured, company));
         let input = self.input(link);
         for rank in 0..link.size {
             link.post(rank, Channel::Collective, claim.as_bytes());

@@ -37,7 +37,7 @@ impl Batch {
 }
 
 /// NCCL copies from a rank to itself only if the send and the receive are in one group.
-fn check_messages_to_self(calls: &[Call]) -> Result<()> {
+pub(crate) fn check_messages_to_self(calls: &[Call]) -> Result<()> {
     let sizes = |op_type| {
         let to_self = move |call: &&Call| {
             call.op_type() == op_type && call.peer() == Some(call.rank_info().rank)

@@ -1,56 +1,97 @@
-//! A group's engine for one GPU, and the handle of what it has enqueued.
+//! A group's engine for one GPU, and which of its communicators a call takes.
+//!
+//! A group has one for its collectives and batches. As in torch, that one carries the lone messages
+//! too if it was made eagerly. Otherwise each pair of ranks makes its own for them, so that they
+//! need no other rank.
 
-use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use ringlet_call::{Call, Device, OpType};
-use ringlet_work::{Deadline, Error, Interrupt, Rank, Result, Work};
+use ringlet_call::{Call, Device};
+use ringlet_work::{Deadline, Error, Interrupt, Rank, Result};
 
-use crate::batch::Batch;
+use crate::arithmetic::Arithmetic;
+use crate::batch::{Batch, check_messages_to_self};
 use crate::communicator::Communicator;
-use crate::ffi::{Gpu, Stream};
-use crate::init;
+use crate::ffi::{Allocator, Comm, Config, Gpu, Stream};
+use crate::init::Meeting;
 use crate::peers::Peers;
+use crate::pending::Pending;
+use crate::release;
 use crate::wait::poll;
 use crate::watchdog::Watchdog;
-use crate::work::{Calls, GpuWork};
 
 /// What closing allows the calls whose results nobody counts on.
 const FLUSH_TIME: Duration = Duration::from_secs(5);
 
+/// What a group's user has chosen.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// For its communicators.
+    pub config: Config,
+    /// Whether asynchronous calls get the GPU before other kernels do.
+    pub high_priority: bool,
+    /// Whether a fault that the program does not see may end the process, or change its status.
+    pub exits_on_fault: bool,
+}
+
 /// How a call is to be enqueued.
-#[derive(Clone, Copy, Debug)]
-pub struct Launch {
+#[derive(Clone, Copy)]
+pub struct Launch<'a> {
     /// The caller's stream. The call comes after all that is on it now.
     pub stream: Stream,
     /// Whether to run beside `stream`, until [`Pending::order_before`], and not on it.
     pub asynchronous: bool,
-    /// Whether the buffers come from an allocator, such as torch's, that gives freed memory only
-    /// to later work on `stream`. They are then let go as soon as `stream` is behind the call.
-    pub stream_ordered_memory: bool,
+    /// What the buffers come from, if it gives freed memory only to later work on `stream`, as
+    /// torch's does. They are then let go as soon as `stream` is behind the call, and scratch memory
+    /// comes from it too.
+    pub allocator: Option<&'a Allocator>,
     /// In place of the group's timeout.
     pub timeout: Option<Duration>,
 }
 
-type Slot = Mutex<Option<Arc<Communicator>>>;
+/// The way that some calls take.
+#[derive(Clone)]
+pub enum Route {
+    /// See [`Engine::run`].
+    Nccl(Carrier),
+    /// Some of the ranks share a GPU. See [`Stager`](crate::Stager).
+    Host,
+}
+
+/// One of an engine's communicators.
+#[derive(Clone)]
+pub struct Carrier(Arc<Communicator>);
+
+type Slot = Mutex<Option<Route>>;
 
 /// Runs one rank's calls on CUDA memory, for one group. If it is dropped without
 /// [`Engine::close`], its calls go on, and the watchdog closes it after the last.
 pub struct Engine {
     watchdog: Arc<Watchdog>,
     whole_group: Slot,
+    is_eager: AtomicBool,
     /// By the other rank.
     pairs: Vec<Slot>,
 }
 
 impl Engine {
     /// It does not wait for the peers.
-    pub fn new(gpu: &'static Gpu, peers: Arc<dyn Peers>) -> Result<Self> {
+    pub fn new(gpu: &'static Gpu, peers: Arc<dyn Peers>, options: Options) -> Result<Self> {
+        static WARNED: Once = Once::new();
+        if options.config.is_blocking() {
+            WARNED.call_once(|| {
+                log::warn!(
+                    "NCCL's communicators are blocking, as asked, so a call that waits for a peer \
+                     inside NCCL cannot be interrupted, and a fault then ends the process"
+                );
+            });
+        }
         let pairs = (0..peers.rank_info().size).map(|_| Slot::default()).collect();
-        let watchdog = Watchdog::start(gpu, peers)?;
-        Ok(Self { watchdog, whole_group: Slot::default(), pairs })
+        let watchdog = Watchdog::start(gpu, peers, options)?;
+        Ok(Self { watchdog, whole_group: Slot::default(), is_eager: false.into(), pairs })
     }
 
     /// The ordinal of its GPU.
@@ -71,46 +112,112 @@ impl Engine {
     }
 
     /// Makes the group's communicator now, with all other ranks, instead of at first use.
-    pub fn connect(&self, interrupt: Interrupt<'_>) -> Result<()> {
-        let _context = self.enter()?;
-        self.communicator(None, "connecting the GPUs", interrupt).map(drop)
+    ///
+    /// With a `parent`, and the group's ranks in it, the communicator is split from the parent's if
+    /// that can be done. The parent's other ranks then join other groups, or [`Engine::skip_split`].
+    pub fn connect(
+        &self,
+        parent: Option<(&Self, &[Rank])>,
+        interrupt: Interrupt<'_>,
+    ) -> Result<()> {
+        let (Watchdog { peers, options, .. }, _context) = (&*self.watchdog, self.enter()?);
+        let split = parent.map(|(parent, ranks)| {
+            let color_and_key = ranks.first().map(|&first| (first, peers.rank_info().rank));
+            parent.split(color_and_key, options.config.clone(), interrupt)
+        });
+        let split = split.transpose()?.flatten();
+        self.route_of(None, "connecting the GPUs", split, None, interrupt)?;
+        self.is_eager.store(true, Ordering::Relaxed);
+        Ok(())
     }
 
-    /// Enqueues one call. A message goes over a communicator of its two ranks alone.
-    pub fn run(&self, call: Call, launch: &Launch, interrupt: Interrupt<'_>) -> Result<Pending> {
-        let partner = call.peer().filter(|_| call.op_type().is_message());
-        self.enqueue(Calls::from_buf([call]), partner, launch, interrupt)
+    /// Takes part in a split that leaves this rank out.
+    pub fn skip_split(&self, interrupt: Interrupt<'_>) -> Result<()> {
+        self.split(None, Config::default(), interrupt).map(drop)
+    }
+
+    /// A group that is broken gives nothing, so that its survivors can still make another.
+    fn split(
+        &self,
+        color_and_key: Option<(usize, usize)>,
+        config: Config,
+        interrupt: Interrupt<'_>,
+    ) -> Result<Option<Comm>> {
+        let route =
+            self.whole_group.lock().clone().filter(|_| self.is_eager.load(Ordering::Relaxed));
+        let (Some(Route::Nccl(Carrier(parent))), Ok(_context)) = (route, self.enter()) else {
+            return Ok(None);
+        };
+        let meeting = self.meeting(None, "splitting the GPUs", None, interrupt);
+        match meeting.split(&parent, color_and_key, config).map_err(|error| meeting.fail(error)) {
+            Err(Error::PeerLost { .. }) => Ok(None),
+            outcome => outcome,
+        }
+    }
+
+    /// The way for one call or a batch of them, which is settled with the peers at its first use.
+    pub fn route(
+        &self,
+        calls: &[Call],
+        is_batch: bool,
+        timeout: Option<Duration>,
+        interrupt: Interrupt<'_>,
+    ) -> Result<Route> {
+        let first = calls.first().ok_or_else(Error::bug)?;
+        let op_type = first.op_type();
+        let mut partner = None;
+        if op_type.is_message() && !is_batch && !self.is_eager.load(Ordering::Relaxed) {
+            // With these refused, it has another rank at its other end.
+            Arithmetic::of(first, self.watchdog.gpu.capability)?;
+            check_messages_to_self(calls)?;
+            partner = first.peer();
+        }
+        self.route_of(partner, op_type.name(), None, timeout, interrupt)
+    }
+
+    fn route_of(
+        &self,
+        partner: Option<Rank>,
+        call: &str,
+        split: Option<Comm>,
+        timeout: Option<Duration>,
+        interrupt: Interrupt<'_>,
+    ) -> Result<Route> {
+        // Before the lock, which in a forked child may be held for ever.
+        self.watchdog.gpu.libraries.check_process()?;
+        let mut slot = partner.map_or(&self.whole_group, |partner| &self.pairs[partner]).lock();
+        if let Some(route) = &*slot {
+            return Ok(route.clone());
+        }
+        let (_context, meeting) = (self.enter()?, self.meeting(partner, call, timeout, interrupt));
+        let communicator = meeting.join(split).map_err(|error| meeting.fail(error))?;
+        Ok(slot.insert(communicator.map(Carrier).map_or(Route::Host, Route::Nccl)).clone())
+    }
+
+    fn meeting<'a>(
+        &'a self,
+        partner: Option<Rank>,
+        call: &str,
+        timeout: Option<Duration>,
+        interrupt: Interrupt<'a>,
+    ) -> Meeting<'a> {
+        let watchdog = &*self.watchdog;
+        let timeout = timeout.unwrap_or_else(|| watchdog.peers.timeout());
+        Meeting { watchdog, partner, site: watchdog.peers.site(call), timeout, interrupt }
     }
 
     /// Enqueues calls as one operation, in which they all make progress together.
-    pub fn run_batch(
+    pub fn run(
         &self,
+        Carrier(communicator): &Carrier,
         calls: Vec<Call>,
-        launch: &Launch,
-        interrupt: Interrupt<'_>,
-    ) -> Result<Pending> {
-        if calls.is_empty() {
-            return Err(Error::Value("a batch needs at least one call".to_owned()));
-        }
-        self.enqueue(calls.into(), None, launch, interrupt)
-    }
-
-    fn enqueue(
-        &self,
-        calls: Calls,
-        partner: Option<Rank>,
-        launch: &Launch,
+        launch: &Launch<'_>,
         interrupt: Interrupt<'_>,
     ) -> Result<Pending> {
         let _context = self.enter()?;
-        for call in calls.iter().filter(|call| call.op_type() != OpType::Barrier) {
-            self.check_device(call.op_type().name(), call.device())?;
-        }
-        let batch = Batch::new(calls, self.watchdog.gpu.capability)?;
-        let communicator =
-            self.communicator(partner, batch.calls[0].op_type().name(), interrupt)?;
+        let batch = Batch::new(calls.into(), self.watchdog.gpu.capability)?;
         let gpu_work = communicator.launch(&self.watchdog, batch, launch, interrupt)?;
-        Ok(Pending { watchdog: self.watchdog.clone(), gpu_work, partner })
+        Ok(Pending { watchdog: self.watchdog.clone(), gpu_work, partner: communicator.partner })
     }
 
     fn enter(&self) -> Result<impl Sized> {
@@ -119,31 +226,6 @@ impl Engine {
             self.watchdog.sweep();
         }
         self.watchdog.fault().map_or_else(|| self.watchdog.gpu.enter(), Err)
-    }
-
-    /// The communicator, made now if this is its first use. No NCCL group is ever open here.
-    fn communicator(
-        &self,
-        partner: Option<Rank>,
-        call: &str,
-        interrupt: Interrupt<'_>,
-    ) -> Result<Arc<Communicator>> {
-        let mut slot = partner.map_or(&self.whole_group, |partner| &self.pairs[partner]).lock();
-        if let Some(communicator) = &*slot {
-            return Ok(communicator.clone());
-        }
-        let watchdog = &self.watchdog;
-        let site = watchdog.peers.site(call);
-        let communicator = init::join(watchdog, partner, &site, interrupt)
-            .and_then(|comm| Communicator::new(watchdog.gpu, comm, partner))
-            .map_err(|error| watchdog.fail_call(error, site, partner))?;
-        Ok(slot.insert(watchdog.adopt(communicator)?).clone())
-    }
-
-    /// Makes later work on `then` wait for all that is on `first` now.
-    pub fn chain(&self, first: Stream, then: Stream) -> Result<()> {
-        let _context = self.enter()?;
-        self.watchdog.gpu.record(first)?.block(then)
     }
 
     /// Lets unfinished calls end, aborts those that do not, and frees the communicators.
@@ -159,98 +241,12 @@ impl Engine {
         let over = || (!(self.watchdog.sweep() && worth_waiting())).then_some(Ok(()));
         poll(Deadline::after(Duration::MAX), interrupt, over);
         self.watchdog.close();
-        self.watchdog.await_release();
+        release::wait_at_close();
     }
 }
 
 impl Drop for Engine {
     fn drop(&mut self) {
         self.watchdog.orphaned.store(true, Ordering::Release);
-    }
-}
-
-/// An enqueued call. Dropping it is safe: the engine holds the buffers for as long as it must.
-pub struct Pending {
-    watchdog: Arc<Watchdog>,
-    gpu_work: Arc<GpuWork>,
-    partner: Option<Rank>,
-}
-
-impl Pending {
-    /// It succeeds once the GPU is done and the ranks are known to have made the same call.
-    pub fn work(&self) -> &Work {
-        &self.gpu_work.work
-    }
-
-    /// The number of its first collective among the group's on the GPU; none for messages.
-    pub fn seq(&self) -> Option<u64> {
-        self.gpu_work.seq
-    }
-
-    /// The stream that the call runs on. It lives at least as long as this handle, unless it is
-    /// the caller's own.
-    pub fn stream(&self) -> Stream {
-        self.gpu_work.stream()
-    }
-
-    /// The ordinal of its GPU.
-    pub fn device(&self) -> i32 {
-        self.watchdog.gpu.ordinal
-    }
-
-    /// Why the call has failed, or is bound to.
-    pub fn error(&self) -> Option<Error> {
-        if let Err(error) = self.watchdog.gpu.libraries.check_process() {
-            return Some(error);
-        }
-        if self.work().outcome().is_none() && self.watchdog.fault().is_some() {
-            self.watchdog.sweep();
-        }
-        self.work().outcome().map_or_else(|| self.watchdog.fault(), Result::err)
-    }
-
-    /// Makes later work on `stream` wait for the call. The host does not wait.
-    pub fn order_before(&self, stream: Stream) -> Result<()> {
-        self.error().map_or(Ok(()), Err)?;
-        let _context = self.watchdog.gpu.enter()?;
-        if self.gpu_work.captured && !self.watchdog.gpu.is_capturing(stream)? {
-            // The capture is over, and with it all meaning of the call's event.
-            return Ok(());
-        }
-        self.gpu_work.order_before(stream)
-    }
-
-    /// Whether the GPU is done with the call, or the call has failed.
-    pub fn is_done(&self) -> bool {
-        let gpu_done = || {
-            let _context = self.watchdog.gpu.enter()?.relax_capture_mode()?;
-            self.gpu_work.is_gpu_done()
-        };
-        self.error().is_some() || self.work().outcome().is_some() || gpu_done() == Ok(true)
-    }
-
-    /// Waits on the host until [`Pending::work`] has ended. An expired `timeout` ends only this
-    /// wait; an interrupt breaks the group, which sets the GPU free.
-    pub fn wait(&self, timeout: Option<Duration>, interrupt: Interrupt<'_>) -> Result<()> {
-        let (watchdog, deadline) =
-            (&self.watchdog, Deadline::after(timeout.unwrap_or(Duration::MAX)));
-        let ended = || {
-            self.error().map(Err).or_else(|| {
-                watchdog.sweep();
-                self.work().outcome()
-            })
-        };
-        let site = || self.gpu_work.site(watchdog.peers.name());
-        match poll(deadline, interrupt, ended) {
-            Some(Err(Error::Interrupted)) => {
-                Err(watchdog.fail_call(Error::Interrupted, site(), self.partner))
-            }
-            Some(outcome) => outcome,
-            None => {
-                let why = "the GPU has not finished the call yet; it goes on, and can be waited for again";
-                let others = watchdog.peers.others(self.partner);
-                Err(watchdog.peers.timed_out(site(), &others, deadline, why))
-            }
-        }
     }
 }

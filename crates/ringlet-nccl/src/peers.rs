@@ -29,8 +29,8 @@ pub trait Peers: Send + Sync {
     fn explain(&self, site: CallSite, ranks: &[Rank], waited: Duration) -> Vec<String>;
     /// What broke the group, on whichever rank.
     fn fault(&self) -> Option<Error>;
-    /// Breaks the group and tells every member.
-    fn fail(&self, error: Error);
+    /// Breaks the group and tells every member. Returns the first cause.
+    fn fail(&self, error: Error) -> Error;
 }
 
 impl dyn Peers + '_ {

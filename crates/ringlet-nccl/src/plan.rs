@@ -9,7 +9,7 @@
 //!   Addresses, strides and whether a side is a list, which they do not share, decide only the
 //!   copies. All inputs are staged before any output is written.
 
-use ringlet_call::{Call, Direction, Location, OpType, Overlap};
+use ringlet_call::{Call, DType, Direction, Location, OpType, Overlap};
 use ringlet_work::{Error, Rank, Result};
 use smallvec::SmallVec;
 
@@ -30,16 +30,16 @@ pub(crate) struct Plan {
 }
 
 /// Adds one call to a plan.
-pub(crate) struct Planner<'a> {
+pub(crate) struct Planner<'a, 's> {
     pub(crate) plan: &'a mut Plan,
-    pub(crate) scratch: &'a mut Scratch,
+    pub(crate) scratch: &'a mut Scratch<'s>,
     pub(crate) call: &'a Call,
     pub(crate) arithmetic: Arithmetic,
     /// Of this call and those beside it.
     pub(crate) overlap: Overlap,
 }
 
-impl Planner<'_> {
+impl Planner<'_, '_> {
     pub(crate) fn run(mut self) -> Result<()> {
         let call = self.call;
         let (me, peer) = (call.rank_info().rank, call.peer().unwrap_or(0));
@@ -151,25 +151,34 @@ impl Planner<'_> {
         start: usize,
         direction: Direction,
     ) -> Result<usize> {
-        let mut packed = start;
-        for buffer in bytes.buffers() {
-            let (address, len) = (buffer.address().unwrap_or(0), buffer.len());
-            let copy = match (buffer.strides(), direction) {
-                (Some(strides), _) => {
-                    let copy = StridedCopy::new(&strides, self.call.dtype(), packed, direction)?;
-                    Memcpy::Strided(Box::new(copy))
-                }
-                (None, Direction::Pack) => Memcpy::Flat { to: packed, from: address, len },
-                (None, Direction::Unpack) => Memcpy::Flat { to: address, from: packed, len },
-            };
-            match direction {
-                Direction::Pack => self.plan.packs.push(copy),
-                Direction::Unpack => self.plan.unpacks.push(copy),
-            }
-            packed += len;
-        }
-        Ok(start)
+        let copies = match direction {
+            Direction::Pack => &mut self.plan.packs,
+            Direction::Unpack => &mut self.plan.unpacks,
+        };
+        add_copies(copies, bytes, self.call.dtype(), start, direction).map(|()| start)
     }
+}
+
+/// Adds the copies between `bytes` and the contiguous memory at `packed`.
+pub(crate) fn add_copies(
+    copies: &mut Vec<Memcpy>,
+    bytes: Location<'_>,
+    dtype: DType,
+    mut packed: usize,
+    direction: Direction,
+) -> Result<()> {
+    for buffer in bytes.buffers() {
+        let (address, len) = (buffer.address().unwrap_or(0), buffer.len());
+        copies.push(match (buffer.strides(), direction) {
+            (Some(strides), _) => {
+                Memcpy::Strided(Box::new(StridedCopy::new(&strides, dtype, packed, direction)?))
+            }
+            (None, Direction::Pack) => Memcpy::Flat { to: packed, from: address, len },
+            (None, Direction::Unpack) => Memcpy::Flat { to: address, from: packed, len },
+        });
+        packed += len;
+    }
+    Ok(())
 }
 
 /// The address of bytes that are one stretch of memory, as the chunks of one tensor are.

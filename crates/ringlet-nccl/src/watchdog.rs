@@ -8,17 +8,19 @@
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::thread::{self, JoinHandle};
+use std::thread;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use ringlet_work::{CallSite, Deadline, Error, Interrupt, Rank, Result, TICK, UNINTERRUPTED};
+use ringlet_work::{CallSite, Deadline, Error, Rank, Result, TICK, UNINTERRUPTED};
 
 use crate::communicator::Communicator;
+use crate::engine::Options;
 use crate::ffi::Gpu;
 use crate::peers::{Peers, at_site};
 use crate::wait::poll;
 use crate::work_queue::{self, Failure, Tracked};
+use crate::{release, unseen};
 
 /// Between sweeps while calls are being made; [`TICK`] otherwise.
 pub(crate) const BUSY_TICK: Duration = Duration::from_millis(4);
@@ -26,27 +28,41 @@ pub(crate) const BUSY_TICK: Duration = Duration::from_millis(4);
 const STAYS_BUSY: Duration = Duration::from_secs(1);
 /// When NCCL reports an error, the time to learn of a cause that names a rank.
 const CAUSE_MAY_FOLLOW: Duration = Duration::from_millis(250);
-/// How long closing waits for NCCL to let go.
-const RELEASE_TAKES: Duration = Duration::from_secs(5);
+
+/// Each communicator, with its unfinished works.
+type Queues = Vec<(Arc<Communicator>, VecDeque<Tracked>)>;
 
 pub(crate) struct Watchdog {
     pub(crate) gpu: &'static Gpu,
     pub(crate) peers: Arc<dyn Peers>,
+    pub(crate) options: Options,
     communicators: Mutex<Vec<Arc<Communicator>>>,
     /// What every later call fails with.
     ended: OnceLock<Error>,
-    /// The threads that free the communicators.
-    destroyers: Mutex<Vec<JoinHandle<()>>>,
+    /// Held while `ended` is set and acted on, so that no process exits half way through.
+    ending: Mutex<()>,
     launched: AtomicBool,
     /// The engine is gone, so no more calls will come.
     pub(crate) orphaned: AtomicBool,
 }
 
 impl Watchdog {
-    pub(crate) fn start(gpu: &'static Gpu, peers: Arc<dyn Peers>) -> Result<Arc<Self>> {
-        let (communicators, ended, destroyers, launched, orphaned) = Default::default();
-        let watchdog =
-            Arc::new(Self { gpu, peers, communicators, ended, destroyers, launched, orphaned });
+    pub(crate) fn start(
+        gpu: &'static Gpu,
+        peers: Arc<dyn Peers>,
+        options: Options,
+    ) -> Result<Arc<Self>> {
+        let (communicators, ended, ending, launched, orphaned) = Default::default();
+        let watchdog = Arc::new(Self {
+            gpu,
+            peers,
+            options,
+            communicators,
+            ended,
+            ending,
+            launched,
+            orphaned,
+        });
         let run = watchdog.clone();
         thread::Builder::new()
             .name("ringlet-watchdog".to_owned())
@@ -75,16 +91,15 @@ impl Watchdog {
         self.ended.get().cloned().or_else(|| self.peers.fault())
     }
 
-    /// Fails if a wait on the host should end.
-    pub(crate) fn check_abort(&self, interrupt: Interrupt<'_>) -> Result<()> {
-        self.fault().or_else(|| interrupt().then_some(Error::Interrupted)).map_or(Ok(()), Err)
+    pub(crate) fn check_fault(&self) -> Result<()> {
+        self.fault().map_or(Ok(()), Err)
     }
 
     pub(crate) fn adopt(&self, communicator: Communicator) -> Result<Arc<Communicator>> {
         let communicator = Arc::new(communicator);
         let mut communicators = self.communicators.lock();
         if let Some(error) = self.ended.get() {
-            self.destroy(communicator, false, VecDeque::new());
+            self.abort(communicator, VecDeque::new(), error);
             return Err(error.clone());
         }
         communicators.push(communicator.clone());
@@ -144,11 +159,13 @@ impl Watchdog {
     fn fail(&self, error: Error) -> Error {
         let me = self.peers.named(&[self.peers.rank_info().rank]);
         let error = error.on_rank(self.peers.name(), me);
+        let _ending = self.ending.lock();
         if self.ended.set(error.clone()).is_ok() {
-            self.peers.fail(error.clone());
-            if self.end(&error, false) {
-                // The caller may be reading results, and make no further call that could raise.
-                log::error!("{error}\nGPU results from the first unfinished call on are invalid.");
+            let first_cause = self.peers.fail(error.clone());
+            let queues = self.take_queues();
+            self.report(&queues, [error.clone(), first_cause]);
+            for (communicator, works) in queues {
+                self.abort(communicator, works, &error);
             }
         }
         self.ended.get().cloned().unwrap_or(error)
@@ -160,61 +177,52 @@ impl Watchdog {
             self.fail(self.peers.aborted("it was closed while its GPU had calls to finish"));
         }
         let closed = self.peers.aborted("it was destroyed");
+        let _ending = self.ending.lock();
         if self.ended.set(closed.clone()).is_ok() {
-            self.end(&closed, true);
+            for (communicator, works) in self.take_queues() {
+                if works.is_empty() {
+                    release::destroy(communicator, self.peers.timeout());
+                } else {
+                    self.abort(communicator, works, &closed);
+                }
+            }
         }
     }
 
-    /// Waits a little for NCCL to let go, so that no thread is inside it if the process exits.
-    pub(crate) fn await_release(&self) {
-        let done = || self.destroyers.lock().iter().all(JoinHandle::is_finished).then_some(Ok(()));
-        poll(Deadline::after(RELEASE_TAKES), UNINTERRUPTED, done);
-    }
-
-    /// Returns whether any work was unfinished.
-    fn end(&self, error: &Error, in_good_order: bool) -> bool {
-        let mut any = false;
+    fn take_queues(&self) -> Queues {
         let communicators = std::mem::take(&mut *self.communicators.lock());
-        for communicator in communicators {
-            let works = communicator.work_queue.clear();
-            for tracked in &works {
-                any |= tracked.gpu_work.work.finish(Err(error.clone()));
-            }
-            self.destroy(communicator, in_good_order && works.is_empty(), works);
-        }
-        any
+        let works: Vec<_> = communicators.iter().map(|it| it.work_queue.clear()).collect();
+        communicators.into_iter().zip(works).collect()
     }
 
-    /// Each communicator goes on a thread of its own, since freeing one may wait for the kernels
-    /// of another. The works keep their memory until the GPU has let go of it.
-    fn destroy(
-        &self,
-        communicator: Arc<Communicator>,
-        in_good_order: bool,
-        works: VecDeque<Tracked>,
-    ) {
-        if in_good_order && communicator.in_a_graph.load(Ordering::Relaxed) {
-            // NCCL would wait for the graph to be freed, which may be as the process exits.
-            return std::mem::forget(communicator);
+    /// Speaks up before the abort sets the streams free, and the program reads what they hold.
+    fn report(&self, queues: &Queues, forms: [Error; 2]) {
+        let me = self.peers.named(&[self.peers.rank_info().rank]);
+        let is_own_doing = matches!(&forms[0], Error::Aborted { rank, .. } if *rank == me);
+        let in_a_graph = queues.iter().any(|(it, _)| it.in_a_graph.load(Ordering::Relaxed));
+        if queues.iter().all(|(_, works)| works.is_empty()) && (is_own_doing || !in_a_graph) {
+            return;
         }
-        let gpu = self.gpu;
-        let destroy = move || {
-            if in_good_order { communicator.comm.destroy() } else { communicator.comm.abort() }?;
-            communicator.await_launch();
-            let _context = gpu.enter()?.relax_capture_mode()?;
-            for Tracked { gpu_work, .. } in works {
-                let is_free = || Ok(gpu_work.end.get().is_none() || gpu_work.is_gpu_done()?);
-                let freed = || is_free().map(|free| free.then_some(())).transpose();
-                poll(Deadline::after(Duration::MAX), UNINTERRUPTED, freed).transpose()?;
-                gpu_work.release();
+        let what = if in_a_graph { ", and those of any replay of a CUDA graph," } else { "" };
+        unseen::print(format_args!(
+            "{}\nOn {me}, GPU results from the first unfinished call on{what} are invalid.",
+            forms[0]
+        ));
+        if self.options.exits_on_fault && !is_own_doing {
+            unseen::insist(forms, in_a_graph);
+        }
+    }
+
+    fn abort(&self, communicator: Arc<Communicator>, works: VecDeque<Tracked>, error: &Error) {
+        for tracked in &works {
+            tracked.gpu_work.work.finish(Err(error.clone()));
+        }
+        let cause = self.options.exits_on_fault.then(|| error.clone());
+        release::abort(self.gpu, communicator, works, move || {
+            if let Some(cause) = cause {
+                unseen::print(cause);
+                unseen::end_process("a thread is stuck in a blocking NCCL communicator");
             }
-            Ok(())
-        };
-        let warn = |error: Error| log::warn!("could not free an NCCL communicator: {error}");
-        let builder = thread::Builder::new().name("ringlet-nccl".to_owned());
-        match builder.spawn(move || destroy().unwrap_or_else(warn)) {
-            Ok(destroyer) => self.destroyers.lock().push(destroyer),
-            Err(why) => warn(Error::system("start a thread", why)),
-        }
+        });
     }
 }

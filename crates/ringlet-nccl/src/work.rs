@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use ringlet_call::{Call, OpType};
+use ringlet_call::{Call, OpType, Owner};
 use ringlet_work::{CallSite, Result, Work};
 use smallvec::SmallVec;
 
@@ -12,6 +12,13 @@ use crate::ffi::{Event, OwnedStream, Stream};
 
 /// Calls that keep their memory alive.
 pub(crate) type Calls = SmallVec<[Call; 1]>;
+
+/// The memory that a work uses.
+#[derive(Default)]
+pub(crate) struct Held {
+    pub(crate) _calls: Calls,
+    pub(crate) _scratch: Vec<Owner>,
+}
 
 pub(crate) struct GpuWork {
     /// It succeeds when the GPU is done and the ranks are known to have agreed.
@@ -31,7 +38,7 @@ pub(crate) struct GpuWork {
     pub(crate) awaited: AtomicBool,
     /// Set when all of it is on its stream.
     pub(crate) end: OnceLock<Event>,
-    pub(crate) calls: Mutex<Calls>,
+    pub(crate) held: Mutex<Held>,
 }
 
 impl GpuWork {
@@ -67,6 +74,6 @@ impl GpuWork {
 
     pub(crate) fn release(&self) {
         // Dropped after the lock is released, since an owner may run any code.
-        let _hold = std::mem::take(&mut *self.calls.lock());
+        let _hold = std::mem::take(&mut *self.held.lock());
     }
 }

@@ -14,7 +14,7 @@ use ringlet_work::{Error, Interrupt, UNINTERRUPTED};
 
 use crate::array::Hold;
 use crate::call::{Argument, Arguments, OpSpec, Reader};
-use crate::cuda::{self, CudaLibraries};
+use crate::cuda::{self, CudaLibraries, NcclConfig};
 use crate::frontend::{Frontend, without_panic};
 use crate::group_config::GroupConfig;
 use crate::release;
@@ -157,19 +157,24 @@ impl Communicator {
         stream: Argument<'_, '_>,
         make: impl FnOnce(Option<&Streams>, Interrupt<'_>) -> Result<ringlet_comm::Work, Error> + Send,
     ) -> PyResult<Work> {
-        let Frontend { streams_of, stream_ordered_memory, .. } = self.frontend.get();
+        let Frontend { streams_of, allocate, .. } = self.frontend.get();
         let (mut streams, mut wait_streams) = (None, None);
         if let (Some(gpu), Some(streams_of), true) = (gpu, streams_of, self.comm.devices().cuda) {
             self.open_gpu(py, gpu)?;
             let found =
                 streams_of.bind(py).call1((gpu, stream, arguments.output, arguments.input))?;
             let mut others = cuda::streams(&found.get_item(0)?)?;
-            let (first, stream_ordered_memory) = (others.remove(0), *stream_ordered_memory);
-            streams = Some(Streams { gpu, first, others, stream_ordered_memory });
+            let allocator = allocate.as_ref().map(|it| cuda::allocator(it.clone_ref(py), gpu));
+            streams = Some(Streams { gpu, first: others.remove(0), others, allocator });
             wait_streams = Some(found.get_item(1)?.unbind());
         }
         let work = self.wait(py, |interrupt| make(streams.as_ref(), interrupt))?;
         Ok(Work { work, frontend: self.frontend.clone_ref(py), wait_streams, large_in: None })
+    }
+
+    /// A program that leaves a broken group behind need not be told that it is broken.
+    fn give_up(&self) {
+        self.comm.group().fault().inspect(ringlet_nccl::acknowledge);
     }
 
     fn open_gpu(&self, py: Python<'_>, gpu: i32) -> PyResult<()> {
@@ -271,6 +276,7 @@ impl Communicator {
         exclude_late: bool,
     ) -> PyResult<Self> {
         let timeout = timeout.map(duration).transpose()?;
+        self.give_up();
         let options = ShrinkOptions { need_majority, exclude, exclude_late };
         let group = self.wait(py, |interrupt| {
             self.comm.group().shrink(options, WaitOptions { timeout, interrupt })
@@ -314,10 +320,43 @@ impl Communicator {
         self.comm.gpu()
     }
 
-    /// Takes `gpu` for its own and connects it now, with all other ranks.
-    fn connect_gpu(&self, py: Python<'_>, gpu: i32) -> PyResult<()> {
+    /// See `ringlet_comm::CudaOptions`. It must come before the first use of a GPU.
+    fn configure_cuda(&self, is_staged: bool, high_priority: bool, config: NcclConfig) {
+        self.comm.change_cuda_options(|options| {
+            (options.is_staged, options.nccl.high_priority) = (is_staged, high_priority);
+            options.nccl.config = config.into();
+        });
+    }
+
+    /// Whether all CUDA arrays go through the host.
+    #[getter]
+    fn is_staged(&self) -> bool {
+        self.comm.change_cuda_options(|options| options.is_staged)
+    }
+
+    /// Takes `gpu` for its own and connects it now, with all other ranks. They may be `ranks` of a
+    /// `parent`, whose other ranks then do likewise or call its `skip_split`.
+    #[pyo3(signature = (gpu, parent = None, ranks = Vec::new()))]
+    fn connect_gpu(
+        &self,
+        py: Python<'_>,
+        gpu: i32,
+        parent: Option<&Self>,
+        ranks: Vec<usize>,
+    ) -> PyResult<()> {
         self.open_gpu(py, gpu)?;
-        self.wait(py, |interrupt| self.comm.connect_gpu(gpu, interrupt))
+        let parent = parent.map(|parent| (&parent.comm, &ranks[..]));
+        self.wait(py, |interrupt| self.comm.connect_gpu(gpu, parent, interrupt))
+    }
+
+    fn skip_split(&self, py: Python<'_>) -> PyResult<()> {
+        self.wait(py, |interrupt| self.comm.skip_split(interrupt))
+    }
+
+    /// Adds `time` to the timeout of calls on a GPU, until the next one has ended.
+    fn extend_timeout(&self, py: Python<'_>, time: &Bound<'_, PyAny>) -> PyResult<()> {
+        let time = duration(time)?;
+        self.wait(py, |_| self.comm.extend_timeout(time))
     }
 
     /// Makes a call that has at most one array and no op. `gpu` is where a barrier runs.
@@ -364,6 +403,7 @@ impl Communicator {
     /// Ends every call, pending or later, on all members.
     fn abort(&self, py: Python<'_>, why: &str) {
         py.detach(|| self.comm.group().abort(why));
+        self.give_up();
     }
 
     /// What has broken this group, and any that was made from it.

@@ -20,26 +20,27 @@ pub(crate) struct Frontend {
     /// `(gpu, stream, output, input) -> (streams, wait_streams)`. The call runs on the first of
     /// `streams`, after all of them. `wait_streams(gpu)` gives those that its `wait()` is to order.
     pub(crate) streams_of: Option<Py<PyAny>>,
-    /// See `ringlet_nccl::Launch`.
-    pub(crate) stream_ordered_memory: bool,
+    /// `(gpu, nbytes) -> (address, owner)`. See `ringlet_nccl::Launch::allocator`.
+    pub(crate) allocate: Option<Py<PyAny>>,
 }
 
 #[pymethods]
 impl Frontend {
     #[new]
-    #[pyo3(signature = (make_error, view_of = None, streams_of = None, stream_ordered_memory = false))]
+    #[pyo3(signature = (make_error, view_of = None, streams_of = None, allocate = None))]
     fn new(
         make_error: Py<PyAny>,
         view_of: Option<Py<PyAny>>,
         streams_of: Option<Py<PyAny>>,
-        stream_ordered_memory: bool,
+        allocate: Option<Py<PyAny>>,
     ) -> Self {
-        Self { make_error, view_of, streams_of, stream_ordered_memory }
+        Self { make_error, view_of, streams_of, allocate }
     }
 }
 
 impl Frontend {
     pub(crate) fn exception(&self, py: Python<'_>, error: &Error) -> PyErr {
+        ringlet_nccl::acknowledge(error);
         let class = match error {
             Error::Value(message) => return PyValueError::new_err(message.clone()),
             Error::Type(message) => return PyTypeError::new_err(message.clone()),

@@ -28,12 +28,12 @@ mod _core {
 
     #[pymodule_export]
     use crate::{
-        array::View,
+        array::{View, current_work_stream},
         array_api::ArrayApi,
         call::OpSpec,
         communicator::Communicator,
         completions::Completions,
-        cuda::CudaLibraries,
+        cuda::{CudaLibraries, fail_if_unseen, leave_nccl},
         facts::{
             choose_address, count_interrupts, instruction_set, listen, name_ranks, usable_cores,
         },

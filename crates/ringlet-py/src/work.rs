@@ -44,8 +44,8 @@ impl Work {
     /// For CUDA arrays it is their streams that wait, and the host only if there is a `timeout`.
     #[pyo3(signature = (timeout = None))]
     fn wait(&self, py: Python<'_>, timeout: Option<&Bound<'_, PyAny>>) -> PyResult<()> {
-        let streams = match (&self.wait_streams, self.work.stream()) {
-            (Some(wait_streams), Some((gpu, _))) => {
+        let streams = match (&self.wait_streams, self.work.gpu()) {
+            (Some(wait_streams), Some(gpu)) => {
                 cuda::streams(&wait_streams.bind(py).call1((gpu,))?)?
             }
             _ if self.work.has_succeeded() => return Ok(()),
@@ -73,9 +73,14 @@ impl Work {
         Ok(error.map(|error| self.frontend.get().exception(py, &error).into_value(py)))
     }
 
-    /// The GPU and the handle of the stream that it runs on, if the host need not wait for it.
-    fn _stream(&self) -> Option<(i32, usize)> {
-        self.work.stream().map(|(gpu, stream)| (gpu, stream.handle()))
+    /// The GPU whose streams must wait for it, if any must.
+    fn _gpu(&self) -> Option<i32> {
+        self.work.gpu()
+    }
+
+    /// If the host need not wait for it, the handle of the stream that the caller will wait for.
+    fn _stream_to_await(&self) -> Option<usize> {
+        self.work.stream_to_await().map(ringlet_nccl::Stream::handle)
     }
 
     /// Whether its batch on the GPU is still open.

@@ -2,6 +2,7 @@
 
 pub mod descriptors;
 pub mod event;
+pub mod exit;
 pub mod fork;
 pub mod heap;
 pub mod host;

@@ -73,6 +73,8 @@ def _current_stream_of(array: Any, gpu: int) -> _GetStream | None:
         return lambda: int(cupy.cuda.get_current_stream(gpu).ptr)
     if torch is not None and isinstance(array, torch.Tensor):
         return lambda: int(torch.cuda.current_stream(gpu).cuda_stream)
+    if _core.current_work_stream(array, gpu) is not None:
+        return lambda: _core.current_work_stream(array, gpu) or _DEFAULT_STREAM
     return None
 
 
@@ -101,4 +103,4 @@ def _streams_of(
 
 
 # Nothing is known of the allocators, so arrays are held until the GPU is done with them.
-FRONTEND = _core.Frontend(make_error, _view_of, _streams_of, stream_ordered_memory=False)
+FRONTEND = _core.Frontend(make_error, _view_of, _streams_of)

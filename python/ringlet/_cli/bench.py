@@ -15,7 +15,7 @@ from ringlet import _core
 from ringlet._bench import report, timing
 from ringlet._errors import Error
 from ringlet._format import format_size
-from ringlet._options import Options, replaces_gloo
+from ringlet._options import Options, replaces
 
 _DEFAULT_RANKS = 2
 
@@ -79,7 +79,7 @@ def _check(arguments: argparse.Namespace) -> None:
     """Refuse now what would otherwise fail after all the measuring."""
     if arguments.ranks is not None and arguments.ranks < 1:
         raise ValueError(f"-n is {arguments.ranks}, but must be 1 or more")
-    if replaces_gloo() and arguments.compare:
+    if replaces("gloo") and arguments.compare:
         raise ValueError("ringlet would be compared with itself; unset RINGLET_REPLACE_GLOO")
     if arguments.plot is not None and os.environ.get("RANK", "0") == "0":
         path = Path(arguments.plot)

@@ -99,7 +99,7 @@ def _examine_settings(found: Findings) -> None:
     in_force = dict(_core.GroupConfig("", [], 0, []).settings())
     for name in known_variables():
         text = os.environ.get(name, "")
-        if text and name == "RINGLET_REPLACE_GLOO":
+        if text and name.startswith(("RINGLET_REPLACE_", "RINGLET_EXIT_")):
             _core.parse_bool(name, text)
         elif text and name == "RINGLET_STORE_MAX_BYTES":
             _core.parse_size(name, text)

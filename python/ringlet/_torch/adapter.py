@@ -13,6 +13,7 @@ from ringlet import _core, _lifetime
 from ringlet._options import Options, inherit, make_config
 from ringlet._torch import compat
 from ringlet._torch.frontend import FRONTEND
+from ringlet._torch.nccl import CudaOptions
 from ringlet._torch.operations import BARRIER, Operation
 from ringlet._torch.work import Work, wrap
 
@@ -40,22 +41,28 @@ class Adapter:
     """The ProcessGroup and its Backends all lead here, and it to neither."""
 
     def __init__(
-        self, comm: _core.Communicator, devices: Collection[str], options: Options | None
+        self,
+        comm: _core.Communicator,
+        devices: Collection[str],
+        options: Options | None,
+        cuda: CudaOptions | None = None,
     ) -> None:
-        self.comm = comm
+        self.cuda = cuda or CudaOptions()
+        self.uses_nccl = "cuda" in devices and not self.cuda.is_staged
         self.devices = devices
         self.options = options
         self.bound_device: torch.device | None = None
-        self.has_members = True
-        """False until a reconfigurable group has been given its first."""
         self.reconfigurable: Callable[[], Any] | None = None
         """A weak reference to the group, if it is one."""
-        self._batches: _Batches = {}
         self._unannounced: list[tuple[Operation, tuple[Any, ...], Work]] = []
-        _lifetime.close_at_exit(comm)
+        self.set_comm(comm)
 
-    def replace_comm(self, comm: _core.Communicator) -> None:
-        self.comm, self.has_members, self._batches = comm, True, {}
+    def set_comm(self, comm: _core.Communicator) -> None:
+        self.comm = comm
+        self.has_members = True
+        """False until a reconfigurable group has been given its first."""
+        self._batches: _Batches = {}
+        self.cuda.apply(comm)
         _lifetime.close_at_exit(comm)
 
     def post(self, operation: Operation, args: tuple[Any, ...]) -> Any:
@@ -80,24 +87,33 @@ class Adapter:
 
     def barrier_device(self, opts: Any) -> torch.device:
         """A barrier has no tensor: it goes by its options, the bound device, and then the CPU."""
-        if opts.device_ids and "cuda" in self.devices and torch.cuda.is_available():
+        if opts.device_ids and self.uses_nccl and torch.cuda.is_available():
             return torch.device("cuda", opts.device_ids[0])
         return opts.device or self.bound_device or torch.device("cpu")
 
     def barrier(self, device: torch.device, opts: Any) -> Work | None:
         gpu = None
-        if device.type == "cuda" and "cuda" in self.devices:
+        if device.type == "cuda" and self.uses_nccl:
             gpu = self.comm.gpu if device.index is None else device.index
             gpu = torch.cuda.current_device() if gpu is None else gpu
         timeout = opts.timeout if opts.timeout > Operation.no_timeout else None
         started = self.comm.submit(BARRIER, async_op=opts.asyncOp, timeout=timeout, gpu=gpu)
         return started and wrap(started, [])
 
-    def connect(self, device: torch.device) -> None:
-        """Bind the group to `device`, as `device_id=` asks."""
+    def connect(
+        self,
+        device: torch.device | None,
+        parent: "Adapter | None" = None,
+        ranks: Sequence[int] = (),
+    ) -> None:
+        """Bind the group to `device`, as `device_id=` asks. It may be `ranks` of a `parent`, all of
+        whose ranks take part."""
         self.bound_device = device
-        if device.type == "cuda" and "cuda" in self.devices and self.has_members:
-            self.comm.connect_gpu(device.index)
+        is_eager = self.uses_nccl and self.has_members and not self.cuda.is_lazy
+        if device is not None and device.type == "cuda" and is_eager:
+            self.comm.connect_gpu(device.index, parent.comm if parent else None, ranks)
+        elif parent is not None:
+            parent.comm.skip_split()
 
     def start_coalescing(self, device: torch.device) -> None:
         self._batches[device.type] = weakref.WeakValueDictionary()
@@ -122,8 +138,10 @@ class Adapter:
         *,
         labels: Sequence[int] | None = None,
         devices: Sequence[str] | None = None,
+        all_come: bool = False,
     ) -> "Adapter":
-        """An adapter over `ranks` of this one. Only they call it."""
+        """An adapter over `ranks` of this one. Only they call it; if `all_come`, the other ranks
+        make other splits or call `skip_split`."""
         settings, known = inherit(self.options, own_options(options)), self.comm.global_ranks
         if not all(0 <= rank < len(known) for rank in ranks):
             raise ValueError(f"`ranks` is {ranks}, but the group's are 0 to {len(known) - 1}")
@@ -134,13 +152,7 @@ class Adapter:
                 "`pg_options` cannot change how a split finds its peers; use `new_group`"
             )
         devices = list(devices or self.devices)
-        return self.derive(self.comm.split(FRONTEND, ranks, config, devices), devices, settings)
-
-    def derive(
-        self, comm: _core.Communicator, devices: Collection[str], options: Options | None
-    ) -> "Adapter":
-        """An adapter for `comm`, bound to the same device as this one."""
-        child = Adapter(comm, devices, options)
-        if self.bound_device is not None:
-            child.connect(self.bound_device)
+        comm = self.comm.split(FRONTEND, ranks, config, devices)
+        child = Adapter(comm, devices, settings, self.cuda.updated(options))
+        child.connect(self.bound_device, self if all_come else None, ranks)
         return child

@@ -11,12 +11,14 @@ from ringlet._core import OpSpec
 from ringlet._shared import empty
 from ringlet._torch import compat, dispatch, gate
 from ringlet._torch.adapter import Adapter
+from ringlet._torch.construction import is_split_from_default
 from ringlet._torch.monitored import monitored_barrier
+from ringlet._torch.nccl import NcclNames
 from ringlet._torch.operations import BARRIER, OPERATIONS, Operation
 from ringlet._torch.work import Work, failure_code
 
 
-class Backend(compat.BackendBase):  # type: ignore[misc]
+class Backend(NcclNames, compat.BackendBase):  # type: ignore[misc]
     """One device type's side of a group."""
 
     # The inherited properties would call these, and so themselves, for ever.
@@ -77,7 +79,8 @@ class Backend(compat.BackendBase):  # type: ignore[misc]
         self.adapter.connect(device)
 
     def perform_nocolor_split(self, device: torch.device) -> None:
-        """Ranks outside a new group have no part in making it."""
+        if is_split_from_default():
+            self.adapter.comm.skip_split()
 
     def split(self, store: object, ranks: list[int], opts: Any) -> "Backend":
         if self.adapter.comm.rank not in ranks:
@@ -107,6 +110,9 @@ class Backend(compat.BackendBase):  # type: ignore[misc]
 
     def set_timeout(self, timeout: timedelta) -> None:
         self.adapter.comm.set_timeout(timeout)
+
+    def _add_ephemeral_timeout(self, timeout: timedelta) -> None:
+        self.adapter.comm.extend_timeout(timeout)
 
     def abort(self) -> None:
         self.adapter.comm.abort("abort() was called")

@@ -4,7 +4,6 @@ import functools
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -116,6 +115,14 @@ def current_raw_stream(gpu: int) -> int:
     return quick(gpu) if quick else torch.cuda.current_stream(gpu).cuda_stream
 
 
+def locals_of(function: str) -> dict[str, Any]:
+    """Those of the nearest caller that is this function of `distributed_c10d`, if there is one."""
+    frame: Any = sys._getframe()
+    while frame and (frame.f_code.co_name != function or frame.f_globals is not vars(c10d)):
+        frame = frame.f_back
+    return dict(frame.f_locals) if frame else {}
+
+
 def place_in_unannounced_batch() -> tuple[int, int] | None:
     """A message's index and its batch's length, if `batch_isend_irecv` is posting it.
 
@@ -123,12 +130,8 @@ def place_in_unannounced_batch() -> tuple[int, int] | None:
     """
     if HAS_PYTHON_BACKEND:
         return None
-    frame: Any = sys._getframe()
-    while frame is not None and frame.f_code is not c10d.batch_isend_irecv.__code__:
-        frame = frame.f_back
-    if frame is None:
-        return None
-    return len(frame.f_locals["reqs"]), len(frame.f_locals["p2p_op_list"])
+    found = locals_of("batch_isend_irecv")
+    return (len(found["reqs"]), len(found["p2p_op_list"])) if found else None
 
 
 @private_names("`torch.compile` may fail on code that makes a collective eagerly, as DDP does")
@@ -186,36 +189,12 @@ def is_for_default_group(request: Any) -> bool:
     )
 
 
-@dataclass
-class Construction:
-    """What torch had at hand when it called the backend's creator, and did not pass on."""
-
-    backends: dict[str, str]
-    """The backend's name for each device type."""
-    group: Any
-    """torch's own ProcessGroup, with the backends made so far."""
-    store: dist.Store
-    device: torch.device | None
-
-
-def current_construction() -> Construction | None:
-    frame: Any = sys._getframe()
-    while frame is not None and frame.f_code.co_name != "_new_process_group_helper":
-        frame = frame.f_back
-    try:
-        found = frame.f_locals
-        backends = dict(found["backend_config"].get_device_backend_map())
-        return Construction(backends, found["pg"], found["prefix_store"], found["device_id"])
-    except (AttributeError, KeyError):
-        return None
-
-
 def creator_of(backend: str) -> object:
     plugin = dist.Backend._plugins.get(backend.upper())
     return plugin and plugin.creator_fn
 
 
-@private_names("RINGLET_REPLACE_GLOO has no effect")
+@private_names("RINGLET_REPLACE_GLOO and RINGLET_REPLACE_NCCL have no effect")
 def replace_creator(backend: str, creator: Any) -> None:
     dist.Backend._plugins[backend.upper()] = dist.Backend._BackendPlugin(creator, True)
 

@@ -1,4 +1,4 @@
-"""CUDA tensors: torch's current stream, and futures in stream order.
+"""CUDA tensors: torch's current stream and allocator, and futures in stream order.
 
 As with torch's NCCL backend, a blocking call is enqueued on the current stream and any other
 beside it, and `wait()` makes the current stream wait and not the host.
@@ -13,8 +13,9 @@ from torch.futures import Future
 
 from ringlet._torch import compat
 
-# Only this and `future_behind` need torch's CUDA runtime, and so a GPU.
+# These, `new_future` and `_as_torch_stream` are all that needs torch's CUDA runtime, and so a GPU.
 current_stream = compat.current_raw_stream
+new_storage = torch.UntypedStorage
 
 
 def streams_of(gpu: int, *_: object) -> tuple[list[int], Any]:
@@ -25,11 +26,20 @@ def _homes(gpu: int) -> list[int]:
     return [current_stream(gpu)]
 
 
+def allocate(gpu: int, nbytes: int) -> tuple[int, object]:
+    storage = new_storage(nbytes, device=torch.device("cuda", gpu))
+    return storage.data_ptr(), storage
+
+
+def new_future(gpu: int) -> Future[list[Tensor]]:
+    """Its users' streams wait for the stream that is current when it gets its result."""
+    return Future(devices=[torch.device("cuda", gpu)])
+
+
 def future_behind(stream: int, gpu: int, outputs: list[Tensor]) -> Future[list[Tensor]]:
     """A finished future whose users' streams wait for all that is on `stream` now."""
-    side = _as_torch_stream(stream, gpu)
-    future: Future[list[Tensor]] = Future(devices=[side.device])
-    with side:
+    future = new_future(gpu)
+    with _as_torch_stream(stream, gpu):
         future.set_result(outputs)
     return future
 

@@ -42,4 +42,4 @@ def _view_of(tensor: object) -> _core.View | None:
     )
 
 
-FRONTEND = _core.Frontend(make_error, _view_of, cuda.streams_of, stream_ordered_memory=True)
+FRONTEND = _core.Frontend(make_error, _view_of, cuda.streams_of, cuda.allocate)

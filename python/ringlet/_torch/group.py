@@ -49,8 +49,9 @@ class Group(compat.GroupBase):  # type: ignore[misc]
         for device, kind in self._other_types.items():
             compat.add_backend(self, device, kind, compat.backends_of(others)[device])
         if compat.HAS_PYTHON_BACKEND:
-            # torch keeps one backend of each type, whatever the devices.
-            backend = next(iter(self._backends.values()))
+            # torch keeps one backend of each type, whatever the devices. Its C++ asks that one
+            # whether to coalesce, which messages on a GPU need and those on the CPU do not mind.
+            backend = self._backends.get("cuda") or self._backends["cpu"]
             for device in self._backends:
                 compat.add_backend(self, device, _Base.BackendType.CUSTOM, backend)
         if adapter.bound_device is not None:
@@ -122,11 +123,11 @@ class Group(compat.GroupBase):  # type: ignore[misc]
             theirs = opts if isinstance(opts, compat.BackendOptions) else None
             devices = [torch.device(device) for device in other_types]
             others = self._others.split_group(ranks, timeout, theirs, name, description, devices)
-        if self.rank() not in ranks:
-            return None
-        if not (ours := [device for device in self._backends if device in wanted]):
-            return others
-        adapter = self._adapter.split(ranks, name, timeout, opts, devices=ours)
+        ours = [device for device in self._backends if device in wanted]
+        if self.rank() not in ranks or not ours:
+            self._comm.skip_split()
+            return others if self.rank() in ranks else None
+        adapter = self._adapter.split(ranks, name, timeout, opts, devices=ours, all_come=True)
         group = Group(dist.PrefixStore(f"{name}/", self._store), adapter, others, other_types)
         return group._named(name, description)
 

@@ -15,6 +15,7 @@ from ringlet._torch.backend import Backend
 from ringlet._torch.frontend import FRONTEND
 from ringlet._torch.group import Group
 from ringlet._torch.handles import Handle, HandleServer, form_group
+from ringlet._torch.nccl import CudaOptions
 from ringlet._torch.work import Work, wrap
 
 
@@ -26,7 +27,12 @@ class ReconfigurableGroup(Group):
     supports_reconfigure = True
 
     def __init__(
-        self, request: Any, store: dist.Store, devices: Sequence[str], options: Options | None
+        self,
+        request: Any,
+        store: dist.Store,
+        devices: Sequence[str],
+        options: Options | None,
+        cuda: CudaOptions,
     ) -> None:
         self._server = HandleServer(compat.store_host(store), options)
         self._uuids: set[int] = set()
@@ -34,7 +40,7 @@ class ReconfigurableGroup(Group):
         config = make_config(request.group_id, range(request.group_size), request.timeout, options)
         why = f'group "{request.group_id}" has no members yet; call `dist._reconfigure` first'
         comm = _core.Communicator.unconnected(FRONTEND, request.group_rank, config, why)
-        super().__init__(store, Adapter(comm, devices, options))
+        super().__init__(store, Adapter(comm, devices, options, cuda))
         self._adapter.has_members = False
         self._adapter.reconfigurable = weakref.ref(self)
         # torch's C++ keeps the first Backend for good. It follows the adapter.
@@ -60,7 +66,7 @@ class ReconfigurableGroup(Group):
         old.close()
         own, devices = self._server.handle, list(adapter.devices)
         comm = form_group(own, members, str(opts.uuid), old.name, timeout, adapter.options, devices)
-        adapter.replace_comm(comm)
+        adapter.set_comm(comm)
         self._comm = comm
         self._backends = {device: Backend(adapter, device) for device in devices}
         places = {handle: rank for rank, handle in enumerate(members)}
@@ -69,8 +75,7 @@ class ReconfigurableGroup(Group):
         compat.renumber_world(self, moves)
         try:
             self._agree_on_group_names()
-            if adapter.bound_device is not None:
-                adapter.connect(adapter.bound_device)
+            adapter.connect(adapter.bound_device)
         finally:
             comm.set_timeout(old.timeout)
         return wrap(None, [])

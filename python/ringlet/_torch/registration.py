@@ -11,28 +11,39 @@ from ringlet._options import Duration, Options, inherit, make_config, warn_once
 from ringlet._torch import compat
 from ringlet._torch.adapter import Adapter, own_options
 from ringlet._torch.backend import Backend
+from ringlet._torch.construction import (
+    Construction,
+    current_construction,
+    is_ours,
+    is_split_from_default,
+)
 from ringlet._torch.frontend import FRONTEND
 from ringlet._torch.group import Group
+from ringlet._torch.nccl import CudaOptions
 
 
 def create_group(request: Any, options: object) -> Group | Backend:
     """The creator that torch calls, with what it knows of the group and the `pg_options`."""
-    construction = compat.current_construction()
+    construction = current_construction()
+    is_staged = construction is not None and construction.backends.get("cuda") == "gloo"
+    cuda = CudaOptions(is_staged).updated(options)
     if getattr(request, "enable_reconfigure", False):
-        return _create_reconfigurable(request, options, construction)
+        return _create_reconfigurable(request, options, cuda, construction)
     if construction is None:
         # With no view of the other devices' backends, let torch assemble the group.
-        return Backend(_make_adapter(request, options, ["cpu", "cuda"]), "cpu")
+        return Backend(_make_adapter(request, options, ["cpu", "cuda"], cuda), "cpu")
     backends, (ours, others) = construction.backends, _divide_devices(construction)
     global_rank = dist.get_rank() if request.global_ranks_in_group else request.group_rank
-    if global_rank == 0 and any(backends[device] == "gloo" for device in ours):
-        warn_once("RINGLET_REPLACE_GLOO is set: groups that ask for Gloo get ringlet")
+    for backend, name in _autoload.REPLACEABLE.items():
+        if global_rank == 0 and any(backends[device] == backend for device in ours):
+            variable = f"RINGLET_REPLACE_{backend.upper()}"
+            warn_once(f"{variable} is set: groups that ask for {name} get ringlet")
 
-    adapter = _make_adapter(request, options, ours)
+    adapter = _make_adapter(request, options, ours, cuda)
     try:
         _complete(construction, others, request, None if isinstance(options, Options) else options)
-        if construction.device is not None:
-            adapter.connect(construction.device)
+        parent = adapter_of(dist.group.WORLD) if is_split_from_default() else None
+        adapter.connect(construction.device, parent, request.global_ranks_in_group)
     except BaseException:
         adapter.comm.close()
         raise
@@ -42,24 +53,24 @@ def create_group(request: Any, options: object) -> Group | Backend:
 
 
 def _create_reconfigurable(
-    request: Any, options: object, construction: compat.Construction | None
+    request: Any, options: object, cuda: CudaOptions, construction: Construction | None
 ) -> Group:
     from ringlet._torch.reconfigure import ReconfigurableGroup
 
     ours, others = _divide_devices(construction) if construction else ([], {})
     if construction is None or others:
         raise ValueError('`enable_reconfigure` needs one backend for all devices; pass "ringlet"')
-    group = ReconfigurableGroup(request, construction.store, ours, own_options(options))
+    group = ReconfigurableGroup(request, construction.store, ours, own_options(options), cuda)
     if construction.device is not None:
         group._adapter.connect(construction.device)
         group.bound_device_id = construction.device
     return group._named(request.group_id, request.group_desc)
 
 
-def _divide_devices(construction: compat.Construction) -> tuple[list[str], dict[str, str]]:
+def _divide_devices(construction: Construction) -> tuple[list[str], dict[str, str]]:
     """The device types that are ringlet's, and the backends of the others."""
     backends = construction.backends
-    ours = [d for d, name in backends.items() if compat.creator_of(name) is _autoload.create_group]
+    ours = [d for d, name in backends.items() if is_ours(name)]
     others = {device: name for device, name in backends.items() if device not in ours}
     for device in (*ours, *others):
         if device != device.strip():
@@ -76,10 +87,10 @@ def _divide_devices(construction: compat.Construction) -> tuple[list[str], dict[
     return ours, others
 
 
-def _make_adapter(request: Any, options: object, devices: list[str]) -> Adapter:
+def _make_adapter(request: Any, options: object, devices: list[str], cuda: CudaOptions) -> Adapter:
     if isinstance(options, _core.Communicator):
         # Threads as ranks, and `run_elastic`, bring a communicator that is connected already.
-        return Adapter(options, devices, None)
+        return Adapter(options, devices, None, cuda)
     store, rank, size = request.store, request.group_rank, request.group_size
     # Over any other store, the ranks that torch was given say nothing of who will come.
     is_subgroup = bool(request.global_ranks_in_group) and compat.is_under_default_store(store)
@@ -93,13 +104,13 @@ def _make_adapter(request: Any, options: object, devices: list[str]) -> Adapter:
     settings = inherit(world.options if world else None, own_options(options))
     config = make_config(request.group_id, ranks, request.timeout, settings)
     if world is not None and world.comm.can_split(config):
-        return Adapter(world.comm.split(FRONTEND, ranks, config, devices), devices, settings)
+        return Adapter(world.comm.split(FRONTEND, ranks, config, devices), devices, settings, cuda)
     if not compat.is_for_default_group(request):
-        return Adapter(_join_and_tidy(store, rank, config, devices), devices, settings)
+        return Adapter(_join_and_tidy(store, rank, config, devices), devices, settings, cuda)
     _launchers.warn_of_leftovers(rank, size)
     host, job = compat.store_host(store), _launchers.job_name(size)
     comm = _core.Communicator.join(FRONTEND, store, host, rank, config, devices, job)
-    return Adapter(comm, devices, settings)
+    return Adapter(comm, devices, settings, cuda)
 
 
 def _join_and_tidy(
@@ -149,7 +160,7 @@ def process_group(
 
 
 def _complete(
-    construction: compat.Construction, others: dict[str, str], request: Any, options: object
+    construction: Construction, others: dict[str, str], request: Any, options: object
 ) -> None:
     """Add the other backends that torch has yet to make, since it stops at ours."""
     group = construction.group
@@ -183,7 +194,8 @@ def adopt_survivors(old: object, comm: _core.Communicator) -> Group:
     """A ProcessGroup over `comm`, which `shrink` made from `old`."""
     like: Any = old or dist.group.WORLD
     parent = require_adapter(like)
-    adapter = parent.derive(comm, parent.devices, parent.options)
+    adapter = Adapter(comm, parent.devices, parent.options, parent.cuda)
+    adapter.connect(parent.bound_device)
     group = Group(dist.PrefixStore(f"{comm.name}/", like.get_group_store()), adapter)
     compat.register_group(group, like, comm.name, comm.global_ranks)
     return group

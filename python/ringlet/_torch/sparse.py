@@ -45,13 +45,13 @@ class SparseSum(Work):
             raise TypeError("all_reduce: `op` must be SUM or AVG for a sparse tensor")
         if tensor.dtype not in _DTYPES or (tensor.dtype == torch.bool and name == "AVG"):
             raise TypeError(f"all_reduce: a sparse {tensor.dtype} has no {name}; convert `tensor`")
-        if not tensor.is_cpu:
+        if not (tensor.is_cpu or comm.is_staged):
             raise ValueError("all_reduce: a sparse `tensor` must be on the CPU; NCCL has none")
         self._divisor = comm.size if name == "AVG" else 1
         self._lock = threading.Lock()
         self._applied = False
         self._parts: list[bytes] = []
-        entries = tensor.detach().coalesce()
+        entries = tensor.detach().coalesce().cpu()
         packed = torch.cat([_as_bytes(entries.indices()), _as_bytes(entries.values())])
         # The number of entries may differ between ranks; nothing else may.
         alike = (tuple(tensor.shape), tensor.dtype, tensor.sparse_dim(), self._divisor)
@@ -65,7 +65,11 @@ class SparseSum(Work):
         with self._lock, torch.inference_mode(self.outputs[0].is_inference()), torch.no_grad():
             if not self._applied:
                 self._parts += self.inner._take_collected()
-                self.outputs[0].copy_(self._total())
+                [tensor] = self.outputs
+                tensor.copy_(self._total().to(tensor.device))
+                if tensor.is_cuda:
+                    # This may be any thread, with any stream.
+                    torch.cuda.current_stream(tensor.device).synchronize()
                 self._applied = True
         return True
 

@@ -53,8 +53,12 @@ class Work(compat.WorkBase):  # type: ignore[misc]
 
     def synchronize(self) -> None:
         """Make the current stream wait. On the CPU there is none."""
-        if self.inner._stream() is not None:
+        if self.inner._gpu() is not None:
             self.wait()
+
+    def block_current_stream(self) -> None:
+        """Where the host waits for a call, nothing that it enqueues later can come before it."""
+        self.wait()
 
     def source_rank(self) -> int:
         self.wait()
@@ -65,15 +69,16 @@ class Work(compat.WorkBase):  # type: ignore[misc]
     def get_future(self) -> Future[list[torch.Tensor]]:
         if self.inner._is_deferred():
             raise RuntimeError("a call has no future until its batch has ended")
-        if (place := self.inner._stream()) is not None:
+        gpu = self.inner._gpu()
+        if gpu is not None and (stream := self.inner._stream_to_await()) is not None:
             if self.exception() is not None:
                 self._future = None
             elif self._future is None:
-                self._future = cuda.future_behind(place[1], place[0], self.outputs)
+                self._future = cuda.future_behind(stream, gpu, self.outputs)
         with _future_lock:
             if self._future is not None:
                 return self._future
-            outcome: Future[list[torch.Tensor]] = Future()
+            outcome: Future[list[torch.Tensor]] = Future() if gpu is None else cuda.new_future(gpu)
             # C++ would take an exception that is set on a future for its value, and crash.
             future = self._future = outcome if self.is_success() else outcome.then(_value)
         self._when_done(lambda: self._settle(outcome))
@@ -95,7 +100,7 @@ class Work(compat.WorkBase):  # type: ignore[misc]
 
     def end_with_call(self, event: Any) -> None:
         """Keeps a profiler's `event` open until the call ends. On a GPU it sees the kernel."""
-        if self.inner._stream() is not None or self.inner._is_deferred():
+        if self.inner._gpu() is not None or self.inner._is_deferred():
             return
         ended: Future[None] = Future()
         once = threading.Lock()

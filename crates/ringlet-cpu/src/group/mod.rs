@@ -29,6 +29,9 @@ pub use crate::work_state::WaitOptions;
 /// How long closing a group waits for its calls and sends, after the last sign of progress.
 const FLUSH_TIME: Duration = Duration::from_secs(5);
 
+/// Tells, without waiting, whether a GPU has finished copying a call's inputs.
+pub type Readiness = Box<dyn Fn() -> Result<bool> + Send>;
+
 /// One rank's handle on a group. Dropping it closes the group.
 pub struct Group {
     membership: Arc<Membership>,
@@ -196,14 +199,26 @@ impl Group {
     }
 
     /// Starts one message, or collectives that end together. `timeout` replaces the group's.
-    pub fn start(&self, mut calls: Vec<Call>, timeout: Option<Duration>) -> Result<Pending> {
+    pub fn start(&self, calls: Vec<Call>, timeout: Option<Duration>) -> Result<Pending> {
+        self.start_when(None, calls, WaitOptions { timeout, interrupt: UNINTERRUPTED })
+    }
+
+    /// As [`Group::start`], for calls that may not be `ready` yet. Collectives wait for
+    /// that in their turn, and a message here.
+    pub fn start_when(
+        &self,
+        ready: Option<Readiness>,
+        mut calls: Vec<Call>,
+        options: WaitOptions<'_>,
+    ) -> Result<Pending> {
         calls.iter().try_for_each(|call| self.check_call(call))?;
         if !calls.iter().any(|call| call.op_type().is_message()) {
-            return self.queue.start(Task::Run(calls), timeout);
+            return self.queue.start(Task::Run(calls, ready), options.timeout);
         }
         let Some(message) = calls.pop().filter(|_| calls.is_empty()) else {
             return Err(Error::Value("a message cannot be coalesced; start it alone".into()));
         };
+        self.queue.await_ready(ready, options).map_err(|error| self.fail(error))?;
         Pending::post(&self.p2p, message)
     }
 

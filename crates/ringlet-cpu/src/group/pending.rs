@@ -58,6 +58,12 @@ impl Pending {
         &self.work_state.work
     }
 
+    /// Passes the outcome to `callback`, as [`Work::on_finish`] would run it.
+    pub fn on_outcome(&self, callback: impl FnOnce(Result<()>) + Send + 'static) {
+        let state = self.work_state.clone();
+        self.work().on_finish(move || state.work.outcome().map_or((), callback));
+    }
+
     /// The number of its first collective.
     pub fn seq(&self) -> Option<u64> {
         match self.origin {

@@ -15,11 +15,11 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use ringlet_call::{Call, CallMetadata, OpType};
-use ringlet_work::{Error, Interrupt, Result, State, UNINTERRUPTED};
+use ringlet_work::{Backoff, Deadline, Error, Interrupt, Result, State, UNINTERRUPTED, Waiter};
 
-use super::WaitOptions;
 use super::executor::Executor;
 use super::pending::Pending;
+use super::{Readiness, WaitOptions};
 use crate::membership::Membership;
 use crate::monitor::CallMonitor;
 use crate::work_state::WorkState;
@@ -35,8 +35,8 @@ const PROBED: u64 = 31;
 const LARGE: usize = 1 << 20;
 
 pub(super) enum Task {
-    /// Collectives that end together.
-    Run(Vec<Call>),
+    /// Collectives that end together, and what they wait for first.
+    Run(Vec<Call>, Option<Readiness>),
     /// A collective that another engine runs.
     Compare(Box<CallMetadata>),
 }
@@ -154,7 +154,7 @@ impl Queue {
         timeout: Option<Duration>,
     ) -> Result<Pending> {
         let (count, op_type, bytes) = match &task {
-            Task::Run(calls) => {
+            Task::Run(calls, _) => {
                 let op_type = calls.first().map_or(OpType::Barrier, Call::op_type);
                 (calls.len(), op_type, calls.iter().map(Call::bytes).sum())
             }
@@ -255,11 +255,14 @@ impl Queue {
         let outcome = MutexGuard::unlocked(state, || {
             let options = WaitOptions { timeout, interrupt };
             match task {
-                Task::Run(mut calls) => calls.iter_mut().zip(seq..).try_for_each(|(call, seq)| {
-                    self.execute(call.op_type(), seq, options, |monitor| {
-                        executor.running(&self.group, monitor)?.run(call, Some(&work_state))
+                Task::Run(mut calls, mut ready) => {
+                    calls.iter_mut().zip(seq..).try_for_each(|(call, seq)| {
+                        self.execute(call.op_type(), seq, options, |monitor| {
+                            self.await_ready(ready.take(), options)?;
+                            executor.running(&self.group, monitor)?.run(call, Some(&work_state))
+                        })
                     })
-                }),
+                }
                 Task::Compare(call) => self.execute(call.op_type, seq, options, |monitor| {
                     executor.running(&self.group, monitor)?.compare(&call)
                 }),
@@ -275,6 +278,22 @@ impl Queue {
             self.group.group_state.add_busy(ended.since(began));
         }
         Some(outcome)
+    }
+
+    pub(super) fn await_ready(
+        &self,
+        ready: Option<Readiness>,
+        WaitOptions { timeout, interrupt }: WaitOptions<'_>,
+    ) -> Result<()> {
+        let Some(is_ready) = ready else { return Ok(()) };
+        let timeout = timeout.unwrap_or_else(|| self.group.timeout());
+        let ready = || self.group.check().and_then(|()| is_ready()).map(|it| it.then_some(()));
+        let late = || {
+            let why = "its CUDA stream has not come to the call; look for a stuck kernel";
+            Err(Error::System(format!("after {timeout:?}, {why}")))
+        };
+        let (mut waiter, deadline) = (Waiter::new(interrupt), Deadline::after(timeout));
+        waiter.poll(deadline, Backoff::PROMPT, || ready().transpose()).unwrap_or_else(late)
     }
 
     #[inline]

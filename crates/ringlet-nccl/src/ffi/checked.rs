@@ -35,8 +35,7 @@ impl raw::Driver {
 }
 
 impl raw::Nccl {
-    /// `ncclInProgress` passes. It comes only under `NCCL_COMM_BLOCKING=0`, and whoever may get
-    /// it goes on to poll the communicator.
+    /// `ncclInProgress` passes: whoever may get it goes on to poll the communicator.
     #[inline]
     pub(super) fn check(&self, function: &str, status: raw::ncclResult_t) -> Result<()> {
         match status {

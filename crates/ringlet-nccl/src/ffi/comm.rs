@@ -1,28 +1,37 @@
-//! An NCCL communicator.
+//! An NCCL communicator, used as NCCL's guide to fault tolerance asks.
 //!
-//! It is a blocking one, because a non-blocking one starts a thread for every call, which triples
-//! the host's cost. A thread may therefore be stuck inside NCCL, waiting for a peer, when the
-//! communicator must go. `ncclCommAbort` would free it under that thread, so `ncclCommRevoke`
-//! gets the thread out first. That is a last resort: it stops NCCL's proxy, which a thread that is
-//! still connecting or launching goes on to use.
+//! It is non-blocking, so no call waits for a peer inside NCCL: what takes time goes on in a thread
+//! of NCCL's, which the caller polls and `ncclCommAbort` stops. Every call is made under a lock,
+//! and none once the communicator is retired. So no thread is inside NCCL when it is aborted, and
+//! nothing is launched on it while it is freed.
 #![allow(unsafe_code)]
 
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::ffi::c_void;
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use ringlet_call::{OpType, RankInfo};
-use ringlet_work::{Deadline, Error, Result, UNINTERRUPTED};
+use ringlet_work::{Deadline, Error, Interrupt, Result, UNINTERRUPTED};
 use smallvec::SmallVec;
 
 use super::checked::checked;
-use super::gpu::{created, pointer};
-use super::{Gpu, Libraries, Stream, raw};
+use super::gpu::pointer;
+use super::{Config, Gpu, Libraries, Stream, raw};
 use crate::wait::poll;
 
-/// A thread that stays in NCCL for this long after a fault is taken to be stuck. It is far more
-/// than connecting takes once the peers are there.
-const ENQUEUE_TAKES: Duration = Duration::from_secs(2);
+/// NCCL's thread launches a kernel in less, and the shortest sleep would double that.
+const LAUNCH_TAKES: Duration = Duration::from_micros(200);
+/// Only a blocking communicator, which a user must ask for, keeps a thread in NCCL for this long.
+const STUCK_AFTER: Duration = Duration::from_secs(10);
+
+/// What ends the wait for a call that NCCL has begun. After that it can only be aborted.
+#[derive(Clone, Copy)]
+pub(crate) struct Patience<'a> {
+    pub(crate) check: &'a dyn Fn() -> Result<()>,
+    pub(crate) interrupt: Interrupt<'a>,
+}
 
 /// What the ranks of a new communicator find each other by.
 #[derive(Clone, Copy)]
@@ -68,75 +77,114 @@ pub(crate) struct Step {
     pub(crate) peer: usize,
 }
 
+/// The caller makes one init, split or enqueue at a time. Other threads may check or abort it.
 pub(crate) struct Comm {
     gpu: &'static Gpu,
-    handle: usize,
-    /// Held by the one thread that may pass `handle` to NCCL, other than to revoke it.
-    lock: Mutex<()>,
+    config: Config,
+    /// Null until NCCL has stored it, which in a split it does from its own thread.
+    handle: Box<AtomicPtr<c_void>>,
+    /// Held by the one thread that may pass `handle` to NCCL. It guards the child of a split that
+    /// has not ended, which must be aborted after its parent.
+    lock: Mutex<Option<Box<Self>>>,
     /// Set by the thread that frees the communicator, before it takes the lock to do so.
     retired: AtomicBool,
 }
 
 impl Comm {
-    /// Returns when all ranks have joined, and cannot be interrupted.
-    pub(crate) fn join(gpu: &'static Gpu, id: UniqueId, rank_info: RankInfo) -> Result<Self> {
-        let _context = gpu.enter()?.relax_capture_mode()?;
-        let id = raw::ncclUniqueId { internal: id.0.map(|byte| byte as _) };
-        let (nccl, size, rank) =
-            (&gpu.libraries.nccl, rank_info.size as i32, rank_info.rank as i32);
-        // SAFETY: `created` passes a handle to write.
-        let handle = created(|to| unsafe { checked!(nccl, ncclCommInitRank(to, size, id, rank)) })?;
-        let comm = Self { gpu, handle, lock: Mutex::new(()), retired: AtomicBool::new(false) };
-        // SAFETY: no other thread has the communicator yet.
-        unsafe { comm.settle("ncclCommInitRank", || Ok(()))? };
-        Ok(comm)
+    /// One that NCCL knows nothing of yet.
+    pub(crate) fn new(gpu: &'static Gpu, config: Config) -> Self {
+        let (handle, lock, retired) = Default::default();
+        Self { gpu, config, handle, lock, retired }
     }
 
     fn nccl(&self) -> &'static raw::Nccl {
         &self.gpu.libraries.nccl
     }
 
-    fn is_retired(&self) -> bool {
-        self.retired.load(Ordering::Acquire)
+    fn handle(&self) -> raw::ncclComm_t {
+        self.handle.load(Ordering::Acquire)
     }
 
-    fn check_live(&self) -> Result<()> {
-        if self.is_retired() {
+    /// Runs `calls` unless the communicator is retired, and keeps it from being freed meanwhile.
+    fn while_live<T>(&self, calls: impl FnOnce(&mut Option<Box<Self>>) -> Result<T>) -> Result<T> {
+        let mut child = self.lock.lock();
+        if self.retired.load(Ordering::Acquire) {
             return Err(Error::System("the NCCL communicator has been closed".to_owned()));
         }
-        Ok(())
+        calls(&mut child)
+    }
+
+    /// Returns when all ranks have joined.
+    pub(crate) fn init(&self, id: UniqueId, at: RankInfo, patience: Patience<'_>) -> Result<()> {
+        let _context = self.gpu.enter()?.relax_capture_mode()?;
+        let id = raw::ncclUniqueId { internal: id.0.map(|byte| byte as _) };
+        let (to, size, rank) = (self.handle.as_ptr(), at.size as i32, at.rank as i32);
+        // SAFETY: the handle and the config's strings live until the communicator is freed.
+        self.while_live(|_| unsafe {
+            checked!(
+                self.nccl(),
+                ncclCommInitRankConfig(to, size, id, rank, &mut self.config.raw())
+            )
+        })?;
+        self.settle("ncclCommInitRankConfig", patience)
+    }
+
+    /// Makes a communicator of the ranks that pass one color, in the order of their keys. Every
+    /// rank calls it, with no operation outstanding.
+    pub(crate) fn split(
+        &self,
+        color_and_key: Option<(usize, usize)>,
+        config: Config,
+        patience: Patience<'_>,
+    ) -> Result<Option<Self>> {
+        let _context = self.gpu.enter()?.relax_capture_mode()?;
+        let (color, key) = color_and_key
+            .map_or((raw::NCCL_SPLIT_NOCOLOR, 0), |(color, key)| (color as i32, key as i32));
+        self.while_live(|child| {
+            let child = child.insert(Box::new(Self::new(self.gpu, config)));
+            let (to, config) = (child.handle.as_ptr(), &mut child.config.raw());
+            // SAFETY: it is live, and holds the child until the split has ended or is aborted.
+            unsafe { checked!(self.nccl(), ncclCommSplit(self.handle(), color, key, to, config)) }
+        })?;
+        self.settle("ncclCommSplit", patience)?;
+        let child =
+            self.while_live(|child| Ok(child.take().filter(|it| !it.handle().is_null())))?;
+        child.map(|child| child.settle("ncclCommSplit", patience).map(|()| *child)).transpose()
     }
 
     /// Enqueues `steps` as one operation. It waits for the peers where NCCL has yet to connect.
     ///
     /// # Safety
     /// The steps' memory is this GPU's until they have run, or the communicator is aborted.
-    pub(crate) unsafe fn enqueue(&self, steps: &[Step], stream: Stream) -> Result<()> {
-        let _lock = self.lock.lock();
-        self.check_live()?;
-        let nccl = self.nccl();
-        let mut made = SmallVec::new();
-        // SAFETY: the lock is held and the communicator is live. The caller vouches for the memory.
-        // A group that was opened is closed on every path, and the operators outlive it.
-        unsafe {
+    pub(crate) unsafe fn enqueue(
+        &self,
+        steps: &[Step],
+        stream: Stream,
+        patience: Patience<'_>,
+    ) -> Result<()> {
+        let (nccl, mut made) = (self.nccl(), SmallVec::new());
+        // SAFETY: it is live, the caller vouches for the memory, and a group that was opened is
+        // closed on every path.
+        self.while_live(|_| unsafe {
             let mut call_all =
                 || steps.iter().try_for_each(|step| self.call(step, stream, &mut made));
-            let called = if steps.len() > 1 {
-                checked!(nccl, ncclGroupStart())?;
-                call_all().and(checked!(nccl, ncclGroupEnd()))
-            } else {
-                call_all()
-            };
-            called.and_then(|()| self.settle("an NCCL call", || self.check_live()))?;
-            made.into_iter()
-                .try_for_each(|op| checked!(nccl, ncclRedOpDestroy(op, pointer(self.handle))))
-        }
+            if steps.len() <= 1 {
+                return call_all();
+            }
+            checked!(nccl, ncclGroupStart())?;
+            call_all().and(checked!(nccl, ncclGroupEnd()))
+        })?;
+        self.settle("an NCCL call", patience)?;
+        made.into_iter().try_for_each(|op| {
+            // SAFETY: it is live, and the call that used the operator has been launched.
+            self.while_live(|_| unsafe { checked!(nccl, ncclRedOpDestroy(op, self.handle())) })
+        })
     }
 
     /// # Safety
     /// As for `enqueue`, with the lock held.
     unsafe fn call(&self, step: &Step, on: Stream, made: &mut SmallVec<[i32; 1]>) -> Result<()> {
-        let (nccl, comm, on) = (self.nccl(), pointer(self.handle), on.raw());
+        let (nccl, comm, on) = (self.nccl(), self.handle(), on.raw());
         let Step { count, dtype, .. } = *step;
         let (send, recv, peer) = (pointer(step.send), pointer(step.recv), step.peer as i32);
         // SAFETY: the caller's promise. NCCL reads a factor on the host before it returns.
@@ -177,79 +225,96 @@ impl Comm {
         }
     }
 
-    /// # Safety
-    /// The communicator is live, and no other thread is using it.
-    unsafe fn status(&self) -> Result<raw::ncclResult_t> {
-        let mut status = raw::ncclSuccess;
-        // SAFETY: the caller's promise; `status` is a local.
-        unsafe { checked!(self.nccl(), ncclCommGetAsyncError(pointer(self.handle), &mut status))? };
-        Ok(status)
-    }
-
-    /// Waits, while `check` allows, for the last call to leave `ncclInProgress`: until then it is
-    /// not on its stream.
+    /// Whether the last call has ended. Until then it is not on its stream, and no other may be
+    /// made. It fails if NCCL has met an error in the background.
     ///
     /// # Safety
-    /// As for `status`.
-    unsafe fn settle(&self, what: &str, check: impl Fn() -> Result<()>) -> Result<()> {
-        // SAFETY: the caller's promise.
-        let ended = || match unsafe { self.status() } {
-            Ok(raw::ncclInProgress) => check().err().map(Err),
-            status => Some(status.and_then(|status| self.nccl().check(what, status))),
+    /// The communicator is live, and the lock is held.
+    unsafe fn is_settled(&self, what: &str) -> Result<bool> {
+        let mut status = raw::ncclSuccess;
+        // SAFETY: the caller's promise; `status` is a local.
+        unsafe { checked!(self.nccl(), ncclCommGetAsyncError(self.handle(), &mut status))? };
+        self.nccl().check(what, status).map(|()| status == raw::ncclSuccess)
+    }
+
+    /// Waits for the last call to end. The lock is free between looks, so an abort gets in.
+    fn settle(&self, what: &str, Patience { check, interrupt }: Patience<'_>) -> Result<()> {
+        // SAFETY: it is live, and the lock is held.
+        let is_settled = || self.while_live(|_| unsafe { self.is_settled(what) });
+        let start = Instant::now();
+        while start.elapsed() < LAUNCH_TAKES {
+            if is_settled()? {
+                return Ok(());
+            }
+            thread::yield_now();
+        }
+        let ended = || match is_settled() {
+            Ok(false) => check().err().map(Err),
+            outcome => Some(outcome.map(drop)),
         };
-        let wait = || poll(Deadline::after(Duration::MAX), UNINTERRUPTED, ended);
-        ended().or_else(wait).unwrap_or(Ok(()))
+        poll(Deadline::after(Duration::MAX), interrupt, ended).unwrap_or(Ok(()))
     }
 
     /// Fails if NCCL has met an error in the background. It never waits.
     pub(crate) fn check_health(&self) -> Result<()> {
-        let Some(_lock) = self.lock.try_lock().filter(|_| !self.is_retired()) else {
-            return Ok(());
-        };
-        // SAFETY: the lock is held and the communicator is live.
-        self.nccl().check("an operation in flight", unsafe { self.status()? })
+        let is_live = |_: &_| !self.retired.load(Ordering::Acquire) && !self.handle().is_null();
+        let Some(_lock) = self.lock.try_lock().filter(is_live) else { return Ok(()) };
+        // SAFETY: it is live, and the lock is held.
+        unsafe { self.is_settled("an operation in flight") }.map(drop)
     }
 
     /// Stops the communicator's kernels and frees it. It returns only when every CUDA graph that
     /// holds one of its calls is gone, so call it on a thread that can be left waiting.
-    pub(crate) fn abort(&self) -> Result<()> {
+    /// `if_stuck` is told if another thread does not leave NCCL.
+    pub(crate) fn abort(&self, if_stuck: impl FnOnce()) -> Result<()> {
         if self.retired.swap(true, Ordering::AcqRel) {
             return Ok(());
         }
         let _context = self.gpu.enter()?.relax_capture_mode()?;
-        let (nccl, comm) = (self.nccl(), pointer(self.handle));
-        let _lock = self.lock.try_lock_for(ENQUEUE_TAKES).unwrap_or_else(|| {
-            // SAFETY: only this thread frees the communicator, and has not yet.
-            unsafe { (nccl.ncclCommRevoke)(comm, raw::NCCL_REVOKE_DEFAULT) };
+        let lock = self.lock.try_lock_for(STUCK_AFTER);
+        let wait_on = || {
+            if_stuck();
             self.lock.lock()
-        });
-        // SAFETY: the lock is held, and whoever takes it later finds `retired` set.
-        unsafe { checked!(nccl, ncclCommAbort(comm)) }
+        };
+        // The lock is not kept, since whoever takes it from now on finds `retired` set.
+        let _child = lock.unwrap_or_else(wait_on).take();
+        if self.handle().is_null() {
+            return Ok(());
+        }
+        // SAFETY: no other thread is in NCCL with the handle, or will be.
+        unsafe { checked!(self.nccl(), ncclCommAbort(self.handle())) }
     }
 
-    /// Frees an idle communicator after its last bytes have left this host. It may wait for the
-    /// peers, and for graphs as `abort` does.
-    pub(crate) fn destroy(&self) -> Result<()> {
-        let _lock = self.lock.lock();
-        if self.retired.swap(true, Ordering::AcqRel) {
-            return Ok(());
-        }
+    /// Frees an idle communicator after its last bytes have left this host, or aborts it if that
+    /// takes until `deadline`. It may wait for this host's other ranks to free theirs or end.
+    pub(crate) fn destroy(&self, deadline: Deadline) -> Result<()> {
         let _context = self.gpu.enter()?.relax_capture_mode()?;
-        let (nccl, comm) = (self.nccl(), pointer(self.handle));
-        // SAFETY: the lock is held, and whoever takes it later finds `retired` set.
-        unsafe {
-            checked!(nccl, ncclCommFinalize(comm))?;
-            // An error in the background leaves the communicator to be freed all the same.
-            let finalized = self.settle("ncclCommFinalize", || Ok(()));
-            checked!(nccl, ncclCommDestroy(comm)).and(finalized)
+        let (nccl, what) = (self.nccl(), "ncclCommFinalize");
+        let late = || Error::System(format!("{what} did not end in {:?}", deadline.allowed()));
+        let check = &|| if deadline.expired() { Err(late()) } else { Ok(()) };
+        // SAFETY: it is live, and the lock is held.
+        let finalize = |_: &mut _| unsafe {
+            let is_idle = !self.handle().is_null() && self.is_settled(what)?;
+            is_idle.then(|| checked!(nccl, ncclCommFinalize(self.handle()))).transpose()
+        };
+        let finalized = self.while_live(finalize).and_then(|begun| {
+            begun
+                .map(|()| self.settle(what, Patience { check, interrupt: UNINTERRUPTED }))
+                .transpose()
+        });
+        if finalized != Ok(Some(())) {
+            return self.abort(|| ()).and(finalized.map(drop));
         }
+        self.while_live(|_| Ok(self.retired.swap(true, Ordering::AcqRel)))?;
+        // SAFETY: no other thread is in NCCL with the handle, or will be.
+        unsafe { checked!(nccl, ncclCommDestroy(self.handle())) }
     }
 }
 
 impl Drop for Comm {
     fn drop(&mut self) {
         if self.gpu.libraries.check_process().is_ok()
-            && let Err(error) = self.abort()
+            && let Err(error) = self.abort(|| ())
         {
             log::warn!("{error}");
         }

@@ -1,4 +1,4 @@
-//! A GPU's primary context, and what lives in it: streams, pooled events and scratch memory.
+//! A GPU's primary context, and what lives in it: streams and pooled events.
 //!
 //! Handles are kept as integers, since the driver allows them on any thread.
 #![allow(unsafe_code)]
@@ -11,10 +11,8 @@ use parking_lot::Mutex;
 use ringlet_work::{Error, Result};
 
 use super::checked::checked;
+use super::memory::{self, PinnedBlock};
 use super::{Libraries, raw, strided};
-
-/// Scratch memory that stays reserved between calls, so that they need not map it again.
-const SCRATCH_KEPT: u64 = 64 << 20;
 
 pub(super) fn pointer(handle: usize) -> *mut c_void {
     ptr::with_exposed_provenance_mut(handle)
@@ -57,15 +55,19 @@ impl Stream {
 /// One GPU, shared by every group of the process and never closed.
 pub struct Gpu {
     pub(crate) libraries: &'static Libraries,
-    pub(crate) ordinal: i32,
+    /// Its number in this process.
+    pub ordinal: i32,
     /// The major version of its compute capability.
     pub(crate) capability: i32,
+    /// The same in every process that has this GPU, whatever its ordinal there.
+    pub(crate) uuid: [u8; 16],
     /// A byte for barriers to reduce.
     pub(crate) spare_byte: usize,
     context: usize,
     idle_events: Mutex<Vec<usize>>,
+    pub(super) idle_pinned: Mutex<Vec<PinnedBlock>>,
     /// Few calls need these two, so a GPU that lacks them fails only those calls.
-    pool: Result<usize>,
+    pub(super) pool: Result<usize>,
     pub(super) strided_kernel: Result<usize>,
 }
 
@@ -90,11 +92,13 @@ impl Gpu {
     fn open(libraries: &'static Libraries, ordinal: i32) -> Result<Self> {
         let driver = &libraries.driver;
         let (mut device, mut capability, mut spare_byte) = (0, 0, 0);
+        let mut uuid = raw::CUuuid { bytes: [0; _] };
         let major = raw::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
         // SAFETY: every pointer is to a local of the declared type.
         let context = unsafe {
             checked!(driver, cuDeviceGet(&mut device, ordinal))?;
             checked!(driver, cuDeviceGetAttribute(&mut capability, major, device))?;
+            checked!(driver, cuDeviceGetUuid_v2(&mut uuid, device))?;
             created(|context| checked!(driver, cuDevicePrimaryCtxRetain(context, device)))?
         };
         let _context = ContextGuard::new(driver, context)?.relax_capture_mode()?;
@@ -104,10 +108,12 @@ impl Gpu {
             libraries,
             ordinal,
             capability,
+            uuid: uuid.bytes.map(|byte| byte as u8),
             spare_byte: spare_byte as usize,
             context,
             idle_events: Mutex::default(),
-            pool: create_pool(driver, ordinal),
+            idle_pinned: Mutex::default(),
+            pool: memory::create_pool(driver, ordinal),
             strided_kernel: strided::load_kernel(driver),
         })
     }
@@ -121,10 +127,15 @@ impl Gpu {
         ContextGuard::new(self.driver(), self.context)
     }
 
-    pub(crate) fn new_stream(&'static self) -> Result<OwnedStream> {
-        let flags = raw::CU_STREAM_NON_BLOCKING;
-        // SAFETY: `created` passes a handle to write.
-        let handle = created(|to| unsafe { checked!(self.driver(), cuStreamCreate(to, flags)) })?;
+    pub(crate) fn new_stream(&'static self, high_priority: bool) -> Result<OwnedStream> {
+        let (driver, flags) = (self.driver(), raw::CU_STREAM_NON_BLOCKING);
+        let (mut least, mut greatest) = (0, 0);
+        // SAFETY: both are locals, and `created` passes a handle to write.
+        let handle = unsafe {
+            checked!(driver, cuCtxGetStreamPriorityRange(&mut least, &mut greatest))?;
+            let priority = if high_priority { greatest } else { least };
+            created(|to| checked!(driver, cuStreamCreateWithPriority(to, flags, priority)))?
+        };
         Ok(OwnedStream { gpu: self, stream: Stream(handle) })
     }
 
@@ -134,6 +145,12 @@ impl Gpu {
         // SAFETY: a `Stream` is live, and `status` is an enum to write.
         unsafe { checked!(self.driver(), cuStreamIsCapturing(stream.raw(), &mut status))? };
         Ok(status != raw::CU_STREAM_CAPTURE_STATUS_NONE)
+    }
+
+    /// Makes later work on `then` wait for all that is on `first` now.
+    pub fn chain(&'static self, first: Stream, then: Stream) -> Result<()> {
+        let _context = self.enter()?;
+        self.record(first)?.block(then)
     }
 
     /// An event that happens when all that is now enqueued on `stream` has run.
@@ -149,56 +166,6 @@ impl Gpu {
         // SAFETY: events are never destroyed, and a `Stream` is live.
         unsafe { checked!(driver, cuEventRecord(pointer(handle), stream.raw()))? };
         Ok(event)
-    }
-}
-
-/// A copy within the GPU's memory.
-#[derive(Debug)]
-pub(crate) enum Memcpy {
-    Flat { to: usize, from: usize, len: usize },
-    Strided(Box<strided::StridedCopy>),
-}
-
-impl Memcpy {
-    /// # Safety
-    /// Both sides are memory of `gpu` until the copy has run.
-    pub(crate) unsafe fn enqueue(&self, gpu: &Gpu, on: Stream) -> Result<()> {
-        // SAFETY: the caller's promise, and a `Stream` is live.
-        unsafe {
-            match *self {
-                Self::Flat { to, from, len } => {
-                    checked!(
-                        gpu.driver(),
-                        cuMemcpyDtoDAsync_v2(to as u64, from as u64, len, on.raw())
-                    )
-                }
-                Self::Strided(ref copy) => copy.enqueue(gpu, on),
-            }
-        }
-    }
-}
-
-fn create_pool(driver: &raw::Driver, ordinal: i32) -> Result<usize> {
-    let properties = raw::CUmemPoolProps {
-        allocType: raw::CU_MEM_ALLOCATION_TYPE_PINNED,
-        handleTypes: 0,
-        location: raw::CUmemLocation { r#type: raw::CU_MEM_LOCATION_TYPE_DEVICE, id: ordinal },
-        win32SecurityAttributes: ptr::null_mut(),
-        maxSize: 0,
-        usage: 0,
-        reserved: [0; 54],
-    };
-    let (mut kept, mut no) = (SCRATCH_KEPT, 0i32);
-    // SAFETY: each pointer is to a local of the type that its attribute has.
-    unsafe {
-        let pool = created(|pool| checked!(driver, cuMemPoolCreate(pool, &properties)))?;
-        let set =
-            |which, value| checked!(driver, cuMemPoolSetAttribute(pointer(pool), which, value));
-        set(raw::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, (&raw mut kept).cast())?;
-        // To reuse memory the pool would make one stream wait for another, which may be waiting
-        // for a peer that waits for the first.
-        set(raw::CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES, (&raw mut no).cast())?;
-        Ok(pool)
     }
 }
 
@@ -300,44 +267,5 @@ impl Drop for Event {
         if self.gpu.libraries.check_process().is_ok() {
             self.gpu.idle_events.lock().push(self.handle);
         }
-    }
-}
-
-/// The scratch memory of one launch. If it is dropped without [`Scratch::free`] it is never freed,
-/// because the GPU may still be using it.
-pub(crate) struct Scratch {
-    pub(crate) gpu: &'static Gpu,
-    /// The only stream that may use the memory.
-    pub(crate) stream: Stream,
-    addresses: Vec<u64>,
-}
-
-impl Scratch {
-    pub(crate) fn new(gpu: &'static Gpu, stream: Stream) -> Self {
-        Self { gpu, stream, addresses: Vec::new() }
-    }
-
-    /// The address of `len` more bytes, for work that is enqueued from now on.
-    pub(crate) fn take(&mut self, len: usize) -> Result<usize> {
-        let (driver, on, mut at) = (self.gpu.driver(), self.stream.raw(), 0);
-        // SAFETY: the pool is never destroyed, a `Stream` is live, and `at` is a local.
-        let allocate =
-            |pool| unsafe { checked!(driver, cuMemAllocFromPoolAsync(&mut at, len, pool, on)) };
-        self.gpu.pool.clone().map(pointer).and_then(allocate).map_err(|why| {
-            Error::System(format!(
-                "could not get {len} bytes of GPU memory to lay an array out for NCCL: {why}\n\
-                 Pass one contiguous array in place of a list or a strided view, or free some."
-            ))
-        })?;
-        self.addresses.push(at);
-        Ok(at as usize)
-    }
-
-    /// Frees the memory once all that is now on the stream has run.
-    pub(crate) fn free(self) -> Result<()> {
-        // SAFETY: this is the allocations' only owner, and a `Stream` is live.
-        let free =
-            |at| unsafe { checked!(self.gpu.driver(), cuMemFreeAsync(at, self.stream.raw())) };
-        self.addresses.iter().copied().try_for_each(free)
     }
 }

@@ -13,7 +13,7 @@ use ringlet_work::{Error, Result};
 use super::checked::checked;
 use super::raw;
 
-/// The release that torch 2.11 brings. Much older ones lack `ncclCommRevoke`.
+/// The release that torch 2.11 brings.
 const OLDEST_NCCL: i32 = 22809;
 const GET_DRIVER: &str = "Install NVIDIA's driver, for CUDA 12 or newer; in a container, pass the \
                           GPU in (docker run --gpus all).";
@@ -27,6 +27,8 @@ pub struct Libraries {
     generation: u64,
 }
 
+static LOADED: OnceLock<Libraries> = OnceLock::new();
+
 impl Libraries {
     /// Takes the file names or paths of each, best first. One that the process has loaded already
     /// wins, since two copies of NCCL do not get along.
@@ -35,7 +37,6 @@ impl Libraries {
     /// # Safety
     /// What they name must be the CUDA driver and NCCL, or have their interface.
     pub unsafe fn load(driver: &[PathBuf], nccl: &[PathBuf]) -> Result<&'static Self> {
-        static LOADED: OnceLock<Libraries> = OnceLock::new();
         if let Some(loaded) = LOADED.get() {
             return loaded.check_process().map(|()| loaded);
         }
@@ -46,6 +47,11 @@ impl Libraries {
             Self { driver, nccl, generation: fork::generation() }
         };
         Ok(LOADED.get_or_init(|| loaded))
+    }
+
+    /// Whether this process has loaded them. A forked child has not.
+    pub(crate) fn are_in_use() -> bool {
+        LOADED.get().is_some_and(|loaded| loaded.generation == fork::generation())
     }
 
     /// Refuses a forked child, which can use none of its parent's CUDA state.

@@ -3,13 +3,18 @@
 
 mod checked;
 mod comm;
+mod config;
 mod gpu;
 mod load;
+mod memory;
 pub mod raw;
 mod strided;
 
-pub(crate) use comm::{Comm, Operator, Step, UniqueId};
-pub(crate) use gpu::{Event, Memcpy, OwnedStream, Scratch};
+pub(crate) use comm::{Comm, Operator, Patience, Step, UniqueId};
+pub use config::Config;
+pub(crate) use gpu::{Event, OwnedStream};
 pub use gpu::{Gpu, Stream};
 pub use load::Libraries;
+pub use memory::Allocator;
+pub(crate) use memory::{Memcpy, Pinned, Scratch};
 pub(crate) use strided::StridedCopy;

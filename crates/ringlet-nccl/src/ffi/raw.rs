@@ -50,6 +50,8 @@ pub const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: CUdevice_attribute = 75;
 pub const CU_EVENT_DISABLE_TIMING: c_uint = 2;
 pub const CU_MEM_ALLOCATION_TYPE_PINNED: c_int = 1;
 pub const CU_MEM_LOCATION_TYPE_DEVICE: c_int = 1;
+pub const CU_MEMHOSTREGISTER_PORTABLE: c_uint = 1;
+pub const CU_MEMHOSTREGISTER_DEVICEMAP: c_uint = 2;
 pub const CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES: CUmemPool_attribute = 3;
 pub const CU_MEMPOOL_ATTR_RELEASE_THRESHOLD: CUmemPool_attribute = 4;
 pub const CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: CUpointer_attribute = 9;
@@ -58,6 +60,11 @@ pub const CU_STREAM_CAPTURE_STATUS_NONE: CUstreamCaptureStatus = 0;
 pub const CU_STREAM_LEGACY: usize = 1;
 pub const CU_STREAM_NON_BLOCKING: c_uint = 1;
 pub const CU_STREAM_PER_THREAD: usize = 2;
+
+#[repr(C)]
+pub struct CUuuid {
+    pub bytes: [c_char; 16],
+}
 
 #[repr(C)]
 pub struct CUmemLocation {
@@ -82,13 +89,16 @@ table! { Driver {
     fn cuDeviceGet(device: *mut CUdevice, ordinal: c_int) -> CUresult;
     fn cuDeviceGetAttribute(value: *mut c_int, which: CUdevice_attribute, device: CUdevice)
         -> CUresult;
+    fn cuDeviceGetUuid_v2(uuid: *mut CUuuid, device: CUdevice) -> CUresult;
     fn cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: CUdevice) -> CUresult;
     fn cuCtxGetCurrent(context: *mut CUcontext) -> CUresult;
     fn cuCtxGetDevice(device: *mut CUdevice) -> CUresult;
+    fn cuCtxGetStreamPriorityRange(least: *mut c_int, greatest: *mut c_int) -> CUresult;
     fn cuCtxPushCurrent_v2(context: CUcontext) -> CUresult;
     fn cuCtxPopCurrent_v2(context: *mut CUcontext) -> CUresult;
     fn cuThreadExchangeStreamCaptureMode(mode: *mut CUstreamCaptureMode) -> CUresult;
-    fn cuStreamCreate(stream: *mut CUstream, flags: c_uint) -> CUresult;
+    fn cuStreamCreateWithPriority(stream: *mut CUstream, flags: c_uint, priority: c_int)
+        -> CUresult;
     fn cuStreamDestroy_v2(stream: CUstream) -> CUresult;
     fn cuStreamIsCapturing(stream: CUstream, status: *mut CUstreamCaptureStatus) -> CUresult;
     fn cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: c_uint) -> CUresult;
@@ -104,7 +114,10 @@ table! { Driver {
     fn cuMemAllocFromPoolAsync(at: *mut CUdeviceptr, bytes: usize, pool: CUmemoryPool,
         stream: CUstream) -> CUresult;
     fn cuMemFreeAsync(at: CUdeviceptr, stream: CUstream) -> CUresult;
-    fn cuMemcpyDtoDAsync_v2(to: CUdeviceptr, from: CUdeviceptr, bytes: usize, stream: CUstream)
+    fn cuMemHostRegister_v2(host: *mut c_void, bytes: usize, flags: c_uint) -> CUresult;
+    fn cuMemHostGetDevicePointer_v2(at: *mut CUdeviceptr, host: *mut c_void, flags: c_uint)
+        -> CUresult;
+    fn cuMemcpyAsync(to: CUdeviceptr, from: CUdeviceptr, bytes: usize, stream: CUstream)
         -> CUresult;
     fn cuModuleLoadData(module: *mut CUmodule, image: *const c_void) -> CUresult;
     fn cuModuleGetFunction(function: *mut CUfunction, module: CUmodule, name: *const c_char)
@@ -142,11 +155,33 @@ pub const ncclFloat8e4m3: ncclDataType_t = 10;
 pub const ncclFloat8e5m2: ncclDataType_t = 11;
 pub const ncclScalarDevice: ncclScalarResidence_t = 0;
 pub const ncclScalarHostImmediate: ncclScalarResidence_t = 1;
-pub const NCCL_REVOKE_DEFAULT: c_int = 0;
+pub const NCCL_API_MAGIC: c_uint = 0xcafebeef;
+pub const NCCL_CONFIG_UNDEF_INT: c_int = -2147483648;
+pub const NCCL_SPLIT_NOCOLOR: c_int = -1;
 
 #[repr(C)]
 pub struct ncclUniqueId {
     pub internal: [c_char; 128],
+}
+
+/// As of NCCL 2.27. Later releases add fields, and read `size` to learn which they were given.
+#[repr(C)]
+pub struct ncclConfig_t {
+    pub size: usize,
+    pub magic: c_uint,
+    pub version: c_uint,
+    pub blocking: c_int,
+    pub cgaClusterSize: c_int,
+    pub minCTAs: c_int,
+    pub maxCTAs: c_int,
+    pub netName: *const c_char,
+    pub splitShare: c_int,
+    pub trafficClass: c_int,
+    pub commName: *const c_char,
+    pub collnetEnable: c_int,
+    pub CTAPolicy: c_int,
+    pub shrinkShare: c_int,
+    pub nvlsCTAs: c_int,
 }
 
 table! { NcclVersion {
@@ -157,12 +192,13 @@ table! { Nccl {
     fn ncclGetErrorString(status: ncclResult_t) -> *const c_char;
     fn ncclGetLastError(comm: ncclComm_t) -> *const c_char;
     fn ncclGetUniqueId(id: *mut ncclUniqueId) -> ncclResult_t;
-    fn ncclCommInitRank(comm: *mut ncclComm_t, size: c_int, id: ncclUniqueId, rank: c_int)
-        -> ncclResult_t;
+    fn ncclCommInitRankConfig(comm: *mut ncclComm_t, size: c_int, id: ncclUniqueId, rank: c_int,
+        config: *mut ncclConfig_t) -> ncclResult_t;
+    fn ncclCommSplit(comm: ncclComm_t, color: c_int, key: c_int, child: *mut ncclComm_t,
+        config: *mut ncclConfig_t) -> ncclResult_t;
     fn ncclCommGetAsyncError(comm: ncclComm_t, status: *mut ncclResult_t) -> ncclResult_t;
     fn ncclCommFinalize(comm: ncclComm_t) -> ncclResult_t;
     fn ncclCommDestroy(comm: ncclComm_t) -> ncclResult_t;
-    fn ncclCommRevoke(comm: ncclComm_t, flags: c_int) -> ncclResult_t;
     fn ncclCommAbort(comm: ncclComm_t) -> ncclResult_t;
     fn ncclRedOpCreatePreMulSum(op: *mut ncclRedOp_t, factor: *mut c_void, dtype: ncclDataType_t,
         residence: ncclScalarResidence_t, comm: ncclComm_t) -> ncclResult_t;

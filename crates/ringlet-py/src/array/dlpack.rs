@@ -3,6 +3,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
+use std::ptr;
 
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
@@ -33,62 +34,117 @@ struct Tensor {
 struct Versioned {
     version: [u32; 2],
     context: *mut c_void,
-    deleter: *mut c_void,
+    deleter: Option<unsafe extern "C" fn(*mut Self)>,
     flags: u64,
     tensor: Tensor,
 }
 
+const CUDA: i32 = 2;
 const COMPLEX: u8 = 5;
 const READ_ONLY: u64 = 1;
 const COPIED: u64 = 2;
 
+type Export = unsafe extern "C" fn(*mut ffi::PyObject, *mut *mut Versioned) -> c_int;
+type CurrentStream = unsafe extern "C" fn(i32, i32, *mut *mut c_void) -> c_int;
 type Describe = unsafe extern "C" fn(*mut ffi::PyObject, *mut Tensor) -> c_int;
 
-#[repr(C)]
-struct Table {
-    version: [u32; 2],
-    previous: *const c_void,
-    unused: [*const c_void; 3],
-    describe: Option<Describe>,
-}
-
-/// A type's entry in the exchange table.
 #[derive(Clone, Copy)]
-pub(super) struct Exchange {
-    describe: Describe,
-    /// DLPack tells what is stored, and a type with lazy views must be asked what that means.
-    has_lazy_views: bool,
-    /// Its memory belongs to a storage, for which the array can be given another.
-    has_storage: bool,
+#[repr(C)]
+pub(super) struct Table {
+    version: [u32; 2],
+    previous: usize,
+    allocate: usize,
+    export: Option<Export>,
+    import: usize,
+    describe: Option<Describe>,
+    current_stream: Option<CurrentStream>,
 }
 
-impl Exchange {
+/// The address of a [`Versioned`] that was exported to us.
+struct Exported(usize);
+
+impl Drop for Exported {
+    fn drop(&mut self) {
+        let tensor = ptr::with_exposed_provenance_mut::<Versioned>(self.0);
+        // SAFETY: we own the tensor, and every version has its deleter here.
+        unsafe { (*tensor).deleter.map_or((), |delete| delete(tensor)) }
+    }
+}
+
+impl Table {
     pub(super) fn of(kind: &Bound<'_, PyType>) -> PyResult<Option<Self>> {
         let capsule = kind.getattr_opt("__dlpack_c_exchange_api__")?;
         let Some(capsule) = capsule.and_then(|c| c.cast_into::<PyCapsule>().ok()) else {
             return Ok(None);
         };
-        let table = capsule.pointer_checked(Some(c"dlpack_exchange_api"))?.cast::<Table>().as_ptr();
+        let table = capsule.pointer_checked(Some(c"dlpack_exchange_api"))?.cast::<Self>().as_ptr();
         // SAFETY: a capsule of this name points to a table that lives as long as the process.
         // It begins with its version, and the rest is read only if that is ours.
-        let describe = unsafe { ((*table).version[0] == MAJOR_VERSION).then(|| (*table).describe) };
-        let (has_lazy_views, has_storage) =
-            (kind.hasattr("is_neg")?, kind.hasattr("untyped_storage")?);
-        Ok(describe.flatten().map(|describe| Self { describe, has_lazy_views, has_storage }))
+        Ok(unsafe { ((*table).version[0] == MAJOR_VERSION).then(|| *table) })
+    }
+
+    /// Unlike an [`Exchange`], this allocates, and tells whether the array is read-only.
+    pub(super) fn buffer(&self, array: &Bound<'_, PyAny>) -> PyResult<Buffer> {
+        let (py, mut tensor) = (array.py(), ptr::null_mut());
+        let export = self.export.ok_or_else(|| PyTypeError::new_err("it cannot be exported"))?;
+        // SAFETY: `array` has the type that the table is for, and the GIL is held. On success the
+        // tensor is ours, and has the table's version. The owner deletes it, under the GIL.
+        unsafe {
+            if export(array.as_ptr(), &mut tensor) != 0 || tensor.is_null() {
+                return Err(PyErr::fetch(py));
+            }
+            let exported = Exported(tensor.expose_provenance());
+            let owner = PyCapsule::new_with_value(py, exported, c"ringlet.exported")?;
+            (*tensor).describe()?.into_buffer(&owner)
+        }
+    }
+
+    /// The handle of the stream that the library works on now.
+    pub(super) fn current_stream(&self, py: Python<'_>, gpu: i32) -> PyResult<Option<usize>> {
+        let (Some(ask), mut stream) = (self.current_stream, ptr::null_mut()) else {
+            return Ok(None);
+        };
+        // SAFETY: the GIL is held, and `stream` is a handle to write.
+        match unsafe { ask(CUDA, gpu, &mut stream) } {
+            0 => Ok(Some(stream.expose_provenance())),
+            _ => Err(PyErr::fetch(py)),
+        }
+    }
+}
+
+impl Versioned {
+    /// # Safety
+    /// See [`Tensor::describe`].
+    unsafe fn describe(&self) -> PyResult<Description<'_>> {
+        // SAFETY: the caller's promise.
+        let description = unsafe { self.tensor.describe()? };
+        Ok(Description { writable: self.flags & (READ_ONLY | COPIED) == 0, ..description })
+    }
+}
+
+/// The table's quickest way, for torch's tensors. It has no flags, and none of them is read-only.
+#[derive(Clone, Copy)]
+pub(super) struct Exchange {
+    describe: Describe,
+}
+
+impl Exchange {
+    pub(super) fn of(kind: &Bound<'_, PyType>, table: &Table) -> PyResult<Option<Self>> {
+        let is_tensor = kind.hasattr("is_neg")? && kind.hasattr("untyped_storage")?;
+        Ok(table.describe.filter(|_| is_tensor).map(|describe| Self { describe }))
     }
 
     #[inline(always)]
     pub(super) fn buffer(self, array: &Bound<'_, PyAny>, hold: Hold) -> PyResult<Buffer> {
         let py = array.py();
-        let is = |question| {
-            Ok::<_, PyErr>(self.has_lazy_views && array.call_method0(question)?.is_truthy()?)
-        };
+        // DLPack tells what is stored, and a lazy view must be asked what that means.
+        let is = |question| array.call_method0(question)?.is_truthy();
         let mut lazy = Lazy { negated: is(intern!(py, "is_neg"))?, conjugated: false };
+        // The memory belongs to a storage, for which the tensor can be given another.
         let storage = || array.call_method0(intern!(py, "untyped_storage"));
-        let outlasts = self.has_storage && hold == Hold::PastTheReturn;
-        let mut owner = outlasts.then(storage).transpose()?;
+        let mut owner = (hold == Hold::PastTheReturn).then(storage).transpose()?;
         let mut tensor = self.export(array)?;
-        let is_enqueued = self.has_storage && !matches!(tensor.device(), Ok(Device::Cpu));
+        let is_enqueued = !matches!(tensor.device(), Ok(Device::Cpu));
         if is_enqueued {
             // A batch on a GPU finds its outputs only while they live.
             owner = Some(PyTuple::new(py, [array, &owner.map_or_else(storage, Ok)?])?.into_any());
@@ -140,8 +196,7 @@ pub(super) fn import(array: &Bound<'_, PyAny>, unordered: bool) -> PyResult<Buff
     let description = unsafe {
         match capsule.pointer_checked(Some(c"dltensor_versioned")) {
             Ok(pointer) if pointer.cast::<u32>().read() == MAJOR_VERSION => {
-                let Versioned { flags, tensor, .. } = pointer.cast().as_ref();
-                Description { writable: flags & (READ_ONLY | COPIED) == 0, ..tensor.describe()? }
+                pointer.cast::<Versioned>().as_ref().describe()?
             }
             _ => {
                 capsule.pointer_checked(Some(c"dltensor"))?.cast::<Tensor>().as_ref().describe()?
@@ -172,7 +227,7 @@ impl Tensor {
             // Plain and pinned host memory.
             1 | 3 => Ok(Device::Cpu),
             // Device and managed memory.
-            2 | 13 => Ok(Device::Cuda(self.device_id)),
+            CUDA | 13 => Ok(Device::Cuda(self.device_id)),
             other => Err(PyValueError::new_err(format!(
                 "its device (DLPack type {other}) has no backend; move it to the CPU or to CUDA"
             ))),

@@ -125,6 +125,8 @@ enum Route {
     View,
     NumPy,
     Exchange(dlpack::Exchange),
+    /// DLPack's table, for any other library that has one.
+    Table,
     Protocol,
     /// `on_own_stream`: the front end knows the stream that the array is used on, so the export
     /// need not make the default stream wait for it.
@@ -149,8 +151,8 @@ fn find_route(array: &Bound<'_, PyAny>) -> PyResult<Route> {
         Route::View
     } else if ndarray::is_known(&kind)? {
         Route::NumPy
-    } else if let Some(exchange) = dlpack::Exchange::of(&kind)? {
-        Route::Exchange(exchange)
+    } else if let Some(table) = dlpack::Table::of(&kind)? {
+        dlpack::Exchange::of(&kind, &table)?.map_or(Route::Table, Route::Exchange)
     } else if protocol::is_offered_by(array) && !kind.hasattr("__cuda_array_interface__")? {
         Route::Protocol
     } else if kind.hasattr("__dlpack__")? {
@@ -195,7 +197,17 @@ pub(crate) fn buffer_of(array: &Bound<'_, PyAny>, hold: Hold) -> PyResult<Buffer
         Route::View => array.cast::<View>()?.get().buffer(array.py()),
         Route::NumPy => numpy_buffer(array).map_or_else(|| protocol::buffer(array), Ok),
         Route::Exchange(exchange) => exchange.buffer(array, hold),
+        Route::Table => match dlpack::Table::of(&array.get_type())? {
+            Some(table) => table.buffer(array),
+            None => dlpack::import(array, false),
+        },
         Route::Protocol => protocol::buffer(array),
         Route::Capsule { on_own_stream } => dlpack::import(array, on_own_stream),
     }
+}
+
+/// The handle of the stream that the array's library works on now, if DLPack's table tells.
+#[pyfunction]
+pub(crate) fn current_work_stream(array: &Bound<'_, PyAny>, gpu: i32) -> PyResult<Option<usize>> {
+    dlpack::Table::of(&array.get_type())?.map_or(Ok(None), |it| it.current_stream(array.py(), gpu))
 }

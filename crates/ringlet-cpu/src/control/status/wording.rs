@@ -115,7 +115,7 @@ fn call_in(Wait { site, .. }: &Wait) -> String {
 
 fn describe_activity(subject: &str, report: &Report) -> Vec<String> {
     let call = match report.pending().next() {
-        Some((group, call)) => format!("has a {} pending in group {:?}", call.op_type, group.name),
+        Some((group, call)) => format!("has {} pending in group {:?}", call.op_type, group.name),
         None => "is in no call".into(),
     };
     let Stack::Frames(frames) = &report.stack else {

@@ -1,5 +1,6 @@
 """Faults: the GPU is set free, the process lives, and the error names the rank."""
 
+import contextlib
 import os
 import signal
 import threading
@@ -12,27 +13,9 @@ from torch.distributed import ReduceOp
 
 import ringlet
 from harness import die, eventually
+from rigs.steps import next_call_raises, settle, soon, stay_until_rank_0_is_done, warm_up
 from ringlet._inspect.jobs import find_jobs
 from versions import needs_torch
-
-from .streams import warm_up
-
-
-def next_call_raises(rig, error):
-    """The stream drains, and a later call raises `error`."""
-    with pytest.raises(error) as caught:  # noqa: PT012
-        rig.synchronize()
-        dist.barrier(device_ids=[rig.device.index])
-    return caught.value
-
-
-def soon(action):
-    threading.Timer(0.2, action).start()
-
-
-def stay_until_rank_0_is_done(rig):
-    """Without a word to the group, which is broken by then."""
-    rig.store.set("done", "") if rig.rank == 0 else rig.store.wait(["done"])
 
 
 @pytest.mark.parametrize(
@@ -94,9 +77,7 @@ def test_a_killed_rank_is_named(on_gpus, made_the_call):
 def test_the_survivors_carry_on(on_gpus):
     @on_gpus(3, killed=[2])
     def _(rig):
-        warm_up(rig)
-        dist.barrier(device_ids=[rig.device.index])
-        dist.barrier()
+        settle(rig)
         if rig.rank == 2:
             time.sleep(0.1)
             die()
@@ -114,9 +95,7 @@ def test_a_group_is_reconfigured_after_a_death(on_gpus, bound):
         rig.store.set(f"handle {rig.rank}", dist._get_reconfigure_handle())
         handles = [rig.store.get(f"handle {rank}").decode() for rank in range(3)]
         dist._reconfigure(1, handles).wait()
-        warm_up(rig)
-        dist.barrier(device_ids=[rig.device.index])
-        dist.barrier()
+        settle(rig)
         if rig.rank == 0:
             time.sleep(0.1)
             die()
@@ -212,20 +191,21 @@ def test_a_host_waits_when_it_is_256_calls_ahead(on_gpus, ending):
             assert all(work.is_completed() for work in works)
 
 
-def test_a_lost_peer_ends_the_replay_of_a_graph(on_gpus):
-    @on_gpus(2, killed=[1])
+@pytest.mark.parametrize("call", ["all_reduce", "message"])
+def test_a_call_that_only_some_ranks_capture_is_a_mismatch(on_gpus, call):
+    @on_gpus(2, bound=True)
     def _(rig):
-        warm_up(rig)
+        def step():
+            message = dist.recv if rig.rank else dist.send
+            message(tensor, 1 - rig.rank) if call == "message" else dist.all_reduce(tensor)
+
         tensor = rig.put(torch.ones(4))
-        with rig.capture() as graph:
-            dist.all_reduce(tensor)
-        dist.barrier(device_ids=[rig.device.index])
-        dist.barrier()
-        if rig.rank == 1:
-            time.sleep(0.1)
-            die()
-        graph.replay()
-        assert next_call_raises(rig, ringlet.PeerLostError).ranks == [1]
+        step()
+        settle(rig)
+        with rig.capture() if rig.rank == 0 else contextlib.nullcontext():
+            step()
+        eventually(lambda: ringlet.status().error)
+        assert "in a CUDA graph" in str(next_call_raises(rig, ringlet.MismatchError))
 
 
 def test_a_gpu_that_never_gets_there_times_out(on_gpus):
@@ -238,6 +218,7 @@ def test_a_gpu_that_never_gets_there_times_out(on_gpus):
                 dist.all_reduce(tensor)
                 dist.barrier()
                 stay_until_rank_0_is_done(rig)
+            next_call_raises(rig, ringlet.PeerTimeoutError)
             return
         dist.barrier()
         rig.set_timeout(0.4)

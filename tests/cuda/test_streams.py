@@ -9,13 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from .collectives import all_gather_single, data, total
-
-
-def warm_up(rig, count=4):
-    """NCCL's first call waits for the peers, and that is no fault of the stream order."""
-    dist.all_reduce(rig.put(torch.zeros(count)))
-    rig.synchronize()
+from reference import all_gather_single
+from rigs.steps import data, total, warm_up
 
 
 @pytest.mark.parametrize("async_op", [False, True])
@@ -116,12 +111,39 @@ def test_a_future_gives_the_outputs_in_stream_order(on_gpus):
     def _(rig):
         warm_up(rig)
         tensor, seen = rig.put(data(rig.rank, 4)), rig.put(torch.zeros(4))
-        time.sleep(0.1 * rig.rank)
-        future = dist.all_reduce(tensor, async_op=True).get_future()
-        assert future.done()
-        # torch orders the waiter's stream after a callback only for the tensors that it returns.
-        future.then(lambda done: rig.copy(seen, done.value()[0]) or seen).wait()
+        with rig.held():
+            future = dist.all_reduce(tensor, async_op=True).get_future()
+            assert future.done()
+            # torch orders the waiter after a callback only for the tensors that it returns.
+            future.then(lambda done: rig.copy(seen, done.value()[0]) or seen).wait()
         assert rig.get(seen).equal(total(rig, 4))
+
+
+def test_destroy_gives_a_call_whose_future_was_taken_its_whole_timeout(on_gpus):
+    @on_gpus(2)
+    def _(rig):
+        warm_up(rig)
+        tensor = rig.put(data(rig.rank, 4))
+        # Longer than destroy waits for a call that nothing waits for.
+        time.sleep(6 * rig.rank)
+        dist.all_reduce(tensor, async_op=True).get_future().wait()
+        dist.destroy_process_group()
+        assert rig.get(tensor).equal(total(rig, 4))
+
+
+@pytest.mark.parametrize("shared", [False, True], ids=["nccl", "staged"])
+@pytest.mark.parametrize("how", ["wait", "synchronize", "block_current_stream", "future"])
+def test_each_way_to_wait_orders_the_stream(on_gpus, how, shared):
+    @on_gpus(2, shared=shared)
+    def _(rig):
+        warm_up(rig)
+        tensor, seen = rig.put(data(rig.rank, 1 << 10)), rig.put(torch.zeros(1 << 10))
+        time.sleep(0.1 * rig.rank)
+        work = dist.all_reduce(tensor, async_op=True)
+        with rig.on(rig.new_stream()):
+            work.get_future().wait() if how == "future" else getattr(work, how)()
+            rig.copy(seen, tensor)
+            assert rig.get(seen).equal(total(rig, 1 << 10))
 
 
 def test_a_barrier_on_the_gpu_waits_for_every_ranks_stream(on_gpus):
