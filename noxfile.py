@@ -6,12 +6,13 @@ torch is a 5 GB install, so the sessions share one environment, `.venv`, and set
 import os
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import nox
 
 nox.options.default_venv_backend = "none"
-nox.options.sessions = ["tests", "torch_suite", "rust", "examples", "chaos", "programs"]
+nox.options.sessions = ["tests", "torch_suite", "rust", "wheel", "examples", "chaos", "programs"]
 
 ROOT = Path(__file__).parent
 PROJECT = nox.project.load_toml("pyproject.toml")
@@ -87,6 +88,7 @@ def rust(session: nox.Session) -> None:
 @nox.session
 def sanitize(session: nox.Session) -> None:
     """The Rust tests under AddressSanitizer. Arguments go to cargo."""
+    # It sees no data race, broken aliasing rule or overrun within one shared mapping.
     # Miri needs a nightly toolchain; a stable one has the sanitizer, behind RUSTC_BOOTSTRAP.
     flags = "-Zsanitizer=address"
     env = {"RUSTC_BOOTSTRAP": "1", "RUSTFLAGS": flags, "RUSTDOCFLAGS": flags}
@@ -134,9 +136,8 @@ def example(session: nox.Session) -> None:
 
 @nox.session
 def examples(session: nox.Session) -> None:
-    """Every example that needs no download."""
+    """The examples that end by themselves and need no download, but for the one in `wheel`."""
     python = environment(session)
-    torchrun(session, python, "examples/train_ddp.py")
     session.run(python, "-m", "ringlet", "run", "-n", "4", "examples/survive.py")
     session.run(python, "examples/sync_weights.py")
     torchrun(session, python, "examples/numpy_all_reduce.py")
@@ -201,6 +202,18 @@ def torchft(session: nox.Session) -> None:
     """`ringlet.torchft` under the real package's Manager."""
     python = environment(session, *nox.project.dependency_groups(PROJECT, "torchft"))
     session.run(python, "-m", "pytest", "tests/elastic/with_torchft.py", *session.posargs)
+
+
+@nox.session
+def wheel(session: nox.Session) -> None:
+    """Build a wheel for this machine, install it outside the checkout, and run the DDP example."""
+    python = environment(session)
+    # This is how the editable install was built, so Cargo has nothing to compile.
+    build = ("-m", "pip", "wheel", "--quiet", "--no-deps", "--no-build-isolation", ".")
+    path = {"PATH": f"{Path(python).parent}{os.pathsep}{os.environ['PATH']}"}
+    with tempfile.TemporaryDirectory() as folder:
+        session.run(python, *build, f"--wheel-dir={folder}", env=path)
+        session.run(python, "tests/dist/check.py", *Path(folder).glob("*.whl"))
 
 
 @nox.session(venv_backend="venv", reuse_venv=True)

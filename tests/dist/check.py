@@ -1,9 +1,13 @@
-"""Installs what `nox -s dist` has built, as a user would, and runs the main example with each.
+"""Installs what nox has built in new environments outside the checkout, and runs the main example.
 
-    python tests/dist/check.py WHEEL SDIST
+    python tests/dist/check.py WHEEL          # nox -s wheel
+    python tests/dist/check.py WHEEL SDIST    # nox -s dist
 
-Each goes into a new environment outside the checkout, and so does the last commit, through git. uv
-links torch into each from its cache. The two source builds are unoptimised and share their
+A wheel alone is one for this machine. Its environment links to every package of the present one but
+ringlet, so nothing is fetched or compiled.
+
+With an sdist, they are a release. Each gets an environment, and so does the last commit, through
+git. uv links torch into each from its cache. The two source builds are unoptimised and share their
 dependencies' build: they show that nothing is missing, and only the wheel is shipped.
 """
 
@@ -13,13 +17,13 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tarfile
 import tempfile
 import tomllib
+import venv
 import zipfile
 from pathlib import Path
-
-from elftools.elf.elffile import ELFFile
 
 ROOT = Path(__file__).parents[2]
 MODULE = "ringlet/_core.abi3.so"
@@ -31,15 +35,20 @@ def require(condition, complaint):
         raise SystemExit(f"dist: {complaint}")
 
 
-def check_wheel(path):
-    require(re.search(r"-cp311-abi3-manylinux_2_28_", path.name), f"{path.name} has the wrong tag")
+def check_contents(path):
     with zipfile.ZipFile(path) as wheel:
-        names = set(wheel.namelist())
-        module = ELFFile(io.BytesIO(wheel.read(MODULE)))
+        shipped = {name for name in wheel.namelist() if ".dist-info/" not in name}
     sources = {str(p.relative_to(ROOT / "python")) for p in ROOT.glob("python/**/*.py")}
     expected = {*sources, MODULE, "ringlet/py.typed", "ringlet/_core.pyi"}
-    shipped = {name for name in names if ".dist-info/" not in name}
     require(shipped == expected, f"the wheel lacks or should not have {sorted(shipped ^ expected)}")
+
+
+def check_portable(path):
+    from elftools.elf.elffile import ELFFile  # only `nox -s dist` installs it
+
+    require(re.search(r"-cp311-abi3-manylinux_2_28_", path.name), f"{path.name} has the wrong tag")
+    with zipfile.ZipFile(path) as wheel:
+        module = ELFFile(io.BytesIO(wheel.read(MODULE)))
     needed = [tag.needed for tag in module.get_section_by_name(".dynamic").iter_tags("DT_NEEDED")]
     require(all(map(SYSTEM_LIBRARIES.fullmatch, needed)), f"the module links {needed}")
     exported = (symbol.name for symbol in module.get_section_by_name(".dynsym").iter_symbols())
@@ -63,30 +72,63 @@ def check_refusal():
         require(b"only on 64-bit little-endian" in build.stderr, f"{target} is not refused")
 
 
+def run(folder, variables, *command):
+    status = subprocess.run(command, cwd=folder, env=variables).returncode
+    require(status == 0, f"`{' '.join(map(str, command))}` failed")
+
+
+def clean_variables():
+    return {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "RINGLET_"))}
+
+
+def run_example(folder, variables):
+    """Runs it with the environment in `folder`, once that is seen to have a ringlet of its own."""
+    python = folder / "env/bin/python"
+    locate = (python, "-c", "import ringlet._core; print(ringlet._core.__file__, end='')")
+    module = Path(subprocess.check_output(locate, cwd=folder, env=variables, text=True)).resolve()
+    require(module.is_relative_to(folder.resolve()), f"ringlet comes from {module}")
+    example = shutil.copy(ROOT / "examples/train_ddp.py", folder)
+    local = ("--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2")
+    run(folder, variables, python, "-m", "torch.distributed.run", *local, example)
+
+
 def install_and_run(source, folder, variables):
     """`folder` is an empty one."""
     print(f"dist: pip install {source}", flush=True)
-
-    def run(*command):
-        status = subprocess.run(command, cwd=folder, env=variables).returncode
-        require(status == 0, f"`{' '.join(map(str, command))}` failed")
-
     python, uv = folder / "env/bin/python", (sys.executable, "-m", "uv", "--quiet")
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    run(*uv, "venv", "--seed", "--python", sys.executable, "env")
-    run(*uv, "pip", "install", "--link-mode=symlink", "--python", python, *project["dependencies"])
-    run(python, "-m", "pip", "install", "--quiet", "--no-cache-dir", source)
-    example = shutil.copy(ROOT / "examples/train_ddp.py", folder)
-    local = ("--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2")
-    run(folder / "env/bin/torchrun", *local, example)
-    run(folder / "env/bin/ringlet", "doctor")
+    for command in [
+        (*uv, "venv", "--seed", "--python", sys.executable, "env"),
+        (*uv, "pip", "install", "--link-mode=symlink", "-p", python, *project["dependencies"]),
+        (python, "-m", "pip", "install", "--quiet", "--no-cache-dir", source),
+    ]:
+        run(folder, variables, *command)
+    run_example(folder, variables)
+    run(folder, variables, folder / "env/bin/ringlet", "doctor")
 
 
-def main(wheel, sdist):
-    check_wheel(wheel)
+def try_wheel(wheel):
+    check_contents(wheel)
+    with tempfile.TemporaryDirectory(prefix="ringlet-wheel-") as scratch:
+        folder, variables = Path(scratch), clean_variables()
+        venv.create(folder / "env", symlinks=True)
+        [packages] = folder.glob("env/lib/*/site-packages")
+        for package in Path(sysconfig.get_path("purelib")).iterdir():
+            if not package.name.startswith("ringlet"):
+                (packages / package.name).symlink_to(package)
+        install = ("-m", "pip", "install", "--quiet", "--no-index", wheel)
+        run(folder, variables, folder / "env/bin/python", *install)
+        run_example(folder, variables)
+        run(folder, variables, folder / "env/bin/ringlet", "--version")
+    print("dist: the wheel installs and runs the example")
+
+
+def try_release(wheel, sdist):
+    check_contents(wheel)
+    check_portable(wheel)
     check_sdist(sdist)
     check_refusal()
-    clean = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "RINGLET_"))}
+    clean = clean_variables()
     folders = clean["PATH"].split(os.pathsep)
     no_rust = os.pathsep.join(f for f in folders if not shutil.which("cargo", path=f))
     with tempfile.TemporaryDirectory(prefix="ringlet-dist-") as scratch:
@@ -106,4 +148,5 @@ def main(wheel, sdist):
 
 
 if __name__ == "__main__":
-    main(*(Path(path).absolute() for path in sys.argv[1:]))
+    paths = [Path(path).absolute() for path in sys.argv[1:]]
+    (try_wheel if len(paths) == 1 else try_release)(*paths)
