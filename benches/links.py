@@ -3,6 +3,7 @@
 The hosts are network namespaces, so this takes root, iproute2 and nftables. Each round is a new
 job, whose flows draw their caps afresh. It times a first call and then a few more, and checks every
 answer. A share is the bytes that the busiest host must send, over what its link could carry.
+Packet headers take about 4% of that.
 """
 
 import argparse

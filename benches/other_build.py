@@ -1,7 +1,7 @@
 """What a change costs the smallest calls: this build's time over another's, on two ranks.
 
 Runs differ by more than most changes do. So both builds are loaded into each rank, and take turns
-every few milliseconds.
+every few milliseconds. A build differs from its own copy by up to 1%.
 """
 
 import argparse

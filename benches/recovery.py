@@ -6,7 +6,8 @@ over Gloo, and torchft over Gloo. Each killed rank is started again as a new Pyt
 A step counts if it is in the final weights. Its time runs from when the first rank began it to
 when the last ended it, less the most CPU time that any rank spent between the step before and this
 one: the whole job is charged for a copy or a checkpoint. At most twice the median counts, so a long
-wait inside a step is no work.
+wait inside a step is no work. torchft's agreement on each step counts as part of the step. A pause
+lasts from a kill to the start of a kept step.
 """
 
 import argparse

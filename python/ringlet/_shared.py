@@ -24,6 +24,14 @@ def empty(shape: Shape, dtype: Any) -> Any:
 
     Ranks on this host read it where it lies, so calls on it copy less. This call is local, and
     needs no group.
+
+    It takes whole pages, at first touch, and nothing of `/dev/shm`. They go back when its last view
+    is freed, but for 8 MiB that are kept for the next. `resize_` cannot grow it, and a copy, a
+    pickle or `share_memory_()` gives an ordinary tensor. If `all_reduce` or `reduce` fails midway,
+    it is moved to private memory, out of the peers' reach, and then works like any other.
+
+    A forked child can read it, even once its parent has freed it. What the child writes is its own,
+    and in all other pages it sees its parent's later writes.
     """
     extents = _extents(shape)
     if "torch" in sys.modules and isinstance(dtype, sys.modules["torch"].dtype):

@@ -1,4 +1,9 @@
-"""The user's state: its copy in memory, and how it gets to a rank that lacks it."""
+"""The user's state: its copy in memory, and how it gets to a rank that lacks it.
+
+A job always goes back to a copy, though most faults land before the update. Writes through `.data`
+and to batch norm's statistics leave no mark on a tensor's version, so only a pass over the whole
+state at every step could prove that the live one is still good.
+"""
 
 import contextlib
 import io

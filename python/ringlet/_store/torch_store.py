@@ -33,7 +33,9 @@ class Store(_Base):  # type: ignore[misc]
     """A key-value store over TCP that stands in for `torch.distributed.TCPStore`.
 
     It takes the same arguments, and either end may be torch's. Threads may share one store, and
-    a forked child may go on using it. Every call ends by its timeout, and yields to Ctrl-C.
+    a forked child may go on using it. Every call ends by its timeout, and yields to Ctrl-C. The
+    server is always given half a second to answer, so a timeout of zero still finds a key that is
+    there. The first connection is retried until the timeout.
 
     Args:
         host_name: The server's host. A server listens on this address only.
@@ -183,7 +185,10 @@ class Store(_Base):  # type: ignore[misc]
         return self._client.check(keys, self.timeout)
 
     def add(self, key: Text, value: int) -> int:
-        """Add to a counter, which starts at 0, and return the sum."""
+        """Add to a counter, which starts at 0, and return the sum.
+
+        The whole value must be a 64-bit integer, and the sum too. torch's server does not check.
+        """
         return self._client.add(key, value, self.timeout)
 
     def compare_set(self, key: Text, expected_value: Text, desired_value: Text) -> bytes:
@@ -210,7 +215,11 @@ class Store(_Base):  # type: ignore[misc]
         self._client.queue_push(key, value, self.timeout)
 
     def queue_pop(self, key: Text, block: bool = True) -> bytes:
-        """Take a queue's oldest value. Without `block`, none is a `QueueEmptyError`."""
+        """Take a queue's oldest value. Without `block`, none is a `QueueEmptyError`.
+
+        Blocking calls are served in order of arrival. One that ends by its timeout or by Ctrl-C
+        takes nothing, unless the server is torch's and froze during the call.
+        """
         return self._client.queue_pop(key, block, self.timeout)
 
     def queue_len(self, key: Text) -> int:

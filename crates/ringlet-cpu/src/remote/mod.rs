@@ -7,6 +7,9 @@
 //! work on them. So the rank first *withdraws* them, and a peer looks for that after it has read.
 //! Peers write only whole pages of a shared tensor. A stopped peer cannot be waited for, so if one
 //! may have begun to write, the rank moves those pages out of its reach.
+//!
+//! Letting peers write is worth that: with each rank writing only its own tensor, a reduction takes
+//! 1.6 to 8 times as long between cores that share no cache.
 #![allow(unsafe_code)]
 
 mod heaps;

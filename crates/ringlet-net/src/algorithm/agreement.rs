@@ -3,7 +3,8 @@
 //! Steps: in each round of the [butterfly](super::butterfly), a host sends the merged fingerprint
 //!   of its block to its destinations and merges those of its sources. A small collective is
 //!   piggybacked as the payload of the same frames, and is over when they are.
-//! Cost: R = ceil(log_radix P) rounds, each of about radix-1 frames sent per host.
+//! Cost: R = ceil(log_radix P) rounds, each of about radix-1 frames sent per host. With radix 4
+//!   that takes at most 6R connections, or 3R if P is a power of 4.
 //! Safe: who sends to whom depends on nothing but P, and a frame carries its own length. So hosts
 //!   that make different calls still read exactly what was sent, and all end with the same
 //!   fingerprint. A payload is used only while every fingerprint met so far is the same. A round's

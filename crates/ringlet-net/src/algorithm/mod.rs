@@ -1,4 +1,14 @@
-//! Picks the algorithm for a collective. `docs/algorithms.md` has the whole table.
+//! Picks the algorithm for a collective.
+//!
+//! One that fits in the frames of the first step (`agreement`) is over with it. Any other starts
+//! once the fingerprints agree, and each of these modules gives its own cost:
+//!
+//! | Collective | Algorithm |
+//! |---|---|
+//! | all_reduce, reduce_scatter, all_gather | `ring`, or pairs for short parts among few hosts |
+//! | broadcast, reduce | `tree` |
+//! | reductions of narrow floats, and PREMUL_SUM | `pairwise_reduce` |
+//! | gather, scatter, all_to_all | `pairwise` |
 //!
 //! In these files P is the number of hosts and S the size of the message in bytes. A choice
 //! depends only on the tuning, on P and on what the fingerprint covers, so hosts that agree on that

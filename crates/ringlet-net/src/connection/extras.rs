@@ -3,6 +3,8 @@
 //! The connection shares them with the thread that makes them, which also closes those that are
 //! idle. Only the sender knows when that is safe, so the receiver's end goes once it has been read
 //! to its end.
+//!
+//! One-way streams take twice the descriptors, but each sender decides alone how many it has.
 
 use std::collections::BTreeMap;
 use std::io;

@@ -3,6 +3,8 @@
 //! A record is its length in two bytes, their complement, and that many bytes of ciphertext. The
 //! complement only makes a damaged length an error at once, where it would be a wait for more.
 //! Records are numbered by their nonces, so none can be dropped, repeated or moved unnoticed.
+//!
+//! On Zen 3, AES-GCM takes 35% of a large call's time, and the library's copy of each record 16%.
 
 use std::io::{self, ErrorKind, IoSlice, Read, Write};
 

@@ -4,6 +4,9 @@
 //! Noise's pre-shared key comes from the secret and from all of the first handshake, which binds
 //! the two together. Its own keys are drawn for the one stream, so a secret that leaks later opens
 //! no recording.
+//!
+//! It is Noise and not TLS because ranks share a secret and have no certificates, and rustls has no
+//! pre-shared keys. Both run on `ring`: on Zen 3, aws-lc is no faster and takes longer to build.
 
 use std::mem::take;
 

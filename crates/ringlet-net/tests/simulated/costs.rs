@@ -1,4 +1,4 @@
-//! Rounds, bytes, connections and memory, against the formulas in `docs/algorithms.md`.
+//! Rounds, bytes, connections and memory, against the cost that each algorithm's module gives.
 
 use ringlet_call::{DType, OpType};
 use ringlet_net::Tuning;

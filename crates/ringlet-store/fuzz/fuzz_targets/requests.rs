@@ -1,4 +1,13 @@
 //! Feeds arbitrary bytes to the request parser, and then to a server with several clients.
+//!
+//! In `crates/ringlet-store/fuzz`:
+//!
+//! ```sh
+//! COV=-Cllvm-args=-sanitizer-coverage
+//! RUSTFLAGS="-Cpasses=sancov-module $COV-level=4 $COV-inline-8bit-counters $COV-pc-table \
+//!   $COV-trace-compares" cargo run --release --target x86_64-unknown-linux-gnu -- \
+//!   -max_total_time=120 -max_len=1024 -malloc_limit_mb=32
+//! ```
 
 #![no_main]
 

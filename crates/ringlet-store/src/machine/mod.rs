@@ -2,6 +2,10 @@
 //!
 //! The driver calls [`Machine::receive`] with what a client sent, and then sends the outboxes of
 //! that client and of those that [`Machine::next_woken`] names.
+//!
+//! Memory is bounded by the limit on what is stored, in which each value counts with its key and
+//! 128 bytes. The keys of pending waits may take as much again, and requests that are still
+//! arriving twice as much, beyond 1 MiB each.
 
 mod admit;
 mod apply;

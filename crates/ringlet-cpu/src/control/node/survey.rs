@@ -1,6 +1,7 @@
 //! Carries a survey over sockets: asks along the tree, and answers for this rank's part of it.
 //!
 //! It runs on the asker's thread, or on one for each question, so the node's own is never held up.
+//! It does not use the control links, since a link to a silent host would condemn that host.
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
