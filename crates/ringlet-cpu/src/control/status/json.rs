@@ -1,4 +1,4 @@
-//! A survey as `ringlet status` is given it. `docs/status.md` describes the fields.
+//! A survey as `ringlet status` is given it. `docs/api.md` describes the fields.
 
 use std::collections::BTreeSet;
 
