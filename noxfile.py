@@ -66,7 +66,7 @@ def torch_suite(session: nox.Session) -> None:
 
 @nox.session
 def gpu(session: nox.Session) -> None:
-    """The tests of CUDA on a real GPU, and then the host cost of a call."""
+    """The tests of CUDA on a real GPU, and then its benchmarks."""
     python = environment(session)
     report = "import torch; print(torch.cuda.device_count(), torch.version.cuda)"
     gpus, cuda = str(session.run(python, "-c", report, silent=True)).split()[-2:]
@@ -76,6 +76,7 @@ def gpu(session: nox.Session) -> None:
     suites = ("tests/conformance", "tests/cuda", "tests/gpu")
     session.run(python, "-m", "pytest", "--gpu", *suites, *session.posargs)
     session.run(python, "benches/cuda_host_cost.py")
+    torchrun(session, python, "benches/cuda_staged.py")
 
 
 @nox.session

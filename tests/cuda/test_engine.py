@@ -154,6 +154,15 @@ def test_the_dispatcher_reaches_the_engine(on_stand_in):
         assert "c10d::allreduce_" in {event.name for event in profile.function_events}
 
 
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_a_job_with_a_secret_is_told_that_nccl_sends_in_the_clear(on_stand_in, transport):
+    @on_stand_in(2, env={"RINGLET_SECRET": "known to every rank", "RINGLET_TRANSPORT": transport})
+    def _(rig):
+        with logged_warnings() as warnings:
+            warm_up(rig)
+        assert ["in the clear" in line for line in warnings] == [True] * (transport == "tcp")
+
+
 def test_a_forked_child_is_refused(on_stand_in):
     @on_stand_in(1)
     def _(rig):

@@ -13,7 +13,14 @@ from torch.distributed import ReduceOp
 
 import ringlet
 from harness import die, eventually
-from rigs.steps import next_call_raises, settle, soon, stay_until_rank_0_is_done, warm_up
+from rigs.steps import (
+    die_once_all_have_come,
+    next_call_raises,
+    settle,
+    soon,
+    stay_until_rank_0_is_done,
+    warm_up,
+)
 from ringlet._inspect.jobs import find_jobs
 from versions import needs_torch
 
@@ -78,9 +85,7 @@ def test_the_survivors_carry_on(on_gpus):
     @on_gpus(3, killed=[2])
     def _(rig):
         settle(rig)
-        if rig.rank == 2:
-            time.sleep(0.1)
-            die()
+        die_once_all_have_come(rig)
         next_call_raises(rig, ringlet.PeerLostError)
         tensor = rig.put(torch.ones(4))
         dist.all_reduce(tensor, group=ringlet.shrink())
@@ -96,9 +101,7 @@ def test_a_group_is_reconfigured_after_a_death(on_gpus, bound):
         handles = [rig.store.get(f"handle {rank}").decode() for rank in range(3)]
         dist._reconfigure(1, handles).wait()
         settle(rig)
-        if rig.rank == 0:
-            time.sleep(0.1)
-            die()
+        die_once_all_have_come(rig, 0)
         next_call_raises(rig, ringlet.PeerLostError)
         dist._reconfigure(2, [handles[2], handles[1]]).wait()
         gathered = rig.put(torch.zeros(2))

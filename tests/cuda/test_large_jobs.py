@@ -8,8 +8,15 @@ import torch
 import torch.distributed as dist
 
 import ringlet
-from harness import die, eventually, logged_warnings
-from rigs.steps import data, next_call_raises, settle, stay_until_rank_0_is_done, warm_up
+from harness import eventually, logged_warnings
+from rigs.steps import (
+    data,
+    die_once_all_have_come,
+    next_call_raises,
+    settle,
+    stay_until_rank_0_is_done,
+    warm_up,
+)
 from versions import needs_dispatcher, needs_replacement, needs_torch
 
 pytestmark = pytest.mark.skipif(not dist.is_nccl_available(), reason="this torch has no NCCL")
@@ -68,10 +75,7 @@ def test_the_survivors_of_a_group_can_still_make_a_subgroup(on_stand_in):
     @on_stand_in(3, bound=True, killed=[2])
     def _(rig):
         settle(rig)
-        rig.store.set(f"ready {rig.rank}", "")
-        if rig.rank == 2:
-            rig.store.wait(["ready 0", "ready 1"])
-            die()
+        die_once_all_have_come(rig)
         check_members(rig, dist.new_group([0, 1]), [0, 1])
 
 

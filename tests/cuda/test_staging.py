@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 
 import ringlet
-from harness import die, eventually, logged_warnings
+from harness import eventually, logged_warnings
 from reference import premul_sum
-from rigs.steps import data, stay_until_rank_0_is_done, total, warm_up
+from rigs.steps import data, die_once_all_have_come, stay_until_rank_0_is_done, total, warm_up
 from versions import needs_replacement
 
 REPLACE_GLOO = {"RINGLET_REPLACE_GLOO": "1"}
@@ -121,10 +121,7 @@ def test_a_fault_is_raised_by_the_call_and_leaves_its_tensor_as_it_was(on_gpus):
     @on_gpus(2, shared=True, killed=[1])
     def _(rig):
         warm_up(rig)
-        rig.store.set(f"ready {rig.rank}", "")
-        if rig.rank == 1:
-            rig.store.wait(["ready 0"])
-            die()
+        die_once_all_have_come(rig)
         with pytest.raises(ringlet.PeerLostError):
             dist.all_reduce(tensor := rig.put(data(0, 4)))
         assert rig.get(tensor).equal(data(0, 4))

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 import ringlet
-from harness import Died, die, eventually
-from rigs.steps import next_call_raises, settle
+from harness import Died, eventually
+from rigs.steps import die_once_all_have_come, next_call_raises, settle
 from ringlet import _lifetime
 
 
@@ -18,13 +18,6 @@ def keep_stderr(rig, folder):
     path = folder / f"{rig.rank}.txt"
     os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), 2)
     return path
-
-
-def die_once_all_have_come(rig):
-    rig.store.set(f"came {rig.rank}", "")
-    if rig.rank == rig.size - 1:
-        rig.store.wait([f"came {rank}" for rank in range(rig.size)])
-        die()
 
 
 def exit_as_an_interpreter_does():

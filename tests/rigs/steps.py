@@ -6,6 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from harness import die
+
 
 def data(seed, *shape, dtype=torch.float32, below=100):
     """Whole numbers, so that no order of adding them rounds."""
@@ -35,6 +37,14 @@ def next_call_raises(rig, error):
         rig.synchronize()
         dist.barrier(device_ids=[rig.device.index])
     return caught.value
+
+
+def die_once_all_have_come(rig, victim=None):
+    """By default it is the last rank that dies."""
+    rig.store.set(f"came {rig.rank}", "")
+    if rig.rank == (rig.size - 1 if victim is None else victim):
+        rig.store.wait([f"came {rank}" for rank in range(rig.size)])
+        die()
 
 
 def soon(action):

@@ -85,6 +85,9 @@ def wants_every_call_dispatched() -> bool:
 
 def attach_flight_recorder(group: Any) -> Any:
     """torch 2.14 has the hook, but leaves it to a backend to attach. Returns it, to `remove()`."""
+    # Unasked, 2.16's would record next to nothing, and complain whenever a rank's number changes.
+    exempt: set[str] = getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", set())
+    (exempt.discard if _wants_flight_recorder() else exempt.add)("ringlet")
     hook: Any = getattr(_native, "FlightRecorderHook", None)
     torch_does = hasattr(c10d, "_maybe_attach_flight_recorder")
     return hook.attach(group) if hook and not torch_does and _wants_flight_recorder() else None

@@ -15,7 +15,7 @@ from ringlet._torch import compat
 
 # These, `new_future` and `_as_torch_stream` are all that needs torch's CUDA runtime, and so a GPU.
 current_stream = compat.current_raw_stream
-new_storage = torch.UntypedStorage
+new_storage: Any = torch.UntypedStorage
 
 
 def streams_of(gpu: int, *_: object) -> tuple[list[int], Any]:

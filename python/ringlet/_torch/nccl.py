@@ -28,7 +28,7 @@ class CudaOptions:
 
     def updated(self, options: Any) -> "CudaOptions":
         """With what `pg_options` say, if they are those of torch's NCCL backend."""
-        if not isinstance(options, getattr(_THEIRS, "Options", ())):
+        if _THEIRS is None or not isinstance(options, _THEIRS.Options):
             return self
         fields = (name for name in dir(options.config) if not name.startswith("_"))
         given = {name: getattr(options.config, name) for name in fields}
