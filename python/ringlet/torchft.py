@@ -47,8 +47,10 @@ class ProcessGroupRinglet(ProcessGroupWrapper):  # type: ignore[misc]
     def abort(self, errored: bool = True) -> None:
         group = self._pg
         # `configure` comes here too, while a slower peer may still be ending its last step.
-        if errored or (group is not None and require_adapter(group).comm.status()["pending"]):
+        if errored:
             super().abort(errored)
+        elif group is not None:
+            require_adapter(group).leave_members()
         self._pg = group
         self.shutdown()
 

@@ -205,10 +205,38 @@ def test_a_call_that_only_some_ranks_capture_is_a_mismatch(on_gpus, call):
         tensor = rig.put(torch.ones(4))
         step()
         settle(rig)
-        with rig.capture() if rig.rank == 0 else contextlib.nullcontext():
-            step()
+        if rig.rank == 0:
+            with rig.capture():
+                step()
+            rig.store.set("captured", "")
+        else:
+            rig.store.wait(["captured"])
+            # It may be found before the call returns.
+            with contextlib.suppress(ringlet.MismatchError):
+                step()
         eventually(lambda: ringlet.status().error)
         assert "in a CUDA graph" in str(next_call_raises(rig, ringlet.MismatchError))
+
+
+def test_a_rank_that_has_left_is_a_fault_only_for_a_replay(on_gpus):
+    @on_gpus(2)
+    def _(rig):
+        tensor = rig.put(torch.ones(4))
+        settle(rig)
+        with rig.capture() as graph:
+            dist.all_reduce(tensor)
+        graph.replay()
+        settle(rig)
+        if rig.rank == 1:
+            dist.destroy_process_group()
+            rig.store.set("left", "")
+        else:
+            rig.store.wait(["left"])
+            rig.set_timeout(0.1)
+            time.sleep(0.4)
+            assert ringlet.status().error is None
+            graph.replay()
+            assert next_call_raises(rig, ringlet.PeerLostError).ranks == [1]
 
 
 def test_a_gpu_that_never_gets_there_times_out(on_gpus):

@@ -115,6 +115,10 @@ def test_memory_is_let_go_and_pinned_memory_is_used_again(on_stand_in):
             del tensor
             eventually(lambda alive=alive: ringlet.status() and alive() is None)
         assert rig.fake.count("cuMemHostRegister_v2") <= 2
+        dist.all_reduce(tensor := rig.put(torch.ones(4)))
+        alive = weakref.ref(tensor.untyped_storage())
+        del tensor
+        assert alive() is None
 
 
 def test_a_fault_is_raised_by_the_call_and_leaves_its_tensor_as_it_was(on_gpus):

@@ -10,8 +10,9 @@ import torch.distributed as dist
 
 import ringlet
 from harness import Died, eventually
-from rigs.steps import die_once_all_have_come, next_call_raises, settle
+from rigs.steps import die_once_all_have_come, next_call_raises, settle, stay_until_rank_0_is_done
 from ringlet import _lifetime
+from versions import needs_torch
 
 
 def keep_stderr(rig, folder):
@@ -77,7 +78,63 @@ def test_a_fault_that_is_never_seen_fails_the_exit(on_gpus, tmp_path):
     assert "never saw the error" in (tmp_path / "0.txt").read_text()
 
 
-def test_so_it_does_in_a_child_of_multiprocessing_and_after_a_wait_that_expired(on_gpus):
+def test_torchs_flight_recorder_does_not_see_it_for_the_program(on_gpus):
+    @on_gpus(2, killed=range(2), env={"TORCH_FR_BUFFER_SIZE": "100"})
+    def ends(rig):
+        rig.serve_empty()
+        tensor = rig.put(torch.ones(4))
+        settle(rig)
+        if rig.rank == 0:
+            dist.all_reduce(tensor, async_op=True).wait()
+        die_once_all_have_come(rig)
+        rig.get(tensor)
+        exit_as_an_interpreter_does()
+
+    assert ends[0] == Died(1)
+
+
+@pytest.mark.parametrize(
+    "how", ["exclude", pytest.param("reconfigure", marks=needs_torch("2.16", "there is none"))]
+)
+def test_a_program_that_goes_on_without_the_rank_has_seen_enough(on_gpus, how):
+    def reconfigure(rig, size):
+        rig.store.set(f"handle {rig.rank}", dist._get_reconfigure_handle())
+        handles = [rig.store.get(f"handle {rank}").decode() for rank in range(size)]
+        dist._reconfigure(size, handles).wait()
+
+    @on_gpus(3, killed=[2], **({"enable_reconfigure": True} if how == "reconfigure" else {}))
+    def _(rig):
+        tensor = rig.put(torch.ones(4))
+        if how == "reconfigure":
+            reconfigure(rig, 3)
+        settle(rig)
+        if rig.rank < 2:
+            dist.all_reduce(tensor)
+        if how == "reconfigure":
+            die_once_all_have_come(rig)
+            rig.synchronize()
+            reconfigure(rig, 2)
+        elif rig.rank < 2:
+            ringlet.shrink(exclude=[2])
+            rig.synchronize()
+        stay_until_rank_0_is_done(rig)
+
+
+def test_a_receive_that_nothing_waits_for_does_not_fail_the_exit(on_gpus):
+    @on_gpus(2, bound=True)
+    def _(rig):
+        tensor = rig.put(torch.ones(1))
+        (dist.recv, dist.send)[rig.rank](tensor, 1 - rig.rank)
+        settle(rig)
+        if rig.rank == 0:
+            dist.irecv(tensor, 1)
+        rig.store.set(f"posted {rig.rank}", "")
+        rig.store.wait(["posted 0"])
+        if rig.rank == 1:
+            dist.group.WORLD.abort()
+
+
+def test_a_wait_that_expired_is_no_sight_of_it_and_a_child_of_multiprocessing_fails_too(on_gpus):
     def case(rig):
         tensor = rig.put(torch.ones(4))
         settle(rig)

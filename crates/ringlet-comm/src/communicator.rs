@@ -222,7 +222,7 @@ impl Communicator {
             Route::Host => submitted.into_iter().try_for_each(|calls| {
                 let (calls, stager) = (coalesce(calls)?, cuda.stager(streams.gpu)?);
                 let records = Record::of_all(&calls);
-                staging::start(&self.group, &stager, calls, streams.first, options.wait)
+                staging::start(&self.group, &stager, calls, streams, options.wait)
                     .map(|part| add(records, part))
             }),
         };

@@ -67,6 +67,10 @@ impl Peers for CpuSide {
         self.metadata.lost_among(ranks)
     }
 
+    fn gone_among(&self, ranks: &[Rank]) -> Option<Error> {
+        self.metadata.gone_among(ranks)
+    }
+
     fn explain(&self, site: CallSite, ranks: &[Rank], waited: Duration) -> Vec<String> {
         self.group.explain(site, ranks, waited)
     }

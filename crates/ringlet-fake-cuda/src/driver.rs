@@ -22,9 +22,13 @@ const NOT_FOUND: CUresult = 500;
 /// The words in the argument of `strided.ptx`.
 const KERNEL_WORDS: usize = 137;
 
-static EVENTS: Handles<Arc<Mutex<Option<Mark>>>> = Handles::new();
+type Event = Arc<Mutex<Option<Mark>>>;
+
+static EVENTS: Handles<Event> = Handles::new();
 static MODULES: Handles<String> = Handles::new();
-static GRAPHS: Handles<Vec<Task>> = Handles::new();
+static GRAPHS: Handles<(Vec<Task>, Vec<Event>)> = Handles::new();
+/// Those that the capture under way has recorded as external.
+static EXTERNAL: Mutex<Vec<Event>> = Mutex::new(Vec::new());
 static POOLS: Handles<i32> = Handles::new();
 
 /// Defines C functions whose bodies give a `Result`. With a table's name, it also proves at
@@ -63,7 +67,7 @@ pub(crate) fn uuid_of(device: c_int) -> [u8; 16] {
     (u128::from(board as u32) << 32 | device as u128).to_le_bytes()
 }
 
-fn event(handle: CUevent) -> Result<Arc<Mutex<Option<Mark>>>, CUresult> {
+fn event(handle: CUevent) -> Result<Event, CUresult> {
     current_device()?;
     EVENTS.get(handle).ok_or_else(|| violation(INVALID_HANDLE, "an event is not live"))
 }
@@ -138,6 +142,12 @@ export! { Driver:
     fn cuEventRecord(handle: CUevent, stream: CUstream) {
         *event(handle)?.lock() = Some(stream::find(stream)?.mark());
         Ok(())
+    }
+    fn cuEventRecordWithFlags(handle: CUevent, stream: CUstream, flags: c_uint) {
+        if flags != CU_EVENT_RECORD_EXTERNAL || !stream::find(stream)?.is_capturing() {
+            return Err(violation(INVALID_VALUE, "an external event was recorded outside a capture"));
+        }
+        event(handle).map(|event| EXTERNAL.lock().push(event))
     }
     fn cuEventQuery(handle: CUevent) {
         forbid_during_capture("cuEventQuery")?;
@@ -227,11 +237,14 @@ export! {
         stream::find(stream).map(|stream| stream.begin_capture())
     }
     fn cuStreamEndCapture(stream: CUstream, graph: *mut *mut c_void) {
-        give(graph, GRAPHS.add(stream::find(stream)?.end_capture()?))
+        give(graph, GRAPHS.add((stream::find(stream)?.end_capture()?, std::mem::take(&mut EXTERNAL.lock()))))
     }
     fn cuGraphLaunch(graph: *mut c_void, stream: CUstream) {
-        let tasks = GRAPHS.get(graph).ok_or(INVALID_HANDLE)?;
-        enqueue(stream, move || tasks.iter().for_each(|task| task()))
+        let (tasks, events) = GRAPHS.get(graph).ok_or(INVALID_HANDLE)?;
+        enqueue(stream, move || tasks.iter().for_each(|task| task()))?;
+        let end = stream::find(stream)?.mark();
+        events.iter().for_each(|event| *event.lock() = Some(end.clone()));
+        Ok(())
     }
     fn cuGraphDestroy(graph: *mut c_void) {
         GRAPHS.remove(graph).map(drop).ok_or(INVALID_HANDLE)

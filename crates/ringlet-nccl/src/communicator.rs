@@ -1,7 +1,7 @@
 //! A communicator with a stream of its own, and how a plan gets onto a stream.
 #![allow(unsafe_code)]
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -13,6 +13,7 @@ use crate::batch::Batch;
 use crate::engine::Launch;
 use crate::ffi::{Comm, Config, OwnedStream, Patience, Scratch};
 use crate::plan::{Plan, Planner};
+use crate::replays::Replays;
 use crate::wait::poll;
 use crate::watchdog::Watchdog;
 use crate::work::{GpuWork, Held};
@@ -27,8 +28,7 @@ pub(crate) struct Communicator {
     pub(crate) comm: Comm,
     /// The other rank, on a pair's communicator.
     pub(crate) partner: Option<Rank>,
-    /// A graph may replay its calls at any time, unseen.
-    pub(crate) in_a_graph: AtomicBool,
+    pub(crate) replays: Replays,
     pub(crate) work_queue: WorkQueue,
     /// Held for the whole of a launch or a split.
     state: Mutex<LaunchState>,
@@ -50,7 +50,7 @@ impl Communicator {
         Ok(Self {
             comm,
             partner,
-            in_a_graph: AtomicBool::new(false),
+            replays: Replays::default(),
             work_queue: WorkQueue::default(),
             state: Mutex::default(),
             side: Arc::new(watchdog.gpu.new_stream(watchdog.options.high_priority)?),
@@ -109,7 +109,10 @@ impl Communicator {
         let timeout = launch.timeout.unwrap_or_else(|| watchdog.peers.timeout());
         watchdog.track(self, Tracked::new(gpu_work.clone(), metadata, timeout))?;
         let check = &|| watchdog.check_fault();
-        let enqueued = self.enqueue(&plan, scratch, Patience { check, interrupt });
+        let mut enqueued = self.enqueue(&plan, scratch, Patience { check, interrupt });
+        if captured {
+            enqueued = enqueued.and(gpu.record_in_replays(stream).map(|end| self.replays.add(end)));
+        }
         let ended = gpu.record(stream).map(|end| drop(gpu_work.end.set(end)));
         enqueued.and(ended).map_err(|error| {
             watchdog.fail_call(error, gpu_work.site(watchdog.peers.name()), self.partner)
@@ -189,7 +192,6 @@ impl Communicator {
             state.on_side = Some(gpu_work.clone());
         }
         if gpu_work.captured {
-            self.in_a_graph.store(true, Ordering::Relaxed);
             state.in_capture.push(gpu_work.clone());
         } else {
             state.in_capture.clear();

@@ -16,6 +16,7 @@ mod peers;
 mod pending;
 mod plan;
 mod release;
+mod replays;
 mod staging;
 mod unseen;
 mod wait;

@@ -25,6 +25,8 @@ pub trait Peers: Send + Sync {
     /// Tells of one of `ranks` that has died. One that left in good order does not count: its
     /// GPU had finished all that it was asked to do.
     fn lost_among(&self, ranks: &[Rank]) -> Option<Error>;
+    /// Tells of one of `ranks` that has died or left.
+    fn gone_among(&self, ranks: &[Rank]) -> Option<Error>;
     /// Who holds up a call that has waited for `ranks`, in words. It asks them, which takes a moment.
     fn explain(&self, site: CallSite, ranks: &[Rank], waited: Duration) -> Vec<String>;
     /// What broke the group, on whichever rank.

@@ -3,7 +3,6 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -25,7 +24,7 @@ static THREADS: Mutex<Vec<(JoinHandle<()>, Deadline)>> = Mutex::new(Vec::new());
 
 /// Frees an idle communicator in good order, if it can be within `timeout`.
 pub(crate) fn destroy(communicator: Arc<Communicator>, timeout: Duration) {
-    if communicator.in_a_graph.load(Ordering::Relaxed) {
+    if communicator.replays.are_possible() {
         // NCCL would wait for the graph to be freed, which may be as the process exits.
         return std::mem::forget(communicator);
     }
@@ -39,7 +38,7 @@ pub(crate) fn abort(
     works: VecDeque<Tracked>,
     if_stuck: impl FnOnce() + Send + 'static,
 ) {
-    spawn(!communicator.in_a_graph.load(Ordering::Relaxed), move || {
+    spawn(!communicator.replays.are_possible(), move || {
         communicator.comm.abort(if_stuck)?;
         communicator.await_launch();
         let _context = gpu.enter()?.relax_capture_mode()?;

@@ -35,6 +35,8 @@ pub struct Stager {
 /// The copies of calls that end together.
 pub struct Staged {
     stager: Arc<Stager>,
+    /// The caller's stream, if the calls' memory, once freed, is reused only by later work on it.
+    allocated_on: Option<Stream>,
     state: Mutex<State>,
 }
 
@@ -47,7 +49,8 @@ struct State {
     /// Set when nothing more will be enqueued.
     outcome: Option<Result<()>>,
     /// The memory of both sides.
-    held: Option<(Vec<Call>, Arc<Pinned>)>,
+    calls: Vec<Call>,
+    pinned: Option<Arc<Pinned>>,
 }
 
 impl Stager {
@@ -73,6 +76,7 @@ impl Stager {
         self: &Arc<Self>,
         calls: Vec<Call>,
         stream: Stream,
+        stream_ordered_memory: bool,
     ) -> Result<(Vec<Call>, Arc<Staged>)> {
         let _context = self.gpu.enter()?;
         if self.gpu.is_capturing(stream)? {
@@ -108,8 +112,10 @@ impl Stager {
         }
         let unfinished = unfinished.get_or_insert_default();
         let must_wait = unfinished.iter().any(|earlier| earlier.writes_for(&calls));
-        let state = State { downloads, uploads, last, outcome: None, held: Some((calls, pinned)) };
-        let staged = Arc::new(Staged { stager: self.clone(), state: Mutex::new(state) });
+        let state = State { downloads, uploads, last, outcome: None, calls, pinned: Some(pinned) };
+        let allocated_on = stream_ordered_memory.then_some(stream);
+        let staged =
+            Arc::new(Staged { stager: self.clone(), allocated_on, state: Mutex::new(state) });
         unfinished.push(staged.clone());
         if !must_wait {
             let begun = self.download(&mut staged.state.lock(), self.to_host.get());
@@ -128,7 +134,8 @@ impl Stager {
             return Ok(());
         }
         state.last.block(on)?;
-        // SAFETY: `state` holds the memory of both sides until `last` has happened.
+        // SAFETY: `state` holds the memory of both sides until `last` has happened, or until all
+        // that could reuse it waits for that.
         let enqueued = copies.iter().try_for_each(|copy| unsafe { copy.enqueue(self.gpu, on) });
         state.last = self.gpu.record(on)?;
         enqueued
@@ -146,7 +153,7 @@ impl Stager {
             unfinished.take_if(|_| idle == IDLE_SWEEPS);
             // An owner may run any code.
             drop(unfinished);
-            done.iter().map(|staged| staged.state.lock().held.take()).for_each(drop);
+            done.iter().for_each(|staged| staged.release());
             if idle == IDLE_SWEEPS {
                 return;
             }
@@ -173,7 +180,7 @@ impl Staged {
     /// Messages are outside the order of collectives, and of each other.
     fn writes_for(&self, later: &[Call]) -> bool {
         let (state, is_ordered) = (self.state.lock(), |call: &&Call| !call.op_type().is_message());
-        let mut own = state.held.iter().flat_map(|(calls, _)| calls).filter(is_ordered);
+        let mut own = state.calls.iter().filter(is_ordered);
         own.any(|call| later.iter().filter(is_ordered).any(|it| it.may_use_output_of(call)))
     }
 
@@ -211,7 +218,16 @@ impl Staged {
     /// Makes later work on `stream` wait for the outputs, after a good [`Staged::finish`].
     pub fn order_before(&self, stream: Stream) -> Result<()> {
         let _context = self.stager.gpu.enter()?;
-        self.state.lock().last.block(stream)
+        self.state.lock().last.block(stream)?;
+        if self.allocated_on == Some(stream) {
+            let _calls = std::mem::take(&mut self.state.lock().calls);
+        }
+        Ok(())
+    }
+
+    fn release(&self) {
+        let _calls = std::mem::take(&mut self.state.lock().calls);
+        self.state.lock().pinned = None;
     }
 
     /// Whether it has finished, and the GPU has nothing left to do for it.

@@ -199,7 +199,7 @@ impl Watchdog {
     fn report(&self, queues: &Queues, forms: [Error; 2]) {
         let me = self.peers.named(&[self.peers.rank_info().rank]);
         let is_own_doing = matches!(&forms[0], Error::Aborted { rank, .. } if *rank == me);
-        let in_a_graph = queues.iter().any(|(it, _)| it.in_a_graph.load(Ordering::Relaxed));
+        let in_a_graph = queues.iter().any(|(it, _)| it.replays.are_possible());
         if queues.iter().all(|(_, works)| works.is_empty()) && (is_own_doing || !in_a_graph) {
             return;
         }
@@ -208,7 +208,11 @@ impl Watchdog {
             "{}\nOn {me}, GPU results from the first unfinished call on{what} are invalid.",
             forms[0]
         ));
-        if self.options.exits_on_fault && !is_own_doing {
+        // A peer that closes first aborts, say, a receive that was never meant to end.
+        let mut works = queues.iter().flat_map(|(_, works)| works);
+        let is_in_use = in_a_graph || works.any(|it| it.gpu_work.awaited.load(Ordering::Relaxed));
+        let is_harmless = !is_in_use && matches!(forms[0], Error::Aborted { .. });
+        if self.options.exits_on_fault && !is_own_doing && !is_harmless {
             unseen::insist(forms, in_a_graph);
         }
     }

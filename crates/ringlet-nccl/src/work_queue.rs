@@ -170,11 +170,22 @@ pub(crate) fn sweep(watchdog: &Watchdog, communicator: &Communicator) -> Result<
         oldest.gpu_work.work.finish(Ok(()));
         tracking.pop_front();
     }
-    if communicator.in_a_graph.load(Ordering::Relaxed) {
-        let site = peers.site("a CUDA graph");
-        check_health(peers, communicator, &peers.others(communicator.partner), &site)?;
+    if communicator.replays.are_possible() {
+        examine_replays(peers, communicator)?;
     }
     Ok(false)
+}
+
+/// A rank that has left in good order is no fault in itself, as there may be no further replay.
+fn examine_replays(peers: &dyn Peers, communicator: &Communicator) -> Result<(), Failure> {
+    let (site, others) = (peers.site("a CUDA graph"), peers.others(communicator.partner));
+    check_health(peers, communicator, &others, &site)?;
+    let Some(gone) = peers.gone_among(&others) else { return Ok(()) };
+    match communicator.replays.are_stuck(peers.timeout()) {
+        Ok(false) => Ok(()),
+        Ok(true) => Err(Failure::Fault(at_site(site, gone))),
+        Err(error) => Err(Failure::Library(error, site.into())),
+    }
 }
 
 /// Looks for a reason why the oldest work of a communicator will never finish.

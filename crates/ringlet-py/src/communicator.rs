@@ -280,8 +280,10 @@ impl Communicator {
         let options = ShrinkOptions { need_majority, exclude, exclude_late };
         let group = self.wait(py, |interrupt| {
             self.comm.group().shrink(options, WaitOptions { timeout, interrupt })
-        })?;
-        Ok(Self::new(py, &self.frontend, group, self.comm.devices()))
+        });
+        // To exclude a rank breaks a group that was whole.
+        self.give_up();
+        Ok(Self::new(py, &self.frontend, group?, self.comm.devices()))
     }
 
     #[getter]

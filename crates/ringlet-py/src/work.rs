@@ -73,6 +73,12 @@ impl Work {
         Ok(error.map(|error| self.frontend.get().exception(py, &error).into_value(py)))
     }
 
+    /// If it has failed, whether that was a timeout. Unlike `_error`, this tells the program nothing.
+    fn _timed_out(&self, py: Python<'_>) -> PyResult<Option<bool>> {
+        let error = self.ask(py, ringlet_comm::Work::error)?;
+        Ok(error.map(|error| matches!(error, ringlet_work::Error::PeerTimeout { .. })))
+    }
+
     /// The GPU whose streams must wait for it, if any must.
     fn _gpu(&self) -> Option<i32> {
         self.work.gpu()

@@ -65,6 +65,12 @@ class Adapter:
         self.cuda.apply(comm)
         _lifetime.close_at_exit(comm)
 
+    def leave_members(self) -> None:
+        """Releases the ranks that wait for this one, and lets a slower one end its last call."""
+        if self.comm.error() or self.comm.status()["pending"]:
+            self.comm.abort("it is being reconfigured")
+        self.comm.close()
+
     def post(self, operation: Operation, args: tuple[Any, ...]) -> Any:
         """Start a message, on a torch that does not say where its batches are."""
         is_cuda = "cuda" not in self._batches and all(tensor.is_cuda for tensor in args[0])

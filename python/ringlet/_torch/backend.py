@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from ringlet._core import OpSpec
+from ringlet._errors import PeerTimeoutError
 from ringlet._shared import empty
 from ringlet._torch import compat, dispatch, gate
 from ringlet._torch.adapter import Adapter
@@ -121,7 +122,9 @@ class Backend(NcclNames, compat.BackendBase):  # type: ignore[misc]
         self.adapter.comm.close()
 
     def get_error(self) -> Any:
-        return compat.error_type(failure_code(self.adapter.comm.error()))
+        error = self.adapter.comm.error()
+        timed_out = None if error is None else isinstance(error, PeerTimeoutError)
+        return compat.error_type(failure_code(timed_out))
 
     def _get_sequence_number_for_group(self) -> int:
         return self.adapter.comm.issued()

@@ -60,10 +60,7 @@ class ReconfigurableGroup(Group):
         members, old, adapter = self._read(opts), self._comm, self._adapter
         timeout = _core.seconds(opts.timeout) if opts.timeout else old.timeout
         self._uuids.add(opts.uuid)
-        # Whichever it is, it releases the ranks that wait for this one in the old group.
-        if old.status()["pending"]:
-            old.abort("it is being reconfigured")
-        old.close()
+        adapter.leave_members()
         own, devices = self._server.handle, list(adapter.devices)
         comm = form_group(own, members, str(opts.uuid), old.name, timeout, adapter.options, devices)
         adapter.set_comm(comm)

@@ -9,7 +9,6 @@ import torch
 from torch.futures import Future
 
 from ringlet import _callbacks, _core
-from ringlet._errors import PeerTimeoutError
 from ringlet._torch import compat, cuda
 from ringlet._torch.frontend import FRONTEND
 
@@ -95,7 +94,7 @@ class Work(compat.WorkBase):  # type: ignore[misc]
     def get_future_result(self) -> Future[int]:
         """A future of the value of torch's `WorkResult`, which never raises."""
         future: Future[int] = Future()
-        self._when_done(lambda: future.set_result(failure_code(self.exception())))
+        self._when_done(lambda: future.set_result(failure_code(self.inner._timed_out())))
         return future
 
     def end_with_call(self, event: Any) -> None:
@@ -128,9 +127,9 @@ def wrap(inner: _core.Work | None, outputs: list[torch.Tensor]) -> Work:
     return work
 
 
-def failure_code(error: Exception | None) -> int:
+def failure_code(timed_out: bool | None) -> int:
     """SUCCESS, TIMEOUT or COMM_ERROR, on which torch's `WorkResult` and `ErrorType` agree."""
-    return 0 if error is None else 1 if isinstance(error, PeerTimeoutError) else 2
+    return 0 if timed_out is None else 1 if timed_out else 2
 
 
 def _value(future: Future[list[torch.Tensor]]) -> list[torch.Tensor]:

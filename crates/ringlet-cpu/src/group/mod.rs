@@ -306,6 +306,11 @@ impl Group {
         self.detector.lock().check(&self.membership, ranks, "a call", Some(0)).err()
     }
 
+    /// As [`Group::lost_among`], but one that has left counts.
+    pub fn gone_among(&self, ranks: &[Rank]) -> Option<Error> {
+        self.detector.lock().check(&self.membership, ranks, "a call", None).err()
+    }
+
     /// Whether `rank` is reached through shared memory.
     pub fn shares_host_with(&self, rank: Rank) -> bool {
         self.membership.shares_host_with(rank)

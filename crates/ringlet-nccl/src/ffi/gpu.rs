@@ -155,17 +155,27 @@ impl Gpu {
 
     /// An event that happens when all that is now enqueued on `stream` has run.
     pub(crate) fn record(&'static self, stream: Stream) -> Result<Event> {
-        let (driver, flags) = (self.driver(), raw::CU_EVENT_DISABLE_TIMING);
         let idle = self.idle_events.lock().pop();
-        let handle = match idle {
-            Some(handle) => handle,
-            // SAFETY: `created` passes a handle to write.
-            None => created(|to| unsafe { checked!(driver, cuEventCreate(to, flags)) })?,
-        };
-        let event = Event { gpu: self, handle };
+        let event = Event { gpu: self, handle: idle.map_or_else(|| self.new_event(), Ok)? };
         // SAFETY: events are never destroyed, and a `Stream` is live.
-        unsafe { checked!(driver, cuEventRecord(pointer(handle), stream.raw()))? };
+        unsafe { checked!(self.driver(), cuEventRecord(pointer(event.handle), stream.raw()))? };
         Ok(event)
+    }
+
+    /// An event that each replay of the capture under way on `stream` records at this point.
+    pub(crate) fn record_in_replays(&'static self, stream: Stream) -> Result<Event> {
+        // A pooled one may have been captured, and could then not be queried.
+        let event = Event { gpu: self, handle: self.new_event()? };
+        let (handle, flags) = (pointer(event.handle), raw::CU_EVENT_RECORD_EXTERNAL);
+        // SAFETY: as above.
+        unsafe { checked!(self.driver(), cuEventRecordWithFlags(handle, stream.raw(), flags))? };
+        Ok(event)
+    }
+
+    fn new_event(&self) -> Result<usize> {
+        let flags = raw::CU_EVENT_DISABLE_TIMING;
+        // SAFETY: `created` passes a handle to write.
+        created(|to| unsafe { checked!(self.driver(), cuEventCreate(to, flags)) })
     }
 }
 

@@ -48,6 +48,7 @@ pub const CUDA_SUCCESS: CUresult = 0;
 pub const CUDA_ERROR_NOT_READY: CUresult = 600;
 pub const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: CUdevice_attribute = 75;
 pub const CU_EVENT_DISABLE_TIMING: c_uint = 2;
+pub const CU_EVENT_RECORD_EXTERNAL: c_uint = 1;
 pub const CU_MEM_ALLOCATION_TYPE_PINNED: c_int = 1;
 pub const CU_MEM_LOCATION_TYPE_DEVICE: c_int = 1;
 pub const CU_MEMHOSTREGISTER_PORTABLE: c_uint = 1;
@@ -104,6 +105,7 @@ table! { Driver {
     fn cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: c_uint) -> CUresult;
     fn cuEventCreate(event: *mut CUevent, flags: c_uint) -> CUresult;
     fn cuEventRecord(event: CUevent, stream: CUstream) -> CUresult;
+    fn cuEventRecordWithFlags(event: CUevent, stream: CUstream, flags: c_uint) -> CUresult;
     fn cuEventQuery(event: CUevent) -> CUresult;
     fn cuPointerGetAttribute(value: *mut c_void, which: CUpointer_attribute, at: CUdeviceptr)
         -> CUresult;
