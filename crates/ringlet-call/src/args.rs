@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use ringlet_kernels::{DType, ReduceOp, Reducer};
+use ringlet_kernels::{DType, ReduceOp, Reducer, identity};
 use ringlet_work::{Error, Rank, Result};
 
 use crate::op_type::Arity;
@@ -43,6 +43,8 @@ pub enum Operand {
     Split(Buffer, Vec<i64>),
     /// An array for each rank.
     List(Vec<Buffer>),
+    /// For each part, the buffers that make it up, end to end.
+    Joined(Vec<Vec<Buffer>>),
     /// As an input: the output's array, read and then overwritten.
     InPlace,
 }
@@ -124,9 +126,15 @@ impl<'a> Checker<'a> {
                 self.operand(&mut request.output, writes, output, Access::Write)?;
             }
         }
+        if op_type.moves_objects() {
+            self.call.dtype = DType::OBJECT;
+        }
         if op_type.reduces() {
             let op = request.op.unwrap_or(ReduceOp::Sum);
             self.call.reducer = Some(self.reducer(self.call.dtype, op)?);
+            if op_type.is_scan() {
+                self.check_scan(op)?;
+            }
             if op == ReduceOp::PremulSum {
                 self.call.factor = self.factor(request.factor.take(), self.call.device)?;
             }
@@ -151,7 +159,7 @@ impl<'a> Checker<'a> {
         let (op_type, last) = (self.spec.op_type, self.rank_info.size - 1);
         match peer {
             _ if !op_type.is_rooted() && !op_type.is_message() => Ok(None),
-            None if op_type == OpType::Recv => Ok(None),
+            None if op_type.is_message() && !op_type.is_send() => Ok(None),
             None => Err(self.refuse(&self.spec.peer, "is missing")),
             Some(peer) => match Rank::try_from(peer) {
                 Ok(rank) if rank <= last => Ok(Some(rank)),
@@ -202,6 +210,18 @@ impl<'a> Checker<'a> {
                 }
                 self.side(access).cut(buffers.iter().map(|buffer| buffer.piece.len));
                 for buffer in buffers {
+                    self.admit(buffer, name, access)?;
+                }
+            }
+            (_, Operand::Joined(parts)) => {
+                if parts.len() != if arity == Arity::One { 1 } else { size } {
+                    return Err(self.refuse(name, format!("cannot have {} parts", parts.len())));
+                }
+                if arity == Arity::PerRank {
+                    let len = |part: &Vec<Buffer>| part.iter().map(|it| it.piece.len).sum();
+                    self.side(access).cut(parts.iter().map(len));
+                }
+                for buffer in parts.into_iter().flatten() {
                     self.admit(buffer, name, access)?;
                 }
             }
@@ -260,6 +280,22 @@ impl<'a> Checker<'a> {
     fn reducer(&self, dtype: DType, op: ReduceOp) -> Result<Reducer> {
         Reducer::new(dtype, op)
             .map_err(|why| Error::Type(format!("{}: bad `op`: {why}", self.spec.op_type)))
+    }
+
+    fn check_scan(&self, op: ReduceOp) -> Result<()> {
+        let Call { op_type, dtype, device, .. } = *self.call;
+        if device != Device::Cpu {
+            let complaint = format!("is on {device}, but NCCL has no scan; copy it to the host");
+            return Err(self.refuse(&self.spec.output, complaint));
+        }
+        if matches!(op, ReduceOp::Avg | ReduceOp::PremulSum) {
+            return Err(self.refuse("op", format!("cannot be {op}; take the sum, and scale it")));
+        }
+        if op_type == OpType::ExclusiveScan && identity(dtype, op).is_none() {
+            let complaint = format!("has no identity in {dtype} for rank 0; use a wider type");
+            return Err(self.refuse("op", complaint));
+        }
+        Ok(())
     }
 
     fn factor(&self, factor: Option<Factor>, device: Device) -> Result<Factor> {

@@ -51,6 +51,8 @@ pub struct Call {
     pub(crate) grouping: u64,
     pub(crate) overlap: Overlap,
     pub(crate) owners: SmallVec<[Owner; 2]>,
+    /// The memory of a side, where that is not the caller's.
+    pub(crate) allocated: Vec<u8>,
 }
 
 impl Call {
@@ -70,6 +72,7 @@ impl Call {
             grouping: 0,
             overlap: Overlap::None,
             owners: SmallVec::new(),
+            allocated: Vec::new(),
         }
     }
 
@@ -167,7 +170,7 @@ impl Call {
 
     /// What must be the same on every rank.
     pub fn signature(&self) -> Signature {
-        let sizes_known = !self.op_type.is_pairwise() && self.op_type != OpType::AllGatherUnsized;
+        let sizes_known = !self.op_type.is_pairwise() && !self.op_type.is_unsized();
         let has_data = self.op_type != OpType::Barrier;
         let ends = if sizes_known { self.cut_side().uneven_ends() } else { &[] };
         let divided = !ends.is_empty() || self.grouping != 0 || self.tag != 0;

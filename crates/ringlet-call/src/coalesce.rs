@@ -54,12 +54,16 @@ fn join(calls: &[&Call], grouping: u64) -> Result<Call> {
     if calls.iter().any(|call| identity(call) != identity(first)) {
         return Err(refuse("the calls differ in device, operation or op; make them apart"));
     }
+    if calls.iter().any(|call| !call.allocated.is_empty()) {
+        return Err(Error::bug());
+    }
     let mut joined = Call {
         input: Side::join(calls.iter().map(|call| &call.input)),
         output: Side::join(calls.iter().map(|call| &call.output)),
         grouping,
         factor: first.factor.clone(),
         owners: SmallVec::new(),
+        allocated: Vec::new(),
         ..*first
     };
     if let Err(complaint) = joined.check_overlap() {

@@ -13,7 +13,7 @@ use crate::{Call, Fingerprint, OpType, RankInfo, Span, SpanMut, Spans};
 /// of this rank's own part may be the very span of its output; any other overlap spoils the result.
 #[derive(Clone, Copy, Debug)]
 pub struct CollectiveArgs<'a> {
-    /// Any operation but a message or [`OpType::AllGatherUnsized`].
+    /// A transport runs no message, no scan and nothing [unsized](OpType::is_unsized).
     pub op_type: OpType,
     /// This rank's claim.
     pub fingerprint: Fingerprint,

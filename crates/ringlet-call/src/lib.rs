@@ -4,6 +4,7 @@
 //! gives a [`Call`]. The CPU engine sees its memory as [`Span`]s and a GPU's engine as
 //! [`Location`]s. Both compare calls between ranks by their [`Fingerprint`].
 
+mod allocated;
 mod args;
 mod buffer;
 mod call;

@@ -8,16 +8,21 @@ use serde::{Deserialize, Serialize};
 ///
 /// A row has the operation, its name and its arrays, the output first; one that names a single
 /// array works in place. `at root` and `by op` are further arguments, which ranks must pass alike.
+/// `into out` is an output that may be passed so as to leave that single array alone, and
+/// `or Other if flag` a keyword that selects another operation with the same arguments.
 /// In brackets are the parts that a rank reads and writes, and after `else` those of a rank that
 /// is not the root. Last comes who must agree on the sizes of the parts.
 #[macro_export]
 macro_rules! operations {
     ($then:ident) => {
         $then! {
-            /// Replace `array` on every rank by the reduction of all ranks'.
-            AllReduce all_reduce(array) by op [One -> One]: All;
-            /// Replace `array` on `root` by the reduction of all ranks'. The others' are only read.
-            Reduce reduce(array) at root by op [One -> One] else [One -> None]: All;
+            /// Replace `array`, or else fill `out`, on every rank with the reduction of all ranks'.
+            AllReduce all_reduce(array) by op into out [One -> One]: All;
+            /// As `all_reduce`, on `root` alone. The others' arrays are only read.
+            Reduce reduce(array) at root by op into out [One -> One] else [One -> None]: All;
+            /// Replace `array`, or else fill `out`, with the reduction of the ranks' up to this one.
+            /// `exclusive` leaves this one out, and gives rank 0 the op's identity.
+            Scan scan(array) by op into out or ExclusiveScan if exclusive [One -> One]: All;
             /// Copy `array` from `root` to every rank.
             Broadcast broadcast(array) at root [One -> None] else [None -> One]: All;
             /// Fill `out` on every rank with each rank's `part`, in rank order.
@@ -41,6 +46,24 @@ macro_rules! operations {
             Send "send" [One -> None];
             /// A message from one peer, or from any.
             Recv "recv" [None -> One];
+            /// Finds the message that a receive would get, and leaves it where it is.
+            Probe "probe" [None -> None];
+            /// A scan over the ranks before this one.
+            ExclusiveScan "exclusive scan" by op [One -> One];
+
+            // A part of these is several buffers end to end, and the engine allocates the outputs.
+            /// An object to one peer, as one message.
+            SendObject "send_object" [One -> None];
+            /// An object from one peer, or from any.
+            RecvObject "recv_object" [None -> None];
+            /// Every rank gets the root's object.
+            BroadcastObject "broadcast_object" at root [One -> None] else [None -> None];
+            /// Every rank gets every rank's object.
+            AllGatherObject "all_gather_object" [One -> None];
+            /// The root gets every rank's object.
+            GatherObject "gather_object" at root [One -> None];
+            /// Every rank gets its own of the root's objects.
+            ScatterObject "scatter_object" at root [PerRank -> None] else [None -> None];
         }
     };
 }
@@ -61,8 +84,11 @@ enum Sizes {
 
 macro_rules! op_types {
     ($($(#[$doc:meta])* $variant:ident $name:ident $arrays:tt $(at $root:ident)? $(by $op:ident)?
+       $(into $into:ident)? $(or $alternative:ident if $flag:ident)?
        [$in:ident -> $out:ident] $(else [$leaf_in:ident -> $leaf_out:ident])?: $sizes:ident;)*
-     @others $($(#[$other_doc:meta])* $other:ident $label:literal [$reads:ident -> $writes:ident];)*
+     @others $($(#[$other_doc:meta])* $other:ident $label:literal
+       $(at $other_root:ident)? $(by $other_op:ident)? [$reads:ident -> $writes:ident]
+       $(else [$leaf_reads:ident -> $leaf_writes:ident])?;)*
     ) => {
         /// What a call does.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -88,7 +114,8 @@ macro_rules! op_types {
                 match self {
                     $($(Self::$variant if !is_root => (Arity::$leaf_in, Arity::$leaf_out),)?
                       Self::$variant => (Arity::$in, Arity::$out),)*
-                    $(Self::$other => (Arity::$reads, Arity::$writes),)*
+                    $($(Self::$other if !is_root => (Arity::$leaf_reads, Arity::$leaf_writes),)?
+                      Self::$other => (Arity::$reads, Arity::$writes),)*
                 }
             }
 
@@ -96,6 +123,7 @@ macro_rules! op_types {
             pub const fn reduces(self) -> bool {
                 match self {
                     $($(Self::$variant => !stringify!($op).is_empty(),)?)*
+                    $($(Self::$other => !stringify!($other_op).is_empty(),)?)*
                     _ => false,
                 }
             }
@@ -104,6 +132,7 @@ macro_rules! op_types {
             pub const fn is_rooted(self) -> bool {
                 match self {
                     $($(Self::$variant => !stringify!($root).is_empty(),)?)*
+                    $($(Self::$other => !stringify!($other_root).is_empty(),)?)*
                     _ => false,
                 }
             }
@@ -124,7 +153,29 @@ operations!(op_types);
 impl OpType {
     /// Whether the call is point-to-point, and so outside the group's order of collectives.
     pub const fn is_message(self) -> bool {
-        matches!(self, Self::Send | Self::Recv)
+        self.is_send() || matches!(self, Self::Recv | Self::RecvObject | Self::Probe)
+    }
+
+    /// Whether the call is the sending end of a message.
+    pub const fn is_send(self) -> bool {
+        matches!(self, Self::Send | Self::SendObject)
+    }
+
+    /// Whether the call is a scan of either kind.
+    pub const fn is_scan(self) -> bool {
+        matches!(self, Self::Scan | Self::ExclusiveScan)
+    }
+
+    /// Whether the call's bytes are serialised objects.
+    pub const fn moves_objects(self) -> bool {
+        use OpType::*;
+        matches!(self, SendObject | RecvObject)
+            || matches!(self, BroadcastObject | AllGatherObject | GatherObject | ScatterObject)
+    }
+
+    /// Whether only the sender of a part knows its size.
+    pub const fn is_unsized(self) -> bool {
+        self.moves_objects() || matches!(self, Self::AllGatherUnsized)
     }
 }
 

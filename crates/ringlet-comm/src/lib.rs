@@ -7,6 +7,7 @@ mod batch;
 mod communicator;
 mod cuda;
 mod record;
+mod sendrecv;
 mod work;
 
 pub use communicator::{CallOptions, Communicator, Devices};

@@ -94,7 +94,12 @@ impl Record {
     fn updated(&self, part: &Part) -> Self {
         let (started, ended) = part.history();
         let (peer, began) = (self.peer.or(part.source()), started.unwrap_or(self.began));
-        Self { peer, began, ended, ..*self }
+        // A receive of an array keeps its own claim, which may differ from the message.
+        let (dtype, sizes) = match part.matched().filter(|_| self.op_type != OpType::Recv) {
+            Some(message) => (message.dtype, (0, message.bytes)),
+            None => (self.dtype, self.sizes),
+        };
+        Self { peer, began, ended, dtype, sizes, ..*self }
     }
 
     fn has_succeeded(&self) -> bool {

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use ringlet_cpu::WaitOptions;
+use ringlet_cpu::{Matched, WaitOptions};
 use ringlet_nccl::Stream;
 use ringlet_work::{Error, Rank, Result, Stamp};
 use smallvec::SmallVec;
@@ -38,10 +38,15 @@ impl Part {
         }
     }
 
+    /// The message that a receive or a probe on the CPU has matched.
+    pub(crate) fn matched(&self) -> Option<Matched> {
+        if let Self::Cpu(pending) = self { pending.matched() } else { None }
+    }
+
     /// The rank whose message a receive has matched.
     pub(crate) fn source(&self) -> Option<Rank> {
         match self {
-            Self::Cpu(pending) => pending.source(),
+            Self::Cpu(pending) => Some(pending.matched()?.source),
             Self::Cuda { source, .. } => *source,
         }
     }
@@ -138,11 +143,16 @@ impl Work {
         self.parts().next()?.source()
     }
 
-    /// Takes every rank's bytes, once an `AllGatherUnsized` has succeeded.
-    pub fn take_collected(&self) -> Vec<Vec<u8>> {
+    /// The message that a receive or a probe on the CPU has matched.
+    pub fn matched(&self) -> Option<Matched> {
+        self.parts().next()?.matched()
+    }
+
+    /// See [`ringlet_cpu::Pending::take_collected`].
+    pub fn take_collected(&self) -> Option<Vec<Vec<u8>>> {
         match self.parts().next() {
             Some(Part::Cpu(pending)) => pending.take_collected(),
-            _ => Vec::new(),
+            _ => None,
         }
     }
 

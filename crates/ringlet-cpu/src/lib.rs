@@ -4,6 +4,7 @@
 //! between hosts, and carries point-to-point messages beside them (`p2p`). All of a rank's groups
 //! share one node (`control`), which knows where the peers are and whether they live.
 
+mod allocate;
 mod cache;
 mod control;
 mod group;
@@ -23,5 +24,5 @@ pub use control::fuzzing;
 pub use control::{
     CallReport, CallSource, Frame, KeyValueStore, RECORDED_CALLS, RENDEZVOUS_KEY, read_stacks_with,
 };
-pub use group::{Group, GroupConfig, Pending, ShrinkOptions, WaitOptions};
+pub use group::{Group, GroupConfig, Matched, Pending, ShrinkOptions, WaitOptions};
 pub use settings::{NodeSettings, Settings};

@@ -4,6 +4,7 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use ringlet_call::DType;
 use ringlet_work::{Interrupt, Rank, UNINTERRUPTED, Work};
 
 /// What ends a caller's wait, besides a fault.
@@ -21,11 +22,21 @@ impl Default for WaitOptions<'_> {
     }
 }
 
+/// The message that a receive or a probe has matched.
+#[derive(Clone, Copy, Debug)]
+pub struct Matched {
+    /// Its sender.
+    pub source: Rank,
+    /// The type of its elements.
+    pub dtype: DType,
+    /// Its size.
+    pub bytes: usize,
+}
+
 #[derive(Default)]
 pub(crate) struct WorkState {
     pub(crate) work: Work,
-    /// The sender of the message that a receive matched.
-    pub(crate) source: OnceLock<Rank>,
-    /// Every rank's bytes, after an `OpType::AllGatherUnsized`.
-    pub(crate) collected: Mutex<Vec<Vec<u8>>>,
+    pub(crate) matched: OnceLock<Matched>,
+    /// What a call has received, if the engine allocates its outputs.
+    pub(crate) collected: Mutex<Option<Vec<Vec<u8>>>>,
 }

@@ -44,6 +44,7 @@ macro_rules! dtypes {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 match self {
                     $(Self::$variant => f.write_str($name),)*
+                    &Self::OBJECT => f.write_str("object"),
                     Self::Opaque { size, tag } => write!(f, "{size}-byte opaque type {tag:#06x}"),
                 }
             }
@@ -76,6 +77,9 @@ dtypes! {
 }
 
 impl DType {
+    /// The bytes of a serialised object.
+    pub const OBJECT: Self = Self::Opaque { size: 1, tag: 0 };
+
     /// The type of the real and imaginary parts, if this type is complex.
     pub const fn component(self) -> Option<Self> {
         match self {

@@ -74,8 +74,8 @@ impl Planner<'_> {
                 }
             }
             OpType::Gather | OpType::Scatter | OpType::AllToAll => self.pairwise()?,
-            // `Arithmetic::of` has refused it.
-            OpType::AllGatherUnsized => return Err(Error::bug()),
+            // The call's checks or `Arithmetic::of` have refused the rest.
+            _ => return Err(Error::bug()),
         }
         Ok(())
     }

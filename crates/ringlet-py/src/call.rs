@@ -40,7 +40,7 @@ impl OpSpec {
 pub(crate) type Argument<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
 
 /// An operand is an array, a list with one for each rank, or a pair of an array and the rows that
-/// each rank has of it.
+/// each rank has of it. That of a call on objects is a list of buffers for each object.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Arguments<'a, 'py> {
     pub(crate) output: Argument<'a, 'py>,
@@ -86,6 +86,11 @@ impl Reader<'_> {
     }
 
     fn other_operand(&self, argument: &Bound<'_, PyAny>, name: &str) -> PyResult<Operand> {
+        if self.spec.op_type.moves_objects() {
+            let parts: Vec<Vec<Bound<'_, PyAny>>> = argument.extract()?;
+            let read = |part: &Vec<_>| part.iter().map(|array| self.buffer(array, name)).collect();
+            return Ok(Operand::Joined(parts.iter().map(read).collect::<PyResult<_>>()?));
+        }
         if let Ok(list) = argument.cast::<PyList>() {
             let buffers = list.iter().map(|array| self.buffer(&array, name));
             return Ok(Operand::List(buffers.collect::<PyResult<_>>()?));

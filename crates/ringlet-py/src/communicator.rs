@@ -37,7 +37,7 @@ pub(crate) struct Mode<'a, 'py> {
 /// One rank's handle on a group.
 #[pyclass(frozen, weakref, module = "ringlet._core")]
 pub(crate) struct Communicator {
-    comm: ringlet_comm::Communicator,
+    pub(crate) comm: ringlet_comm::Communicator,
     frontend: Py<Frontend>,
     /// See `watch_outputs`.
     on_outputs: Mutex<Option<Py<PyAny>>>,
@@ -64,7 +64,7 @@ impl Communicator {
         on_outputs.map_or(Ok(()), |tell| tell.call1((outputs,)).map(drop))
     }
 
-    fn wait<T: Send>(
+    pub(crate) fn wait<T: Send>(
         &self,
         py: Python<'_>,
         wait: impl FnOnce(Interrupt<'_>) -> Result<T, Error> + Send,

@@ -4,6 +4,7 @@
 mod array;
 mod array_api;
 mod call;
+mod collected;
 mod communicator;
 mod completions;
 mod cuda;
@@ -29,8 +30,9 @@ mod _core {
     #[pymodule_export]
     use crate::{
         array::View,
-        array_api::ArrayApi,
+        array_api::{ArrayApi, Envelope},
         call::OpSpec,
+        collected::Collected,
         communicator::Communicator,
         completions::Completions,
         cuda::CudaLibraries,

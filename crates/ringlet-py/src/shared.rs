@@ -34,17 +34,25 @@ impl SharedBlock {
         flags: c_int,
     ) -> PyResult<()> {
         let Self { block, len } = this.get();
-        // SAFETY: Python passes a view to fill in, which then holds this object and so its block.
-        let status = unsafe {
-            ffi::PyBuffer_FillInfo(
-                view,
-                this.as_ptr(),
-                block.base().cast(),
-                *len as isize,
-                0,
-                flags,
-            )
-        };
-        if status == 0 { Ok(()) } else { Err(PyErr::fetch(this.py())) }
+        // SAFETY: Python passes the view, and this object holds the block.
+        unsafe { export(this.as_any(), block.base(), *len, view, flags) }
     }
+}
+
+/// Offers `len` writable bytes by the buffer protocol.
+///
+/// # Safety
+/// `view` is one that Python wants filled in, and the bytes at `start` last as long as `owner`.
+pub(crate) unsafe fn export(
+    owner: &Bound<'_, PyAny>,
+    start: *mut u8,
+    len: usize,
+    view: *mut ffi::Py_buffer,
+    flags: c_int,
+) -> PyResult<()> {
+    // SAFETY: the caller's promise. The view then holds `owner`.
+    let status = unsafe {
+        ffi::PyBuffer_FillInfo(view, owner.as_ptr(), start.cast(), len as isize, 0, flags)
+    };
+    if status == 0 { Ok(()) } else { Err(PyErr::fetch(owner.py())) }
 }

@@ -2,10 +2,10 @@
 
 use pyo3::exceptions::{PyBaseException, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
 use ringlet_cpu::WaitOptions;
 use ringlet_sys::fork;
 
+use crate::collected::Collected;
 use crate::completions::Completions;
 use crate::frontend::Frontend;
 use crate::setting::duration;
@@ -83,9 +83,9 @@ impl Work {
         self.work.is_deferred()
     }
 
-    /// Takes every rank's bytes, after a call that collects them.
-    fn _take_collected<'py>(&self, py: Python<'py>) -> Vec<Bound<'py, PyBytes>> {
-        self.work.take_collected().iter().map(|part| PyBytes::new(py, part)).collect()
+    /// See `ringlet_cpu::Pending::take_collected`.
+    fn _take_collected(&self) -> Option<Vec<Collected>> {
+        Some(self.work.take_collected()?.into_iter().map(Collected::from).collect())
     }
 
     /// Breaks the group as Ctrl-C in `wait` would, unless the call has ended.

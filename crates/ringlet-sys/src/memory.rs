@@ -51,6 +51,16 @@ pub fn whole_pages(bytes: Range<usize>) -> Range<usize> {
     start..start.max(bytes.end - bytes.end % page_size())
 }
 
+/// Asks that `bytes` come in huge pages when they are first touched. The kernel may refuse.
+pub fn prefer_huge_pages(bytes: &mut [u8]) {
+    let start = bytes.as_mut_ptr();
+    let pages = whole_pages(start.addr()..start.addr() + bytes.len());
+    // SAFETY: the pages lie within the slice, and this advice changes none of their contents.
+    let _ = unsafe {
+        mm::madvise(start.with_addr(pages.start).cast(), pages.len(), Advice::LinuxHugepage)
+    };
+}
+
 /// An empty file that can be sealed.
 pub(crate) fn memfd(name: &str) -> io::Result<Guarded<OwnedFd>> {
     let create = || Ok(fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);

@@ -1,14 +1,15 @@
-"""`ringlet.Communicator`: its splits and lifetime. Its collectives and messages are in its base."""
+"""`ringlet.Communicator`: its splits and lifetime. Its collectives and messages are in its bases."""
 
 import array as stdlib_array
 from typing import Self, overload
 
 from ringlet import _core, _lifetime
 from ringlet._arrays.cuda import FRONTEND
+from ringlet._arrays.objects import ObjectApi
 from ringlet._options import Options, make_config
 
 
-class Communicator(_core.ArrayApi):
+class Communicator(ObjectApi):
     """One rank's handle on a group, from `connect`, `split` or `shrink`.
 
     All ranks make the same collective calls in the same order. A call blocks until it has ended;

@@ -57,7 +57,7 @@ class _Arrivals:
         self._messages: dict[object, list[int]] = collections.defaultdict(list)
         for rank, call in sorted(calls, key=lambda each: each[1]["began"]):
             if call["seq"] is None:
-                key = call["group_id"], call["name"], rank, call["peer"], call["tag"]
+                key = call["group_id"], _is_send(call), rank, call["peer"], call["tag"]
                 self._messages[key].append(call["began"])
             else:
                 self._collectives[call["group_id"], call["device"], call["seq"]] = (
@@ -71,12 +71,16 @@ class _Arrivals:
             return _NEVER, call["peer"] if call["seq"] is None else None
         if call["seq"] is not None:
             return self._collectives[call["group_id"], call["device"], call["seq"]]
-        other = "recv" if call["name"] == "send" else "send"
-        begins = self._messages[call["group_id"], other, call["peer"], rank, call["tag"]]
+        other_end = call["group_id"], not _is_send(call), call["peer"], rank, call["tag"]
+        begins = self._messages[other_end]
         # The first that began during it. With none, the other end was there already.
         place = bisect.bisect_left(begins, call["began"])
         is_during = place < len(begins) and begins[place] <= call["ended"]
         return begins[place] if is_during else 0, call["peer"]
+
+
+def _is_send(call: _Call) -> bool:
+    return call["name"] in ("send", "send_object")
 
 
 class _Tracks:

@@ -7,7 +7,8 @@ use ringlet_call::{
 };
 use ringlet_work::{Error, Result};
 
-use super::topology;
+use super::{collect, scan, topology};
+use crate::allocate::zeroed;
 use crate::membership::Membership;
 use crate::monitor::CallMonitor;
 use crate::work_state::WorkState;
@@ -55,7 +56,7 @@ impl Running<'_, '_> {
 
     pub(super) fn run(&mut self, call: &mut Call, work_state: Option<&WorkState>) -> Result<()> {
         let agreed = match call.op_type() {
-            OpType::AllGatherUnsized => self.collect(call, work_state)?,
+            op_type if op_type.is_unsized() => self.collect(call, work_state)?,
             _ if call.overlap() != Overlap::None => self.run_from_copy(call)?,
             _ => self.agrees(&CollectiveArgs::of(call, &mut Default::default()))?,
         };
@@ -69,10 +70,10 @@ impl Running<'_, '_> {
     }
 
     fn agrees(&mut self, collective: &CollectiveArgs<'_>) -> Result<bool> {
-        match self.collectives.run(collective, self.monitor) {
-            Err(Exit::Failed(error)) => Err(error),
-            outcome => Ok(outcome.is_ok()),
-        }
+        agreed(match collective.op_type.is_scan() {
+            true => scan::run(self.collectives, collective, self.group.rank_info, self.monitor),
+            false => self.collectives.run(collective, self.monitor),
+        })
     }
 
     fn run_from_copy(&mut self, call: &mut Call) -> Result<bool> {
@@ -90,34 +91,10 @@ impl Running<'_, '_> {
         Ok(agreed)
     }
 
-    /// Gathers the sizes, and then the bytes.
-    fn collect(&mut self, call: &Call, work_state: Option<&WorkState>) -> Result<bool> {
-        let own_len = (call.input().len() as u64).to_le_bytes();
-        let Some(lens) = self.gather_records(own_len, call.fingerprint())? else {
-            return Ok(false);
-        };
-        let parts = lens.into_iter().map(|len| zeroed(u64::from_le_bytes(len) as usize));
-        let mut parts = parts.collect::<Result<Vec<_>>>()?;
-        let outputs: Vec<_> = parts.iter_mut().map(|part| Span::of_mut(part)).collect();
-        let agreed =
-            self.agrees(&CollectiveArgs::internal(OpType::AllGather, &[call.input()], &outputs))?;
-        if let Some(work_state) = work_state {
-            *work_state.collected.lock() = parts;
-        }
-        Ok(agreed)
-    }
-
-    /// `None` if the ranks' fingerprints differ.
-    fn gather_records<const N: usize>(
-        &mut self,
-        own: [u8; N],
-        fingerprint: Fingerprint,
-    ) -> Result<Option<Vec<[u8; N]>>> {
-        let mut all = vec![[0; N]; self.group.rank_info.size];
-        let (input, outputs) = ([Span::of(&own)], spans(&mut all));
-        let gather = CollectiveArgs::internal(OpType::AllGather, &input, &outputs);
-        let agreed = self.agrees(&CollectiveArgs { fingerprint, ..gather })?;
-        Ok(agreed.then_some(all))
+    fn collect(&mut self, call: &mut Call, work_state: Option<&WorkState>) -> Result<bool> {
+        agreed(collect::run(self.collectives, call, self.monitor).map(|collected| {
+            work_state.inspect(|state| *state.collected.lock() = collected);
+        }))
     }
 
     /// Every rank comes here from the same call, so they can go on to compare their calls in full.
@@ -142,7 +119,9 @@ impl Running<'_, '_> {
         let garbled = |cause| Error::system("compare the ranks' calls, which differ", cause);
         let mut own = [0; 128];
         postcard::to_slice(&MismatchReport::new(call, &offered), &mut own).map_err(garbled)?;
-        let records = self.gather_records(own, Fingerprint::INTERNAL)?.unwrap_or_default();
+        let mut records = vec![own; size];
+        let input = [Span::of(&own)];
+        self.agrees(&CollectiveArgs::internal(OpType::AllGather, &input, &spans(&mut records)))?;
         let reports = records.iter().map(|record| postcard::from_bytes(record).map_err(garbled));
         let reports = reports.collect::<Result<Vec<MismatchReport>>>()?;
         Ok(explain_mismatch(self.monitor.site(), &reports, &|ranks| self.group.named(ranks)))
@@ -153,12 +132,9 @@ fn spans<const N: usize>(records: &mut [[u8; N]]) -> Vec<SpanMut<'_>> {
     records.iter_mut().map(|record| Span::of_mut(record)).collect()
 }
 
-/// A lack of memory is an error here, not an abort.
-fn zeroed(len: usize) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    bytes
-        .try_reserve_exact(len)
-        .map_err(|cause| Error::system(format!("allocate {len} bytes"), cause))?;
-    bytes.resize(len, 0);
-    Ok(bytes)
+fn agreed(outcome: Result<(), Exit>) -> Result<bool> {
+    match outcome {
+        Err(Exit::Failed(error)) => Err(error),
+        outcome => Ok(outcome.is_ok()),
+    }
 }

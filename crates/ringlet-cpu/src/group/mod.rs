@@ -1,8 +1,10 @@
 //! A group of ranks: what the engine offers to a communicator.
 
+mod collect;
 mod executor;
 mod pending;
 mod queue;
+mod scan;
 mod shrink;
 mod topology;
 
@@ -24,7 +26,7 @@ use crate::control::{CallSource, JoinRequest, KeyValueStore, Node, Peer};
 pub use crate::membership::GroupConfig;
 use crate::membership::{FailureDetector, Membership};
 use crate::p2p::P2p;
-pub use crate::work_state::WaitOptions;
+pub use crate::work_state::{Matched, WaitOptions};
 
 /// How long closing a group waits for its calls and sends, after the last sign of progress.
 const FLUSH_TIME: Duration = Duration::from_secs(5);
@@ -196,6 +198,7 @@ impl Group {
     }
 
     /// Starts one message, or collectives that end together. `timeout` replaces the group's.
+    /// A probe that has found nothing by then succeeds, with no match.
     pub fn start(&self, mut calls: Vec<Call>, timeout: Option<Duration>) -> Result<Pending> {
         calls.iter().try_for_each(|call| self.check_call(call))?;
         if !calls.iter().any(|call| call.op_type().is_message()) {
@@ -204,7 +207,7 @@ impl Group {
         let Some(message) = calls.pop().filter(|_| calls.is_empty()) else {
             return Err(Error::Value("a message cannot be coalesced; start it alone".into()));
         };
-        Pending::post(&self.p2p, message)
+        Pending::post(&self.p2p, message, timeout)
     }
 
     /// Starts to check that every rank made the same collective, which another engine runs.

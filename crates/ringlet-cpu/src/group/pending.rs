@@ -6,8 +6,8 @@ use std::time::Duration;
 use ringlet_call::{Call, OpType};
 use ringlet_work::{Deadline, Error, Rank, Result, UNINTERRUPTED, Work};
 
-use super::WaitOptions;
 use super::queue::Queue;
+use super::{Matched, WaitOptions};
 use crate::membership::Membership;
 use crate::monitor::CallMonitor;
 use crate::p2p::P2p;
@@ -19,7 +19,7 @@ const ENDS_WITHIN: Duration = Duration::from_secs(30);
 
 enum Origin {
     Collective { queue: Arc<Queue>, seq: u64 },
-    Message { p2p: Arc<P2p>, peer: Option<Rank>, tag: i64 },
+    Message { p2p: Arc<P2p>, peer: Option<Rank>, tag: i64, expiry: Option<Deadline> },
 }
 
 /// An operation in flight, or its outcome. Dropping this does not stop it.
@@ -39,11 +39,13 @@ impl Pending {
         Self { origin: Origin::Collective { queue, seq }, op_type, work_state }
     }
 
-    pub(super) fn post(p2p: &Arc<P2p>, message: Call) -> Result<Self> {
+    pub(super) fn post(p2p: &Arc<P2p>, message: Call, timeout: Option<Duration>) -> Result<Self> {
         let (op_type, peer, tag) = (message.op_type(), message.peer(), message.tag());
+        let expiry = timeout.filter(|_| op_type == OpType::Probe).map(Deadline::after);
         let work_state = Arc::new(WorkState::default());
         p2p.post(message.into(), work_state.clone())?;
-        Ok(Self { origin: Origin::Message { p2p: p2p.clone(), peer, tag }, op_type, work_state })
+        let origin = Origin::Message { p2p: p2p.clone(), peer, tag, expiry };
+        Ok(Self { origin, op_type, work_state })
     }
 
     fn group(&self) -> &Membership {
@@ -77,14 +79,15 @@ impl Pending {
         outcome
     }
 
-    /// The rank whose message a receive has matched.
-    pub fn source(&self) -> Option<Rank> {
-        self.work_state.source.get().copied()
+    /// The message that a receive or a probe has matched.
+    pub fn matched(&self) -> Option<Matched> {
+        self.work_state.matched.get().copied()
     }
 
-    /// Takes every rank's bytes, once a [`OpType::AllGatherUnsized`] has succeeded.
-    pub fn take_collected(&self) -> Vec<Vec<u8>> {
-        std::mem::take(&mut self.work_state.collected.lock())
+    /// Takes what an [unsized](OpType::is_unsized) call has received, once it has succeeded. `None`
+    /// if some rank had no object to send.
+    pub fn take_collected(&self) -> Option<Vec<Vec<u8>>> {
+        self.work_state.collected.lock().take()
     }
 
     /// Breaks the group as an interrupted wait would, unless the operation has ended.
@@ -121,8 +124,8 @@ impl Pending {
         }
         match &self.origin {
             Origin::Collective { queue, seq } => self.await_collective(queue, *seq, options),
-            Origin::Message { p2p, peer, tag } => {
-                let outcome = p2p.wait(self.work(), self.op_type, *peer, options);
+            Origin::Message { p2p, peer, tag, expiry } => {
+                let outcome = p2p.wait(self.work(), self.op_type, *peer, options, *expiry);
                 if *tag == MPI_ANY_TAG { outcome.map_err(explain_any_tag) } else { outcome }
             }
         }

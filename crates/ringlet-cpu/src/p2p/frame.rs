@@ -31,6 +31,9 @@ impl Envelope {
     }
 
     pub(super) fn describe(&self) -> String {
+        if self.dtype == DType::OBJECT {
+            return format!("an object with tag {}", self.tag);
+        }
         let count = self.len.checked_div(self.dtype.size()).unwrap_or(0);
         format!("{count} elements of {} with tag {}", self.dtype, self.tag)
     }

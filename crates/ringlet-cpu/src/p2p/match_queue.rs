@@ -43,6 +43,15 @@ impl<T> MatchQueue<T> {
         !self.is_empty() && self.oldest([source].into_iter(), Tag(tag)).is_some()
     }
 
+    /// The oldest with this tag, that was pushed with `source` or else with any.
+    pub(super) fn peek(&self, source: Option<Rank>, tag: i64) -> Option<&T> {
+        let key = match source {
+            Some(_) => self.oldest([source].into_iter(), Tag(tag)),
+            None => self.oldest(self.sources(), Tag(tag)),
+        };
+        self.items.get(&key?)
+    }
+
     /// Removes the oldest with this tag.
     pub(super) fn take_from_any(&mut self, tag: i64) -> Option<T> {
         let key = self.oldest(self.sources(), Tag(tag))?;

@@ -2,22 +2,30 @@
 
 use std::sync::Arc;
 
-use ringlet_call::{Cache, Call, OpType, message_mismatch};
-use ringlet_work::{Error, Rank, Result};
+use ringlet_call::{Cache, Call, DType, OpType, message_mismatch};
+use ringlet_work::{Error, Rank, Result, Work};
 
 use super::Request;
 use super::connections::Connections;
 use super::frame::{Envelope, Frame, LARGEST_EAGER};
 use super::inbound::Arrival;
 use super::match_queue::MatchQueue;
+use crate::allocate::zeroed;
 use crate::membership::Membership;
 use crate::remote::Exposed;
+use crate::work_state::Matched;
 
 /// A message that has come, or been offered.
 struct Unexpected {
     source: Rank,
     envelope: Envelope,
     payload: Payload,
+}
+
+impl Unexpected {
+    fn matched(&self) -> Matched {
+        Matched { source: self.source, dtype: self.envelope.dtype, bytes: self.envelope.len }
+    }
 }
 
 enum Payload {
@@ -35,25 +43,31 @@ pub(super) struct Matcher {
     unexpected: MatchQueue<Unexpected>,
     /// How many of those are [`Payload::Own`].
     own_sends: usize,
+    /// Probes that no message has matched. Each has a thread that waits for it, so they are few.
+    probes: Vec<Request>,
 }
 
 impl Matcher {
     pub(super) fn open(group: Arc<Membership>) -> Result<Self> {
         let connections = Connections::open(group.clone())?;
         let (posted, unexpected) = (MatchQueue::new(), MatchQueue::new());
-        Ok(Self { group, connections, posted, unexpected, own_sends: 0 })
+        Ok(Self { group, connections, posted, unexpected, own_sends: 0, probes: Vec::new() })
     }
 
     pub(super) fn post(&mut self, request: Request) -> Result<()> {
         request.work_state.work.start();
         match (request.call.op_type(), request.call.peer()) {
-            (OpType::Send, Some(peer)) if peer != self.group.rank_info.rank => {
+            (op_type, Some(peer)) if op_type.is_send() && peer != self.group.rank_info.rank => {
                 let is_near = self.group.shares_host_with(peer);
                 let exposed =
                     if is_near { self.connections.expose(&request.call, peer)? } else { None };
                 self.connections.outbound_to(peer)?.send(request, exposed)
             }
-            (OpType::Send, _) => self.send_to_self(request)?,
+            (op_type, _) if op_type.is_send() => self.send_to_self(request)?,
+            (OpType::Probe, _) => {
+                self.probes.push(request);
+                self.match_probes();
+            }
             _ => self.match_receive(request)?,
         }
         Ok(())
@@ -67,7 +81,9 @@ impl Matcher {
         let Connections { outbound, inbound, doorbell, .. } = &mut self.connections;
         let (outcome, pipe) =
             match (call.op_type(), outbound.get_mut(&peer), inbound.get_mut(&peer)) {
-                (OpType::Send, Some(to), _) => (Some(to.send_now(call)), &mut to.pipe),
+                (op_type, Some(to), _) if op_type.is_send() => {
+                    (Some(to.send_now(call)), &mut to.pipe)
+                }
                 (OpType::Recv, _, Some(from)) if is_first => {
                     (from.receive_now(call), &mut from.pipe)
                 }
@@ -128,19 +144,46 @@ impl Matcher {
             Some(receive) => return self.deliver(message, receive),
             None => self.unexpected.push(source, tag, message),
         }
+        self.match_probes();
         Ok(())
+    }
+
+    /// Ends the probes whose messages have come, and that no receive has taken.
+    fn match_probes(&mut self) {
+        self.probes.retain(|Request { call, work_state }| {
+            let Some(message) = self.unexpected.peek(call.peer(), call.tag()) else { return true };
+            let _ = work_state.matched.set(message.matched());
+            work_state.work.finish(Ok(()));
+            false
+        });
+    }
+
+    /// Ends the probe with this `work`, unless it has ended, with no match.
+    pub(super) fn expire_probe(&mut self, work: &Work) {
+        let is_it = |probe: &mut Request| std::ptr::eq(&probe.work_state.work, work);
+        self.probes.extract_if(.., is_it).for_each(succeed);
     }
 
     /// A message that does not fit its receive is dropped. The receive fails, and so does a send
     /// that is still waiting; the group goes on.
     fn deliver(&mut self, message: Unexpected, mut receive: Request) -> Result<()> {
+        let _ = receive.work_state.matched.set(message.matched());
         let Unexpected { source, envelope, payload } = message;
+        if receive.call.op_type() == OpType::RecvObject && envelope.dtype == DType::OBJECT {
+            // Neither end is in a queue any more, where the group's failure would find it.
+            let memory = zeroed(envelope.len).map_err(|error| self.group.fail(error));
+            receive.call.receive_into(memory.inspect_err(|error| {
+                receive.work_state.work.finish(Err(error.clone()));
+                if let Payload::Own(send) = &payload {
+                    send.work_state.work.finish(Err(error.clone()));
+                }
+            })?);
+        }
         let expected = Envelope::of(&receive.call);
-        let _ = receive.work_state.source.set(source);
         self.own_sends -= usize::from(matches!(payload, Payload::Own(_)));
         let fits = envelope == expected;
         if !fits {
-            let error = self.mismatch(OpType::Recv, source, envelope, expected);
+            let error = self.mismatch(receive.call.op_type(), source, envelope, expected);
             if let Payload::Own(send) = &payload {
                 send.work_state.work.finish(Err(error.clone()));
             }
@@ -172,7 +215,7 @@ impl Matcher {
 
     fn mismatch(&self, op_type: OpType, peer: Rank, sent: Envelope, expected: Envelope) -> Error {
         let (me, name) = (self.group.rank_info.rank, |ranks: &[Rank]| self.group.named(ranks));
-        let (from, to) = if op_type == OpType::Send { (me, peer) } else { (peer, me) };
+        let (from, to) = if op_type.is_send() { (me, peer) } else { (peer, me) };
         let site = self.group.site(op_type.name(), None);
         message_mismatch(site, (from, &sent.describe()), (to, &expected.describe()), &name)
     }
@@ -217,8 +260,8 @@ impl Matcher {
             Arrival::Frame(Frame::Credit(bytes)) => to.map(|to| to.credit(bytes)),
             Arrival::Frame(Frame::Reject { id, expected }) => {
                 to.and_then(|to| to.withdraw(id)).map(|send| {
-                    let error =
-                        self.mismatch(OpType::Send, source, Envelope::of(&send.call), expected);
+                    let sent = Envelope::of(&send.call);
+                    let error = self.mismatch(send.call.op_type(), source, sent, expected);
                     send.work_state.work.finish(Err(error));
                 })
             }
@@ -236,19 +279,21 @@ impl Matcher {
             Payload::Own(send) => Some(send),
             _ => None,
         });
-        self.connections.requests().chain(own).chain(self.posted.items())
+        self.connections.requests().chain(own).chain(self.posted.items()).chain(&self.probes)
     }
 
     /// The peers that sends and receives wait for. A receive from any rank has none.
     pub(super) fn awaited(&self) -> impl Iterator<Item = (OpType, Option<Rank>)> {
         let under_way = self.connections.awaited().map(|(op_type, peer)| (op_type, Some(peer)));
-        under_way.chain(self.posted.sources().map(|source| (OpType::Recv, source)))
+        let probes = self.probes.iter().map(|probe| (OpType::Probe, probe.call.peer()));
+        under_way.chain(self.posted.sources().map(|source| (OpType::Recv, source))).chain(probes)
     }
 
     /// Whether anything is waiting to move.
     pub(super) fn is_busy(&self) -> bool {
         !self.posted.is_empty()
             || self.own_sends > 0
+            || !self.probes.is_empty()
             || self.connections.awaited().next().is_some()
             || self.connections.has_frames_due()
     }
@@ -258,6 +303,7 @@ impl Matcher {
         let work_states: Vec<_> =
             self.requests().map(|request| request.work_state.clone()).collect();
         self.connections.close();
+        self.probes.clear();
         (self.posted, self.unexpected, self.own_sends) = (MatchQueue::new(), MatchQueue::new(), 0);
         for work_state in work_states {
             work_state.work.finish(Err(error.clone()));
@@ -267,6 +313,9 @@ impl Matcher {
 
 fn succeed(request: Request) {
     let Request { call, work_state } = request;
-    drop(call);
+    match call.op_type() {
+        OpType::RecvObject => *work_state.collected.lock() = Some(vec![call.into_received()]),
+        _ => drop(call),
+    }
     work_state.work.finish(Ok(()));
 }

@@ -20,16 +20,16 @@ mod ring;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread::JoinHandle;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 use ringlet_call::{Call, OpType};
-use ringlet_work::{Error, Monitor, Rank, Result, TICK, Work};
+use ringlet_work::{Deadline, Error, Monitor, Rank, Result, TICK, Work};
 
 use self::frame::LARGEST_EAGER;
 use self::matcher::Matcher;
 use self::progress::Progress;
-use crate::membership::Membership;
+use crate::membership::{FailureDetector, Membership};
 use crate::monitor::CallMonitor;
 use crate::work_state::{WaitOptions, WorkState};
 
@@ -49,6 +49,9 @@ struct State {
     caller_polls: u64,
     /// Counts the times that bytes moved.
     moves: usize,
+    /// Watches the peers of what is pending, and was last asked then.
+    detector: FailureDetector,
+    last_check: Option<Instant>,
 }
 
 pub(crate) struct P2p {
@@ -122,15 +125,19 @@ impl P2p {
         moved
     }
 
-    /// Waits for a send to `peer` or a receive from it. Its timeout starts here.
+    /// Waits for a send to `peer` or a receive from it. Its timeout starts here. A probe with an
+    /// `expiry` has no timeout, and ends then if not before.
     pub(crate) fn wait(
         self: &Arc<Self>,
         work: &Work,
         op_type: OpType,
         peer: Option<Rank>,
         options: WaitOptions<'_>,
+        expiry: Option<Deadline>,
     ) -> Result<()> {
         let WaitOptions { timeout, interrupt } = options;
+        let timeout = timeout.or(expiry.map(|_| Duration::MAX));
+        let time_left = || expiry.map_or(Duration::MAX, |expiry| expiry.remaining());
         let mut monitor = CallMonitor::new(&self.group, op_type.name(), None, timeout, interrupt);
         let mut spinner = self.group.spin().start();
         let mut since = None;
@@ -144,6 +151,9 @@ impl P2p {
                 return self.wake_progress_thread(&mut state, false).and(outcome);
             }
             drop(state);
+            if time_left().is_zero() {
+                return self.expire_probe(work);
+            }
             // Traffic may keep things moving for ever, and this loop sees no signal or timeout:
             // leave a long wait to the progress thread. A short one never looks at the clock.
             let is_long = turn % 64 == 0 && since.get_or_insert_with(Instant::now).elapsed() > TICK;
@@ -157,8 +167,9 @@ impl P2p {
         let awaited = if awaited.is_empty() { vec![self.group.rank_info.rank] } else { awaited };
         let mut flow = None;
         loop {
-            match monitor.blocked(&awaited).map(|max_sleep| work.wait_for(max_sleep)) {
+            match monitor.blocked(&awaited).map(|sleep| work.wait_for(sleep.min(time_left()))) {
                 Ok(Some(outcome)) => return outcome,
+                Ok(None) if time_left().is_zero() => return self.expire_probe(work),
                 // The group's timeout counts time without progress, and the caller's own all time.
                 Ok(None) if timeout.is_none() => {
                     let now = self.flow(work);
@@ -179,6 +190,14 @@ impl P2p {
                 }
             }
         }
+    }
+
+    /// A loop of short probes may never show one to the progress thread, and must see a lost peer.
+    fn expire_probe(&self, work: &Work) -> Result<()> {
+        let mut state = self.state.lock();
+        self.watch_peers(&mut state);
+        state.matcher.iter_mut().for_each(|matcher| matcher.expire_probe(work));
+        work.outcome().unwrap_or_else(|| Err(Error::bug()))
     }
 
     fn flow(&self, work: &Work) -> Option<usize> {

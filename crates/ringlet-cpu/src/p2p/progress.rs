@@ -13,7 +13,6 @@ use ringlet_sys::event::{Interest, poll};
 use ringlet_work::{Error, Result, TICK};
 
 use super::{P2p, State};
-use crate::membership::FailureDetector;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 /// How often an idle matcher is polled before the progress thread sleeps for good.
@@ -60,7 +59,6 @@ impl P2p {
     fn progress_loop(&self) {
         let mut state = self.state.lock();
         let (mut caller_polls, mut idle) = (state.caller_polls, 0);
-        let (mut detector, mut last_check) = (FailureDetector::default(), Instant::now());
         while let Some(matcher) = &state.matcher {
             let polled = std::mem::replace(&mut caller_polls, state.caller_polls) != caller_polls;
             if !matcher.is_busy() || (polled && state.progress_state != Progress::Woken) {
@@ -71,14 +69,19 @@ impl P2p {
             } else {
                 self.await_pipes(&mut state);
             }
-            if last_check.elapsed() >= TICK {
-                last_check = Instant::now();
-                if let Err(error) = self.check_peers(&mut state, &mut detector) {
-                    self.group.fail(error);
-                }
-            }
-            self.fail_if_broken(&mut state);
+            self.watch_peers(&mut state);
         }
+    }
+
+    /// Looks for lost peers once a tick, and ends what is pending if the group is broken.
+    pub(super) fn watch_peers(&self, state: &mut State) {
+        if state.last_check.get_or_insert_with(Instant::now).elapsed() >= TICK {
+            state.last_check = Some(Instant::now());
+            if let Err(error) = self.check_peers(state) {
+                self.group.fail(error);
+            }
+        }
+        self.fail_if_broken(state);
     }
 
     fn idle_wait(&self, state: &mut MutexGuard<'_, State>, briefly: bool) {
@@ -109,8 +112,9 @@ impl P2p {
     }
 
     /// A receive from any rank needs only one that is alive.
-    fn check_peers(&self, state: &mut State, detector: &mut FailureDetector) -> Result<()> {
+    fn check_peers(&self, state: &mut State) -> Result<()> {
         self.progress(state);
+        let detector = &mut state.detector;
         let (group, Some(matcher)) = (&*self.group, &state.matcher) else { return Ok(()) };
         // What a peer sent before it ended may still be on its way, with the stream's end behind.
         let is_draining = |rank| {

@@ -9,7 +9,7 @@ use super::agree::AgreeMessage;
 use super::report::SurveyMessage;
 
 /// The version of all that ranks say to each other: in the store, on sockets and in memory.
-pub(crate) const VERSION: u16 = 5;
+pub(crate) const VERSION: u16 = 6;
 /// The longest frame that a peer may send.
 const LONGEST: usize = 16 << 20;
 

@@ -54,11 +54,12 @@ fn entry(id: usize, name: &str, group: &RecordedGroup, call: &CallReport) -> Val
     let elements = |bytes: usize| bytes.checked_div(call.dtype.size()).unwrap_or(0);
     let (input, output) = (elements(call.sizes.0), elements(call.sizes.1));
     let (whole, size) = (input.max(output), group.global_ranks.len());
-    // It expects parts of one size, and takes others for a mismatch.
+    // It knows only torch's calls. It expects parts of one size, and takes others for a mismatch.
     let (operation, input, output) = match call.op_type {
-        OpType::Send => (format!("send {me}->{peer}"), whole, whole),
-        OpType::Recv => (format!("recv {me}<-{peer}"), whole, whole),
-        OpType::Barrier | OpType::AllGatherUnsized => ("all_reduce_barrier".into(), 0, 0),
+        send if send.is_send() => (format!("send {me}->{peer}"), whole, whole),
+        receive if receive.is_message() => (format!("recv {me}<-{peer}"), whole, whole),
+        it if it == OpType::Barrier || it.is_unsized() => ("all_reduce_barrier".into(), 0, 0),
+        scan if scan.is_scan() => ("all_reduce".into(), whole, whole),
         OpType::AllGather => ("all_gather".into(), whole / size, whole / size * size),
         OpType::ReduceScatter => ("reduce_scatter".into(), whole / size * size, whole / size),
         pairwise if pairwise.is_pairwise() => (pairwise.name().into(), input, output),

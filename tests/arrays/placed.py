@@ -1,0 +1,39 @@
+"""Runs a function of a Communicator on ranks that are placed as `harness.PLACEMENTS` has it."""
+
+import os
+
+import pytest
+
+import ringlet
+from harness import PLACEMENTS, run_processes
+from ports import vacant_address
+
+everywhere = pytest.mark.parametrize("placement", PLACEMENTS)
+by_either_transport = pytest.mark.parametrize("placement", ["shm", "tcp"])
+
+
+def on_ranks(size, placement="shm", **how):
+    """A decorator that runs the function at once."""
+
+    def run(function):
+        address = vacant_address()
+
+        def connected(**where):
+            with ringlet.connect(**where, timeout=60) as comm:
+                function(comm)
+
+        def main(rank):
+            os.environ.update(RINGLET_SOCKET_IFNAME="lo", **PLACEMENTS[placement](rank))
+            if placement == "threads":
+                ringlet.run_threads(size, lambda _: connected())
+            else:
+                connected(rank=rank, size=size, address=address)
+
+        run_processes(1 if placement == "threads" else size, main, **how)
+
+    return run
+
+
+def set_timeout(comm, seconds):
+    """After set-up, which may be slow on a loaded machine."""
+    comm._comm.set_timeout(seconds)
