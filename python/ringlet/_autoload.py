@@ -2,7 +2,9 @@
 stand-ins that import the real thing when they are called."""
 
 import contextlib
+import functools
 import os
+import sys
 from typing import Any
 
 
@@ -13,6 +15,9 @@ def on_torch_import() -> None:
         return
     with contextlib.suppress(RuntimeError):  # it is registered already
         dist.register_rendezvous_handler("ringlet", _meet_through_store)  # type: ignore[no-untyped-call]
+    handlers = getattr(sys.modules.get("torch.distributed.rendezvous"), "_rendezvous_handlers", {})
+    if "env" in handlers:
+        handlers["env"] = functools.partial(_meet_by_environment, handlers["env"])
     # Since 2.14 torch looks a backend up whenever it makes a group, and finds our entry point.
     backend: Any = dist.Backend
     if look_up := getattr(backend, "_ensure_backend_registered", None):
@@ -61,3 +66,16 @@ def _meet_through_store(url: str, **kwargs: Any) -> Any:
     from ringlet._store import rendezvous
 
     return rendezvous.handler(url, **kwargs)
+
+
+def _meet_by_environment(torchs_handler: Any, url: str, **kwargs: Any) -> Any:
+    # torch does not tell a rendezvous which backend it is for, and others must see no change.
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "init_process_group":
+        frame = frame.f_back
+    if frame is not None and "ringlet" in str(frame.f_locals.get("backend")).lower():
+        from ringlet._store import launched
+
+        if ours := launched.url_in_place_of(url):
+            return _meet_through_store(ours, **kwargs)
+    return torchs_handler(url, **kwargs)

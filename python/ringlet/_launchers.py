@@ -88,21 +88,21 @@ def _number(variable: str) -> int:
         raise ValueError(f"{variable} is {os.environ[variable]!r}, not a number") from None
 
 
-def find_rank(rank: int | None, size: int | None) -> tuple[int, int]:
+def find_rank(rank: int | None, size: int | None, caller: str = "connect") -> tuple[int, int]:
     """The rank and the size: as given, or else the launcher's."""
     if rank is None or size is None:
         launcher = next(iter(_launchers()), None)
         if launcher is None:
             batch = " (sbatch and salloc start no tasks)" * (_SLURM.rank in os.environ)
             raise ValueError(
-                f"connect: no launcher has set this process's rank and size{batch}; start it with "
+                f"{caller}: no launcher has set this process's rank and size{batch}; start it with "
                 "torchrun, srun or mpirun, or pass `rank` and `size`"
             )
         rank = _number(launcher.rank) if rank is None else rank
         size = _number(launcher.size) if size is None else size
         warn_of_leftovers(rank, size)
     if not 0 <= rank < size:
-        raise ValueError(f"connect: `rank` is {rank}, but must be from 0 to below `size`, {size}")
+        raise ValueError(f"{caller}: `rank` is {rank}, but must be from 0 to below `size`, {size}")
     return rank, size
 
 
@@ -125,9 +125,20 @@ def find_launch() -> Launch | None:
     if not 0 <= rank < size:
         raise ValueError(f"{launcher} names no rank: the first must be from 0 to below the second")
     warn_of_leftovers(rank, size)
+    store = require_store(size)
+    return Launch(rank, size, os.environ.get(launcher.local_rank), job_name(size), *store)
+
+
+def is_mpi_or_slurm() -> bool:
+    """Whether mpiexec or srun has started this process."""
+    return any(launcher is not _TORCH for launcher in _launchers())
+
+
+def require_store(size: int) -> tuple[str, int]:
+    """The store's host and port, by the launcher's variables."""
     if (store := _launchers_store(size)) is None:
         raise ValueError(_NO_STORE)
-    return Launch(rank, size, os.environ.get(launcher.local_rank), job_name(size), *store)
+    return store
 
 
 def warn_of_leftovers(rank: int, size: int) -> None:

@@ -186,6 +186,43 @@ def test_variables_that_are_left_in_the_shell_are_warned_of(front, variables, co
     assert all("RANK=0 WORLD_SIZE=1" in line and contradiction in line for line in warnings)
 
 
+# As they are on one host, where nobody has to name the store.
+ONE_HOST = {
+    "openmpi": "OMPI_COMM_WORLD_LOCAL_SIZE=2",
+    "intel": "MPI_LOCALNRANKS=2",
+    "srun": "SLURM_STEP_NODELIST=node7 SLURM_STEP_NUM_NODES=1",
+}
+
+
+@pytest.mark.parametrize("launcher", ONE_HOST)
+def test_a_default_group_starts_from_the_launchers_variables(launcher):
+    def main(rank):
+        del os.environ["MASTER_ADDR"]
+        launch(f"{LAUNCHERS[launcher]} {ONE_HOST[launcher]}", rank)
+        with pytest.raises(ValueError, match="RANK expected"):
+            dist.init_process_group("gloo")
+        totals = []
+        for place in [{}, {"rank": rank, "world_size": 2}]:
+            dist.init_process_group("ringlet", timeout=timedelta(seconds=60), **place)
+            assert dist.get_rank() == rank
+            dist.all_reduce(tensor := torch.tensor(rank + 1))
+            totals += tensor.item(), total(ringlet.connect(timeout=60), 10)
+            dist.destroy_process_group()
+        return totals
+
+    assert run_processes(2, main) == [[3, 20, 3, 20]] * 2
+
+
+def test_a_default_group_on_several_hosts_asks_for_the_first():
+    def main(_):
+        del os.environ["MASTER_ADDR"]
+        launch(LAUNCHERS["openmpi"] + " OMPI_COMM_WORLD_LOCAL_SIZE=1")
+        with pytest.raises(ValueError, match="set MASTER_ADDR to rank 0's host"):
+            dist.init_process_group("ringlet")
+
+    run_processes(1, main)
+
+
 def test_mpiexec_inside_an_srun_is_not_warned_of():
     def main(_):
         launch("PMI_RANK=5 PMI_SIZE=6 " + SRUN)

@@ -97,6 +97,12 @@ def test_the_sbatch_recipe(cluster):
     assert all(f"rank {r} of {2 * nodes} matches" in output for r in range(2 * nodes)), output
 
 
+def test_srun_alone_starts_a_default_group(cluster):
+    script = Path(__file__).with_name("ddp.py")
+    output = cluster.run(f"srun -N {len(cluster.net.hosts)} -n 3 python {script}")
+    assert all(f"rank {rank} of 3 matches" in output for rank in range(3)), output
+
+
 def test_two_jobs_under_srun_do_not_mix(cluster):
     nodes = len(cluster.net.hosts)
     jobs = [cluster.start(f"srun -N {nodes} -n 3 python sum.py {term}") for term in (1, 100)]
