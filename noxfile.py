@@ -140,6 +140,7 @@ def examples(session: nox.Session) -> None:
     session.run(python, "-m", "ringlet", "run", "-n", "4", "examples/survive.py")
     session.run(python, "examples/sync_weights.py")
     torchrun(session, python, "examples/numpy_all_reduce.py")
+    session.run(python, "-m", "ringlet", "run", "-n", "3", "examples/halo_exchange.py")
     session.run(python, "-m", "pytest", "--quiet", "examples/test_with_threads.py")
 
 
@@ -155,6 +156,8 @@ def bench(session: nox.Session) -> None:
         if name == "deepspeed_kernel" and not (ROOT / ".nox/bench/deepspeed").exists():
             apart = ("--no-deps", "--no-build-isolation", "--target=.nox/bench/deepspeed")
             session.run(python, "-m", "pip", "install", "--quiet", *apart, "deepspeed", "ninja")
+        if name == "halo":
+            install_rivals(session)
         if name == "recovery":
             environment(session, *nox.project.dependency_groups(PROJECT, "torchft"))
         session.run(python, scripts[name], *rest)

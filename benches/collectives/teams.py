@@ -92,17 +92,21 @@ def _accept(listener, is_alive):
     return listener.accept()[0]
 
 
-@contextlib.contextmanager
-def _mpi_ranks(team, ranks, mpiexec, address):
+def mpi_python(team, ranks, mpiexec):
+    """The command that starts an MPI's Python on each rank, and its environment."""
     crowded = is_crowded(ranks)
     # Two usable cores may be one core's threads.
     binding = "none" if crowded else "core:overload-allowed"
     options = _MPIEXEC_OPTIONS[team].format(ranks=ranks, crowded=crowded, binding=binding).split()
-    python = mpiexec.with_name("python")
-    script = [python, Path(__file__).with_name("mpi_rank.py"), timing.__file__, address]
     path = f"{mpiexec.parent}{os.pathsep}{os.environ['PATH']}"
     environment = os.environ | {"PATH": path, "OPENBLAS_NUM_THREADS": "1"}
-    command = [mpiexec, *options, "-n", str(ranks), *script]
+    return [mpiexec, *options, "-n", str(ranks), mpiexec.with_name("python")], environment
+
+
+@contextlib.contextmanager
+def _mpi_ranks(team, ranks, mpiexec, address):
+    command, environment = mpi_python(team, ranks, mpiexec)
+    command += [Path(__file__).with_name("mpi_rank.py"), timing.__file__, address]
     with subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL) as launcher:
         try:
             yield launcher

@@ -7,6 +7,7 @@ import pytest
 import ringlet
 from harness import PLACEMENTS, run_processes
 from ports import vacant_address
+from ringlet import _core
 
 everywhere = pytest.mark.parametrize("placement", PLACEMENTS)
 by_either_transport = pytest.mark.parametrize("placement", ["shm", "tcp"])
@@ -32,6 +33,12 @@ def on_ranks(size, placement="shm", **how):
         run_processes(1 if placement == "threads" else size, main, **how)
 
     return run
+
+
+def claimed_for_a_gpu(array):
+    """Enough for a call that is refused before its memory is touched."""
+    layout = {"dtype": array.dtype.name, "itemsize": array.itemsize, "shape": array.shape}
+    return _core.View(array, address=array.ctypes.data, strides=(), gpu=0, **layout)
 
 
 def set_timeout(comm, seconds):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ringlet
-from arrays.placed import by_either_transport, everywhere, on_ranks, set_timeout
+from arrays.placed import by_either_transport, claimed_for_a_gpu, everywhere, on_ranks, set_timeout
 from harness import die, eventually
 
 LARGE = 100_000
@@ -38,6 +38,8 @@ def test_sendrecv_checks_both_halves_before_it_sends():
             comm.sendrecv(b"ab", b"cd", src=0, dst=0)
         with pytest.raises(ValueError, match="`src` is -1"):
             comm.sendrecv(bytearray(2), b"cd", src=-1, dst=0)
+        with pytest.raises(ValueError, match="on the CPU only, but an array is on cuda:0"):
+            comm.sendrecv(claimed_for_a_gpu(np.ones(2)), np.ones(2), src=0, dst=0)
         assert comm.probe(timeout=0) is None
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import ringlet
-from arrays.placed import everywhere, on_ranks
+from arrays.placed import claimed_for_a_gpu, everywhere, on_ranks
 
 UFUNCS = {
     "sum": np.add,
@@ -112,6 +112,7 @@ def test_bad_arguments_are_named_and_leave_the_group_usable():
             (lambda: comm.reduce(array, 0, out=np.ones(4, "f4")), "`out` holds float32"),
             (lambda: comm.scan(array, out=read_only(array)), "`out` is read-only"),
             (lambda: comm.scan(array, "avg"), "`op` cannot be AVG"),
+            (lambda: comm.scan(claimed_for_a_gpu(array)), "NCCL has no scan"),
             (lambda: comm.scan(tiny, "min", exclusive=True), "no identity in float8"),
         ]:
             with pytest.raises((TypeError, ValueError), match=words):

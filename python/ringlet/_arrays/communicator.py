@@ -1,4 +1,4 @@
-"""`ringlet.Communicator`: its splits and lifetime. Its collectives and messages are in its bases."""
+"""`ringlet.Communicator`: its splits and lifetime. Its other calls are in its bases."""
 
 import array as stdlib_array
 from typing import Self, overload

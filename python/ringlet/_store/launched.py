@@ -1,4 +1,4 @@
-"""`init_process_group("ringlet")` under mpiexec and srun, which set none of `env://`'s variables."""
+"""`init_process_group("ringlet")` under mpiexec and srun, which set no variable of `env://`."""
 
 import os
 from urllib.parse import parse_qsl, urlsplit
