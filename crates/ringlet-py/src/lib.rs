@@ -32,7 +32,6 @@ mod _core {
         array::View,
         array_api::{ArrayApi, Envelope},
         call::OpSpec,
-        collected::Collected,
         communicator::Communicator,
         completions::Completions,
         cuda::CudaLibraries,

@@ -127,7 +127,7 @@ class ObjectApi(_core.ArrayApi):
 
     def _exchange(
         self, spec: _core.OpSpec, parts: list[serialize.Buffers] | None, root: int | None
-    ) -> list[_core.Collected] | None:
+    ) -> list[Any] | None:
         """None on every rank, if any has passed an empty part."""
         work: _core.Work = self._comm.submit(spec, parts, root, 0, True)
         work.wait()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 
-def reduce_tensor(tensor: torch.Tensor) -> Any:
+def reduce_tensor(tensor: Any) -> Any:
     """For a pickler's `dispatch_table`. torch's own way copies the whole storage, twice."""
     is_plain = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
     if not (is_plain and tensor.is_cpu and tensor.numel() and not vars(tensor)):

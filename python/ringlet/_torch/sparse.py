@@ -64,7 +64,7 @@ class SparseSum(Work):
         super().wait(timeout)
         with self._lock, torch.inference_mode(self.outputs[0].is_inference()), torch.no_grad():
             if not self._applied:
-                self._parts += map(bytes, self.inner._take_collected())
+                self._parts += map(bytes, self.inner._take_collected() or ())
                 self.outputs[0].copy_(self._total())
                 self._applied = True
         return True

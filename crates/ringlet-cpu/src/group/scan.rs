@@ -12,7 +12,7 @@
 use std::iter::repeat_n;
 
 use ringlet_call::{CollectiveArgs, Collectives, Exit, Fingerprint, OpType, RankInfo, Span, Spans};
-use ringlet_kernels::{Reducer, Source, identity, narrow, widen};
+use ringlet_kernels::{Cache, Reducer, Source, identity, narrow, widen};
 use ringlet_work::{Error, Monitor};
 
 /// The most that a rank gathers, in bytes from all ranks.
@@ -40,8 +40,7 @@ pub(super) fn run(
     if len <= SMALL / size {
         let mut all = vec![0; len * size];
         step(OpType::AllGather, &[input], &Span::of_mut(&mut all).cut(repeat_n(len, size)))?;
-        prefixes.replace(&mut all[..len * (rank + 1)], len);
-        output.write(&all[len * rank..][..len]);
+        output.copy_from(Cache::Keep, prefixes.of(&mut all[..len * (rank + 1)], rank + 1)[rank]);
         return Ok(());
     }
     let width = len.min(SEGMENT).div_ceil(size).next_multiple_of(GRAIN);
@@ -52,8 +51,7 @@ pub(super) fn run(
         let own = inputs[rank].len();
         let slices = &mut scratch[..own * size];
         step(OpType::AllToAll, &inputs, &Span::of_mut(slices).cut(repeat_n(own, size)))?;
-        prefixes.replace(slices, own);
-        step(OpType::AllToAll, &Span::of(slices).cut(repeat_n(own, size)), &outputs)?;
+        step(OpType::AllToAll, &prefixes.of(slices, size), &outputs)?;
     }
     Ok(())
 }
@@ -62,9 +60,8 @@ struct Prefixes {
     reducer: Reducer,
     /// For an exclusive scan: what rank 0 gets in each element.
     identity: Option<Vec<u8>>,
-    /// The fold so far and its next term, in the accumulator type.
-    total: Vec<u8>,
-    term: Vec<u8>,
+    /// The rows in the accumulator type, if that is not their own.
+    wide: Vec<u8>,
 }
 
 impl Prefixes {
@@ -74,29 +71,39 @@ impl Prefixes {
             OpType::ExclusiveScan => Some(identity(reducer.dtype(), reducer.op())?),
             _ => None,
         };
-        Some(Self { reducer, identity, total: Vec::new(), term: Vec::new() })
+        Some(Self { reducer, identity, wide: Vec::new() })
     }
 
-    /// Replaces each rank's row of `len` bytes by that rank's result.
-    fn replace(&mut self, rows: &mut [u8], len: usize) {
-        let Self { reducer, identity, total, term } = self;
-        let (dtype, wide) = (reducer.dtype(), reducer.widened());
-        total.resize(len / dtype.size() * wide.dtype().size(), 0);
-        term.resize(total.len(), 0);
-        for (rank, row) in rows.chunks_mut(len.max(1)).enumerate() {
-            widen(dtype, row, term);
-            match identity {
-                Some(identity) if rank == 0 => {
-                    row.copy_from_slice(&identity.repeat(len / dtype.size()));
-                }
-                Some(_) => narrow(dtype, total, row),
-                None => {}
-            }
-            let sources = [Source::Destination, Source::Bytes(term)];
-            wide.reduce(total, &sources[usize::from(rank == 0)..], &[]);
-            if identity.is_none() {
-                narrow(dtype, total, row);
-            }
+    /// `rows` has as many bytes from each of the first `ranks` ranks. Returns each one's result.
+    fn of<'a>(&mut self, rows: &'a mut [u8], ranks: usize) -> Spans<'a> {
+        let (dtype, len) = (self.reducer.dtype(), rows.len() / ranks);
+        // Nobody needs the last rank's row in an exclusive scan, so it takes rank 0's result.
+        let is_exclusive = usize::from(self.identity.is_some());
+        let (terms, spare) = rows.split_at_mut(len * (ranks - is_exclusive));
+        if let Some(identity) = self.identity.as_ref().filter(|_| len > 0) {
+            spare.copy_from_slice(&identity.repeat(len / dtype.size()));
         }
+        let growth = dtype.accumulator().size() / dtype.size();
+        if growth == 1 {
+            accumulate(self.reducer, terms, len);
+        } else {
+            self.wide.resize(terms.len() * growth, 0);
+            widen(dtype, terms, &mut self.wide);
+            accumulate(self.reducer.widened(), &mut self.wide, len * growth);
+            narrow(dtype, &self.wide, terms);
+        }
+        let mut results = Span::of(rows).cut(repeat_n(len, ranks));
+        results.rotate_right(is_exclusive);
+        results
+    }
+}
+
+/// Replaces each row of `len` bytes by the fold of the rows up to it.
+fn accumulate(reducer: Reducer, rows: &mut [u8], len: usize) {
+    let mut rows = rows.chunks_mut(len.max(1));
+    let Some(mut total) = rows.next() else { return };
+    for row in rows {
+        reducer.reduce(row, &[Source::Bytes(total), Source::Destination], &[]);
+        total = row;
     }
 }

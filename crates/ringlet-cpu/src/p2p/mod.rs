@@ -49,9 +49,8 @@ struct State {
     caller_polls: u64,
     /// Counts the times that bytes moved.
     moves: usize,
-    /// Watches the peers of what is pending, and was last asked then.
+    /// Watches the peers of what is pending.
     detector: FailureDetector,
-    last_check: Option<Instant>,
 }
 
 pub(crate) struct P2p {
@@ -196,6 +195,7 @@ impl P2p {
     fn expire_probe(&self, work: &Work) -> Result<()> {
         let mut state = self.state.lock();
         self.watch_peers(&mut state);
+        self.fail_if_broken(&mut state);
         state.matcher.iter_mut().for_each(|matcher| matcher.expire_probe(work));
         work.outcome().unwrap_or_else(|| Err(Error::bug()))
     }

@@ -59,6 +59,7 @@ impl P2p {
     fn progress_loop(&self) {
         let mut state = self.state.lock();
         let (mut caller_polls, mut idle) = (state.caller_polls, 0);
+        let mut last_check = Instant::now();
         while let Some(matcher) = &state.matcher {
             let polled = std::mem::replace(&mut caller_polls, state.caller_polls) != caller_polls;
             if !matcher.is_busy() || (polled && state.progress_state != Progress::Woken) {
@@ -69,19 +70,19 @@ impl P2p {
             } else {
                 self.await_pipes(&mut state);
             }
-            self.watch_peers(&mut state);
+            if last_check.elapsed() >= TICK {
+                last_check = Instant::now();
+                self.watch_peers(&mut state);
+            }
+            self.fail_if_broken(&mut state);
         }
     }
 
-    /// Looks for lost peers once a tick, and ends what is pending if the group is broken.
+    /// Breaks the group if something pending has lost its peer.
     pub(super) fn watch_peers(&self, state: &mut State) {
-        if state.last_check.get_or_insert_with(Instant::now).elapsed() >= TICK {
-            state.last_check = Some(Instant::now());
-            if let Err(error) = self.check_peers(state) {
-                self.group.fail(error);
-            }
+        if let Err(error) = self.check_peers(state) {
+            self.fail(state, error);
         }
-        self.fail_if_broken(state);
     }
 
     fn idle_wait(&self, state: &mut MutexGuard<'_, State>, briefly: bool) {
