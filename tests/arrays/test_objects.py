@@ -75,7 +75,8 @@ def test_objects_from_any_rank_arrive_whole_and_in_order(placement):
             assert all(work.source_rank() == work.wait()[0] for work in works)
             for rank in range(3):
                 first, second, third = (obj for source, obj in received if source == rank)
-                check(first, rank), check(third, rank + 10)
+                check(first, rank)
+                check(third, rank + 10)
                 assert second is None
         for work in sends:
             work.wait()
