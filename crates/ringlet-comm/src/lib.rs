@@ -9,6 +9,7 @@ mod cuda;
 mod extension;
 mod peers;
 mod record;
+mod sendrecv;
 mod staging;
 mod work;
 

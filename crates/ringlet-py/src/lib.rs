@@ -4,6 +4,7 @@
 mod array;
 mod array_api;
 mod call;
+mod collected;
 mod communicator;
 mod completions;
 mod cuda;
@@ -29,7 +30,7 @@ mod _core {
     #[pymodule_export]
     use crate::{
         array::{View, current_work_stream},
-        array_api::ArrayApi,
+        array_api::{ArrayApi, Envelope},
         call::OpSpec,
         communicator::Communicator,
         completions::Completions,
