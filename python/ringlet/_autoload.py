@@ -23,6 +23,11 @@ def on_torch_import() -> None:
             look_up(name)
 
         backend._ensure_backend_registered = staticmethod(ensure_registered)
+        if "RINGLET_REPLACE_GLOO" in os.environ:  # a ProcessGroupGloo may precede any look-up
+            from ringlet._torch import replace
+
+            with contextlib.suppress(ValueError):  # `import torch` must not fail
+                replace.install()
     else:
         register()
         with contextlib.suppress(ValueError):  # `import torch` must not fail
@@ -43,12 +48,10 @@ def _apply_variables() -> None:
 
     _options.warn_of_unknown_variables()
     if _options.replaces_gloo():
-        from ringlet._torch import compat
+        from ringlet._torch import compat, replace
 
-        if compat.HAS_PYTHON_BACKEND:
-            compat.replace_creator("gloo", create_group)
-        else:
-            _options.warn_once("RINGLET_REPLACE_GLOO needs torch 2.14 or newer; Gloo stays in use")
+        compat.replace_creator("gloo", create_group)
+        replace.install()
 
 
 def create_group(request: Any, options: object) -> Any:

@@ -1,1 +1,4 @@
 """The torch adapter. A call goes ProcessGroup -> Operations -> Router -> `_core`."""
+
+# First, since `import torch` may import modules of this package, and must not find one half loaded.
+import torch  # noqa: F401
