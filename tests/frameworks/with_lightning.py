@@ -1,24 +1,35 @@
-"""Lightning asks for Gloo, gets ringlet, and ends with the weights of one process."""
+"""Lightning starts its own ranks, and fine-tunes distilgpt2 with DDP."""
 
 import lightning
 import torch
 
-import ringlet
-from training import STEPS, assert_same_weights, batch, make_model, train
+from frameworks import report, workload
 
 
-class Regression(lightning.LightningModule):
+class FineTuning(lightning.LightningModule):
     def __init__(self):
         super().__init__()
-        self.model = make_model()
+        self.model, self.clock, self.losses = workload.make_model().train(), workload.Clock(), []
 
-    def training_step(self, step):
-        inputs, targets = batch(step, self.global_rank, self.trainer.world_size)
-        self.log("rank", float(self.global_rank), sync_dist=True, batch_size=1)
-        return torch.nn.functional.mse_loss(self.model(inputs), targets)
+    def prepare_data(self):
+        """Around this, Lightning makes a Gloo group and waits in its `monitored_barrier`."""
+        workload.make_batch()
+
+    def train_dataloader(self):
+        batch = workload.make_batch(self.global_rank, self.trainer.world_size)
+        return (batch for _ in range(workload.STEPS))
+
+    def training_step(self, batch):
+        loss = self.model(**batch).loss
+        self.log("loss", loss, sync_dist=True)
+        return loss
+
+    def on_train_batch_end(self, *args):
+        self.losses.append(self.trainer.callback_metrics["loss"].item())
+        self.clock.tick()
 
     def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.3)
+        return workload.make_optimizer(self)
 
 
 def main():
@@ -32,13 +43,12 @@ def main():
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    module = Regression()
-    trainer.fit(module, range(STEPS))
-    assert_same_weights(module, train(make_model()))
-    assert trainer.callback_metrics["rank"] == 0.5
-    assert ringlet.status().totals["all_reduce"].calls >= STEPS
-    if trainer.is_global_zero:
-        print(f"Lightning on ringlet matches one process after {STEPS} steps.")
+    module = FineTuning()
+    trainer.fit(module)
+    results = {"weights": workload.sample_weights(module), "losses": torch.tensor(module.losses)}
+    report.save(results, module.clock.median())
+    # Lightning does not wait for the ranks that it started.
+    trainer.strategy.barrier()
 
 
 if __name__ == "__main__":
