@@ -12,4 +12,4 @@ HAS_DISPATCHER = torch.__version__ >= "2.14"
 needs_dispatcher = needs_torch("2.14", "torch's dispatcher cannot reach a Python backend")
 needs_cpu_split = needs_torch("2.16", "`split_group` needs a `device_id`, which must be a GPU")
 needs_tls = needs_torch("2.16", "TCPStore has no TLS")
-needs_replacement = needs_torch("2.14", "Gloo's creator cannot be replaced")
+needs_replacement = needs_torch("2.14", "the variable must be set before torch is imported")

@@ -58,7 +58,7 @@ def _intercept_constructor() -> None:
         if obstacle := _obstacle(cls, args, kwargs, sys._getframe(1).f_code.co_name):
             warn_once(f"RINGLET_REPLACE_GLOO is set, but {obstacle}")
             return original(cls)
-        from ringlet._torch.constructed import ConstructedBackend
+        from ringlet._torch.gloo import ConstructedBackend
 
         return ConstructedBackend(*args, **kwargs)
 
