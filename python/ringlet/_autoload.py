@@ -32,6 +32,13 @@ def on_torch_import() -> None:
             look_up(name)
 
         backend._ensure_backend_registered = staticmethod(ensure_registered)
+        if "RINGLET_REPLACE_GLOO" in os.environ:  # a ProcessGroupGloo may precede any look-up
+            from ringlet import _options
+            from ringlet._torch import replace
+
+            with contextlib.suppress(ValueError):  # `import torch` must not fail
+                if _options.replaces("gloo"):
+                    replace.intercept_gloo()
     else:
         register()
         with contextlib.suppress(ValueError):  # `import torch` must not fail
@@ -52,13 +59,9 @@ def _apply_variables(backends: Iterable[str]) -> None:
 
     _options.warn_of_unknown_variables()
     for backend in filter(_options.replaces, backends):
-        from ringlet._torch import compat
+        from ringlet._torch import replace
 
-        if compat.HAS_PYTHON_BACKEND:
-            compat.replace_creator(backend, create_group)
-        else:
-            variable, name = f"RINGLET_REPLACE_{backend.upper()}", REPLACEABLE[backend]
-            _options.warn_once(f"{variable} needs torch 2.14 or newer; {name} stays in use")
+        replace.install(backend)
 
 
 def create_group(request: Any, options: object) -> Any:

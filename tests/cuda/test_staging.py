@@ -11,7 +11,7 @@ import ringlet
 from harness import eventually, logged_warnings
 from reference import premul_sum
 from rigs.steps import data, die_once_all_have_come, stay_until_rank_0_is_done, total, warm_up
-from versions import needs_replacement
+from versions import needs_replacement, needs_torch
 
 REPLACE_GLOO = {"RINGLET_REPLACE_GLOO": "1"}
 
@@ -67,6 +67,16 @@ def test_as_with_gloo_ranks_may_differ_in_device_and_each_may_use_several(on_sta
             dist.all_reduce(tensor, dist.ReduceOp.BXOR)
             expected = data(0, 5, dtype=torch.int16) ^ data(1, 5, dtype=torch.int16)
             assert (rig.get(tensor) if rig.rank else tensor).equal(expected)
+
+
+@needs_torch("2.16", "a ProcessGroupGloo that is constructed stays Gloo")
+def test_a_gloo_backend_that_is_constructed_stages_too(on_stand_in):
+    @on_stand_in(2, backend="gloo", env=REPLACE_GLOO)
+    def _(rig):
+        backend = dist.ProcessGroupGloo(dist.PrefixStore("own", rig.store), rig.rank, 2)
+        backend.allreduce([tensor := rig.put(data(rig.rank, 4))]).wait()
+        assert rig.get(tensor).equal(total(rig, 4))
+        assert rig.fake.count("communicators") == 0
 
 
 def test_an_async_call_waits_for_its_stream_and_the_host_goes_on(on_gpus):

@@ -65,6 +65,7 @@ impl Call {
             output: self.output.packed_at(places.output),
             overlap: Overlap::None,
             owners: [owner()].into_iter().collect(),
+            allocated: Vec::new(),
             ..*self
         }
     }
