@@ -37,9 +37,7 @@ class ObjectWork:
         with self._lock:
             if not self._loaded:
                 self._received += self._work._take_collected() or ()
-                if reason := serialize.failure_in(self._received[0]):
-                    raise _not_sent(self._comm, _RECV, {self.source_rank(): reason})
-                self._loaded.append(serialize.load(self._received[0]))
+                self._loaded.append(_load(self._comm, self._work, self._received))
                 self._received.clear()
         return self._loaded[0]
 
@@ -90,8 +88,11 @@ class ObjectApi(_core.ArrayApi):
 
         `probe` tells who that will be, and so does `source_rank()` after `async_op=True`.
         """
-        work = ObjectWork(self._comm, self._comm.submit(_RECV, None, src, tag, True))
-        return work if async_op else work.wait()
+        work = self._comm.submit(_RECV, None, src, tag, True)
+        if async_op:
+            return ObjectWork(self._comm, work)
+        work.wait()
+        return _load(self._comm, work, work._take_collected())
 
     def broadcast_object(self, obj: object, root: int) -> Any:
         """Return `root`'s `obj` on every rank. The others' are ignored."""
@@ -132,6 +133,12 @@ class ObjectApi(_core.ArrayApi):
         work: _core.Work = self._comm.submit(spec, parts, root, 0, True)
         work.wait()
         return work._take_collected()
+
+
+def _load(comm: _core.Communicator, receive: _core.Work, received: list[Any]) -> Any:
+    if reason := serialize.failure_in(received[0]):
+        raise _not_sent(comm, _RECV, {receive.source_rank(): reason})
+    return serialize.load(received[0])
 
 
 def _one_each(objs: Iterable[object] | None, size: int) -> Iterable[object]:

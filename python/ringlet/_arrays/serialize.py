@@ -38,6 +38,8 @@ def dump(obj: object) -> Buffers:
         pickler.dispatch_table = copyreg.dispatch_table | _for_torch()
     pickler.dump(obj)
 
+    if len(chunks) == 1 and not arrays and len(chunks[0]) < _OUT_OF_BAND:
+        return [_WORD.pack(1) + _WORD.pack(len(chunks[0])) + chunks[0]]
     lengths = [sum(map(len, chunks)), *map(len, arrays)]
     buffers: Buffers = [struct.pack(f"{1 + len(lengths)}Q", len(lengths), *lengths), *chunks]
     end = len(buffers[0]) + lengths[0]
@@ -52,6 +54,8 @@ def load(received: Any) -> Any:
     """The object's large arrays are views of `received`."""
     memory = memoryview(received)
     (count,) = _WORD.unpack_from(memory)
+    if count == 1:
+        return pickle.loads(memory[2 * _WORD.size :])
     first, *lengths = struct.unpack_from(f"{count}Q", memory, _WORD.size)
     start = _WORD.size * (1 + count)
     end, arrays = start + first, []
