@@ -237,6 +237,7 @@ def test_a_rank_that_has_left_is_a_fault_only_for_a_replay(on_gpus):
             assert ringlet.status().error is None
             graph.replay()
             assert next_call_raises(rig, ringlet.PeerLostError).ranks == [1]
+        stay_until_rank_0_is_done(rig)
 
 
 def test_a_gpu_that_never_gets_there_times_out(on_gpus):

@@ -127,7 +127,9 @@ def test_an_ephemeral_timeout_lasts_for_one_call(on_gpus):
             dist.distributed_c10d._add_ephemeral_timeout_for_all_pgs(timedelta(seconds=600))
         time.sleep(0.6 * rig.rank)
         dist.barrier(device_ids=[rig.device.index])
+        rig.store.set(f"passed {rig.rank}", "")
         if rig.rank == 0:
+            rig.store.wait(["passed 1"])
             assert "200ms" in str(next_call_raises(rig, ringlet.PeerTimeoutError))
         stay_until_rank_0_is_done(rig)
 

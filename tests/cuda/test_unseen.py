@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import ringlet
 from harness import Died, eventually
-from rigs.steps import die_once_all_have_come, next_call_raises, settle, stay_until_rank_0_is_done
+from rigs.steps import die_once_all_have_come, next_call_raises, settle
 from ringlet import _lifetime
 from versions import needs_torch
 
@@ -117,7 +117,7 @@ def test_a_program_that_goes_on_without_the_rank_has_seen_enough(on_gpus, how):
         elif rig.rank < 2:
             ringlet.shrink(exclude=[2])
             rig.synchronize()
-        stay_until_rank_0_is_done(rig)
+        rig.store.set("done", "") if rig.rank == 0 else rig.store.wait(["done"])
 
 
 def test_a_receive_that_nothing_waits_for_does_not_fail_the_exit(on_gpus):

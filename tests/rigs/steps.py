@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import ringlet
 from harness import die
 
 
@@ -54,3 +55,6 @@ def soon(action):
 def stay_until_rank_0_is_done(rig):
     """Without a word to the group, which is broken by then."""
     rig.store.set("done", "") if rig.rank == 0 else rig.store.wait(["done"])
+    if dist.is_initialized():
+        # A slow rank may have had a call unfinished, and would then fail its exit.
+        ringlet.status()

@@ -88,6 +88,7 @@ fn submit(arguments: Arguments, comm: ncclComm_t, stream: cudaStream_t) -> Statu
             (ReduceOp::Sum, Some(reciprocal(dtype, comm.link.size)))
         }
         (Some(&op), _) => (op, None),
+        // api/ops: an operator is for the communicator and the type that it was made with.
         (None, Some((made_for, factor))) if *made_for == dtype => {
             (ReduceOp::Sum, Some(factor.clone()))
         }
@@ -109,6 +110,7 @@ fn submit(arguments: Arguments, comm: ncclComm_t, stream: cudaStream_t) -> Statu
             return launch(&comm, stream, vec![operation]);
         }
         let (first_comm, first_stream) = group.target.get_or_insert((comm.clone(), stream.clone()));
+        // usage/streams allows it, at the price of a dependency between them all.
         if !Arc::ptr_eq(first_comm, &comm) || !Arc::ptr_eq(first_stream, &stream) {
             return refuse(INVALID_USAGE, "a group spans communicators or streams");
         }
@@ -152,6 +154,7 @@ export! { Nccl + ncclGetErrorString + ncclGetLastError:
         outside_groups("ncclCommInitRankConfig")?;
         let device = stream::current_device().or(Err(CUDA_ERROR))?;
         let name = CStr::from_bytes_until_nul(&id.internal.map(|byte| byte as u8)).map(|name| name.to_string_lossy().into_owned());
+        // init.cc, ncclCommInitRankDev.
         let Some(name) = name.ok().filter(|name| !name.is_empty() && (0..size).contains(&rank)) else {
             return refuse(INVALID_ARGUMENT, "ncclCommInitRankConfig got a bad id or rank");
         };
@@ -206,6 +209,7 @@ export! { Nccl + ncclGetErrorString + ncclGetLastError:
     fn ncclRedOpDestroy(op: ncclRedOp_t, comm: ncclComm_t) {
         let comm = find(comm)?;
         comm.check_ready()?;
+        // enqueue.cc, ncclRedOpDestroy.
         match comm.premultipliers.lock().remove(&op) {
             Some(_) => Ok(()),
             None => refuse(INVALID_ARGUMENT, "an operator is not live"),
@@ -216,6 +220,7 @@ export! { Nccl + ncclGetErrorString + ncclGetLastError:
         Ok(())
     }
     fn ncclGroupEnd() {
+        // group.cc, ncclGroupEndInternal.
         match GROUP.take() {
             Group { depth: 0, .. } => refuse(INVALID_USAGE, "ncclGroupEnd had no ncclGroupStart"),
             Group { depth: 1, target, operations } => target.map_or(Ok(()), |(comm, stream)| launch(&comm, stream, operations)),
