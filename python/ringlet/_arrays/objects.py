@@ -92,7 +92,7 @@ class ObjectApi(_core.ArrayApi):
         if async_op:
             return ObjectWork(self._comm, work)
         work.wait()
-        return _load(self._comm, work, work._take_collected())
+        return _load(self._comm, work, work._take_collected() or [])
 
     def broadcast_object(self, obj: object, root: int) -> Any:
         """Return `root`'s `obj` on every rank. The others' are ignored."""
