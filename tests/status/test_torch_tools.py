@@ -15,6 +15,7 @@ import torch.distributed as dist
 import ringlet
 from harness import FORK, World, eventually, run_processes
 from reference import all_gather_single, reduce_scatter_single
+from ringlet._torch import profiler_events
 from status.job import Job
 from status.test_verdicts import hold_the_gil
 from versions import needs_dispatcher, needs_torch
@@ -39,6 +40,24 @@ def test_in_the_profiler_an_asynchronous_call_lasts_until_its_end():
     events = World().run(2, main)[0]
     assert min(events["ringlet:all_reduce"], events["ringlet:recv"]) > 400_000
     assert "ringlet:barrier" in events
+
+
+@needs_dispatcher
+def test_a_call_may_outlast_the_profiler():
+    """torch frees an event when the profiler stops, so to end one after that can crash."""
+
+    def main(rank):
+        if rank == 1:
+            return dist.recv(torch.ones(1), 0), dist.all_reduce(torch.ones(1))
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            work = dist.all_reduce(torch.ones(1), async_op=True)
+            assert profiler_events._open
+        assert not (profiler_events._open or work.is_completed())
+        dist.send(torch.ones(1), 1)
+        work.wait()
+        return [event.name for event in profile.events()]
+
+    assert "ringlet:all_reduce" in World().run(2, main)[0]
 
 
 @needs_torch("2.16", "torch's recorder retires a call when it is issued")

@@ -370,8 +370,3 @@ def forget_unscaling(scaler: Any) -> None:
     """`load_state_dict` leaves it in the middle of the step that failed."""
     if scaler.is_enabled():
         scaler._per_optimizer_states.clear()
-
-
-@private_names("in the profiler an asynchronous call spans only its start")
-def end_event_with(event: Any, future: Any) -> None:
-    event._call_end_callbacks_on_future(future)

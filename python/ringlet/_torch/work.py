@@ -9,7 +9,7 @@ import torch
 from torch.futures import Future
 
 from ringlet import _callbacks, _core
-from ringlet._torch import compat, cuda
+from ringlet._torch import compat, cuda, profiler_events
 from ringlet._torch.frontend import FRONTEND
 
 _future_lock = threading.Lock()
@@ -101,17 +101,10 @@ class Work(compat.WorkBase):  # type: ignore[misc]
         """Keeps a profiler's `event` open until the call ends. On a GPU it sees the kernel."""
         if self.inner._gpu() is not None or self.inner._is_deferred():
             return
-        ended: Future[None] = Future()
-        once = threading.Lock()
-
-        def end() -> None:
-            if once.acquire(blocking=False):
-                ended.set_result(None)
-
-        compat.end_event_with(event, ended)
-        # A callback alone might come after the profiler has stopped.
-        self.after_wait += (end,)
-        self._when_done(end)
+        if end := profiler_events.keep_open(event):
+            # A callback alone might come well after the wait has returned.
+            self.after_wait += (end,)
+            self._when_done(end)
 
     def _when_done(self, callback: Callable[[], None]) -> None:
         if self.inner.is_completed():
