@@ -52,7 +52,8 @@ def test_a_call_may_outlast_the_profiler():
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             work = dist.all_reduce(torch.ones(1), async_op=True)
             assert profiler_events._open
-        assert not (profiler_events._open or work.is_completed())
+        assert not profiler_events._open
+        assert not work.is_completed()
         dist.send(torch.ones(1), 1)
         work.wait()
         return [event.name for event in profile.events()]
