@@ -5,6 +5,7 @@ import os
 import pytest
 
 import ringlet
+import ringlet._torch.pickling  # now, as pytest's rewriting is not safe on several threads
 from harness import PLACEMENTS, run_processes
 from ports import vacant_address
 from ringlet import _core

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 import ringlet
 from harness import FORK, eventually
+from versions import HAS_DISPATCHER
 
 LARGE = 1_000_000
 SIZES = pytest.mark.parametrize("count", [3, LARGE])
@@ -170,7 +171,8 @@ def test_a_batch_around_a_ring_and_to_self(world, count):
                 dist.P2POp(dist.irecv, own, rank),
             ]
         )
-        assert [work.wait() for work in works] == [True] * (1 if world.on_gpu else 4)
+        is_coalesced = world.on_gpu and HAS_DISPATCHER
+        assert [work.wait() for work in works] == [True] * (1 if is_coalesced else 4)
         assert torch.equal(left, ramp(count, (rank - 1) % 3))
         assert torch.equal(own, ramp(count, 9))
 

@@ -80,6 +80,8 @@ def compile_against_headers(lines, folder):
     headers = [from_nvidia("nccl/include/nccl.h"), from_nvidia("*/include/cuda.h")]
     includes = [f"-I{path}" for path in (folder, *(header.parent for header in headers))]
     prelude = ["#include <stddef.h>", "#include <nccl.h>", "#define HOLDS(x) _Static_assert(x, #x)"]
+    # Older headers have it only inside the config's initializer.
+    prelude.append("#ifndef NCCL_API_MAGIC\n#define NCCL_API_MAGIC 0xcafebeef\n#endif")
     command = ["cc", "-fsyntax-only", "-w", "-xc", *includes, "-"]
     return subprocess.run(command, input="\n".join(prelude + lines), capture_output=True, text=True)
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import ringlet
-from harness import eventually, logged_warnings
+from harness import eventually, logged_warnings, run_processes
 from reference import premul_sum
 from rigs.steps import data, die_once_all_have_come, stay_until_rank_0_is_done, total, warm_up
 from versions import needs_replacement, needs_torch
@@ -27,6 +27,19 @@ def test_ranks_that_share_a_gpu_need_no_nccl_and_are_told_once(on_stand_in):
         assert rig.get(tensor).equal((2 * data(0, 3, 4) + data(2, 3, 4)).t())
         assert ["share a GPU" in line for line in warnings] == [True] * (rig.rank == 0)
         assert rig.fake.count("ncclGetUniqueId") == rig.fake.count("communicators") == 0
+
+
+def test_ranks_that_are_threads_may_share_a_gpu(make_fake_rig):
+    def main(_):
+        rig = make_fake_rig(0, 3)
+
+        def on_rank(rank):
+            dist.all_reduce(tensor := rig.put(data(rank, 4)))
+            return rig.get(tensor).equal(total(rig, 4))
+
+        return ringlet.run_threads(3, on_rank), rig.fake.take_violations()
+
+    assert run_processes(1, main) == [([True] * 3, [])]
 
 
 def test_a_subgroup_with_a_gpu_each_uses_nccl(on_stand_in):

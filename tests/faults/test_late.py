@@ -23,6 +23,8 @@ def be_impatient(group=None, seconds=1):
 
 
 def test_a_rank_that_never_makes_the_call(world):
+    all_told = FORK.Barrier(5)
+
     def main(rank):
         dist.all_reduce(torch.ones(1))
         be_impatient(seconds=2)
@@ -30,6 +32,8 @@ def test_a_rank_that_never_makes_the_call(world):
             eventually(lambda: ringlet.status().error)
         with pytest.raises(ringlet.PeerTimeoutError) as caught:
             dist.barrier()
+        # A slow rank may still be asking rank 2 what it does.
+        all_told.wait(60)
         assert caught.value.ranks == [2]
         assert "barrier #2" in str(caught.value)
         assert "rank 2 last finished all_reduce #1, and is not waiting" in str(caught.value)

@@ -98,7 +98,7 @@ def test_ranks_that_are_late_in_the_warning_and_in_a_monitored_barrier(run, at):
             return eventually(lambda: ringlet.status(group).error)
         limit = timedelta(seconds=1.5)
         with logged_warnings() as warnings:
-            error = message_of(RuntimeError, lambda: dist.monitored_barrier(group, limit, True))
+            error = message_of(RuntimeError, lambda: group.monitored_barrier(limit, True))
         return *warnings, error
 
     warning, error = run(main, env={"RINGLET_WARN_AFTER": "0.3s"})[0]

@@ -33,7 +33,7 @@ def every_kind_of_wait(rank, folder, address, port):
     return [
         lambda: dist.all_reduce(torch.ones(1), group=timed),
         lambda: dist.barrier(groups[0], async_op=True).wait(TIMEOUT),
-        lambda: dist.monitored_barrier(groups[1], TIMEOUT),
+        lambda: groups[1].monitored_barrier(TIMEOUT),
         lambda: message(messages, None),
         lambda: message(groups[2], TIMEOUT),
         lambda: ringlet.shrink(spare, timeout=TIMEOUT),

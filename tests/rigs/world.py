@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import ringlet
 from harness import World, eventually
+from ringlet._torch import compat
 from ringlet._torch.group import Group
 from ringlet._torch.operations import OPERATIONS
 
@@ -85,14 +86,16 @@ def can_be_mirrored(tensor):
 def mirror_calls(rig):
     mirror, batch = Mirror(rig), []
 
-    def wrap(name, method):
+    def wrap(method):
         def on_gpu(group, *args):
-            operands, last = args[:-1], args[-1]
+            # What comes last may be a tag that is a tensor.
+            count = len(args) - (not isinstance(args[-1], list))
+            operands, rest = args[:count], args[count:]
             tensors = [leaf for leaf in tree_leaves(operands) if isinstance(leaf, torch.Tensor)]
             if not all(map(can_be_mirrored, tensors)):
                 return method(group, *args)
-            work = method(group, *tree_map_only(torch.Tensor, mirror.lend, operands), last)
-            if not getattr(last, "asyncOp", True) and not (work and work.inner._is_deferred()):
+            work = method(group, *tree_map_only(torch.Tensor, mirror.lend, operands), *rest)
+            if not getattr(args[-1], "asyncOp", True) and not (work and work.inner._is_deferred()):
                 eventually(lambda: not ringlet.status(group).pending)
                 if error := ringlet.status(group).error:
                     raise error
@@ -114,8 +117,9 @@ def mirror_calls(rig):
             work.tensors = []
         return Work(end(group, rig.device), mirror, tensors, outputs)
 
-    for name in OPERATIONS.keys() & vars(Group).keys():
-        setattr(Group, name, wrap(name, vars(Group)[name]))
+    for name in OPERATIONS.keys() | compat.OLDER_SPELLINGS.keys():
+        if callable(method := vars(Group).get(name)):
+            setattr(Group, name, wrap(method))
     start, end = Group.start_coalescing, Group.end_coalescing
     Group._start_coalescing, Group._end_coalescing = start_coalescing, end_coalescing
     # For `batch_isend_irecv`, which asks the backend of the tensors that it was given.
