@@ -36,7 +36,8 @@ class Case:
 
     def keep_to_nccl(self):
         """What it refuses, and how its AVG rounds, are in cuda/test_nccl.py."""
-        if self.dtype in NOT_IN_NCCL:
+        is_too_new = self.dtype in reference.FLOAT8S and torch.cuda.get_device_capability(0) < (9,)
+        if self.dtype in NOT_IN_NCCL or is_too_new:
             self.dtype, self.op = torch.float32, "SUM"
         if self.op.startswith("B") and (self.dtype != torch.bool or self.op == "BXOR"):
             self.op = "MAX"

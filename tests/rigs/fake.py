@@ -107,7 +107,6 @@ class FakeRig(Rig):
     """
 
     large = 1000
-    has_float8 = True
     default_stream = 0
     is_capturing = False
     device = torch.device("cuda", 0)

@@ -23,7 +23,6 @@ class RealRig(Rig):
         os.environ["NCCL_SOCKET_IFNAME"] = "lo"
         self.device = torch.device("cuda", 0 if shared else rank % torch.cuda.device_count())
         torch.cuda.set_device(self.device)
-        self.has_float8 = torch.cuda.get_device_capability() >= (9, 0)
         self.default_stream = torch.cuda.default_stream()
         self.new_stream, self.on = torch.cuda.Stream, torch.cuda.stream
         self.gate = torch.zeros(1, dtype=torch.int32).pin_memory()

@@ -135,14 +135,13 @@ impl<'a> Waiter<'a> {
         })
     }
 
-    /// Runs `job`, which cannot be interrupted, on a thread of this `name`, while `check` allows.
+    /// Runs `job`, which cannot be interrupted, on a thread of this `name`.
     /// If the wait ends first, the thread is left behind, and drops what it makes.
     pub fn offload<T: Send + 'static>(
         &mut self,
         deadline: Deadline,
         name: &str,
         job: impl FnOnce() -> T + Send + 'static,
-        mut check: impl FnMut() -> Result<()>,
     ) -> Option<Result<T>> {
         let (done, outcome) = mpsc::channel();
         let thread =
@@ -153,7 +152,7 @@ impl<'a> Waiter<'a> {
                 }
             };
         let outcome = self.block(deadline, |max_sleep| match outcome.recv_timeout(max_sleep) {
-            Err(RecvTimeoutError::Timeout) => check().err().map(Err),
+            Err(RecvTimeoutError::Timeout) => None,
             outcome => Some(outcome.map_err(|_| Error::bug())),
         })?;
         Some(outcome.inspect(|_| drop(thread.join())))
@@ -210,8 +209,8 @@ mod tests {
     fn a_job_that_is_stuck_is_left_behind() {
         let (_release, held) = mpsc::channel::<()>();
         let (mut waiter, never) = (Waiter::new(UNINTERRUPTED), Deadline::after(NEVER));
-        assert_eq!(waiter.offload(never, "test", || 7, || Ok(())), Some(Ok(7)));
-        let outcome = waiter.offload(never, "test", move || held.recv(), || Err(Error::bug()));
-        assert_eq!(outcome, Some(Err(Error::bug())));
+        assert_eq!(waiter.offload(never, "test", || 7), Some(Ok(7)));
+        let outcome = waiter.offload(Deadline::after(TICK), "test", move || held.recv());
+        assert_eq!(outcome, None);
     }
 }

@@ -161,6 +161,6 @@ fn resolve(host: &str, port: u16, deadline: &mut CallDeadline) -> Result<Vec<Soc
     }
     let host = host.to_owned();
     let resolve = move || host::resolve(&host, port);
-    let found = deadline.waiter.offload(deadline.server, "ringlet-resolve", resolve, || Ok(()));
+    let found = deadline.waiter.offload(deadline.server, "ringlet-resolve", resolve);
     Ok(deadline.or_silent(found)??)
 }
