@@ -1,4 +1,4 @@
-"""Each private name of torch's that `compat` rests on. A failure here means that torch changed."""
+"""Each private name of torch's that ringlet rests on. A failure here means that torch changed."""
 
 import copy
 import inspect
@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from harness import run_processes
 from reference import premul_sum
 from ringlet import _autoload
-from ringlet._torch import compat, gate, operations
+from ringlet._torch import compat, gate, operations, registry
 from ringlet._torch.backend import Backend
 from ringlet._torch.construction import current_construction
 from ringlet._torch.group import Group
@@ -139,13 +139,13 @@ def test_the_frame_that_constructs_a_group():
 
     def spy(request, options):
         seen.append(current_construction())
-        return compat.make_backend("gloo", request, request.store, None)
+        return registry.make_backend("gloo", request, request.store, None)
 
     dist.Backend.register_backend("spy", spy, extended_api=True, devices=["cuda"])
     start("cpu:gloo,cuda:spy")
     [construction] = seen
     assert (construction.backends, construction.device) == ({"cpu": "gloo", "cuda": "spy"}, None)
-    assert isinstance(compat.backends_of(construction.group)["cpu"], dist.ProcessGroupGloo)
+    assert isinstance(registry.backends_of(construction.group)["cpu"], dist.ProcessGroupGloo)
     assert isinstance(construction.store, dist.PrefixStore)
     assert current_construction() is None
 
@@ -153,15 +153,15 @@ def test_the_frame_that_constructs_a_group():
 @in_a_process
 def test_creators_and_types_of_backends():
     start()
-    assert compat.creator_of("ringlet") is _autoload.create_group
-    assert compat.backend_type("gloo") == dist.ProcessGroup.BackendType.GLOO
-    assert compat.backend_type("ringlet") == dist.ProcessGroup.BackendType.CUSTOM
+    assert registry.creator_of("ringlet") is _autoload.create_group
+    assert registry.backend_type("gloo") == dist.ProcessGroup.BackendType.GLOO
+    assert registry.backend_type("ringlet") == dist.ProcessGroup.BackendType.CUSTOM
 
 
 @needs_replacement
 @in_a_process
 def test_replace_creator():
-    compat.replace_creator("gloo", _autoload.create_group)
+    registry.replace_creator("gloo", _autoload.create_group)
     assert isinstance(start("gloo"), Group)
 
 
@@ -169,9 +169,9 @@ def test_replace_creator():
 def test_assembling_and_naming_a_group():
     store = dist.HashStore()
     group, gloo = dist.ProcessGroup(store, 0, 1), dist.ProcessGroupGloo(store, 0, 1)
-    compat.add_backend(group, "cpu", compat.backend_type("gloo"), gloo)
-    compat.name_group(group, "name", "description")
-    assert compat.backends_of(group) == {"cpu": gloo}
+    registry.add_backend(group, "cpu", registry.backend_type("gloo"), gloo)
+    registry.name_group(group, "name", "description")
+    assert registry.backends_of(group) == {"cpu": gloo}
     assert (group.name(), group.group_name, group.group_desc) == ("gloo", "name", "description")
 
 
@@ -202,7 +202,7 @@ def test_register_group_fills_every_table_that_torch_does():
     world = start()
     theirs = dist.new_group()
     ours = Group(dist.HashStore(), theirs._adapter)
-    compat.register_group(ours, world, "ours", [0])
+    registry.register_group(ours, world, "ours", [0])
     tables = [getattr(c10d._world, name) for name in dir(c10d._World) if name.startswith("pg_")]
     tables = [t for t in tables if t is not getattr(c10d._world, "pg_flight_recorder_hooks", None)]
     missing = [t for t in tables if isinstance(t, dict) and theirs in t and ours not in t]

@@ -13,7 +13,7 @@ from ringlet._elastic.quorum import View
 from ringlet._elastic.wait_list import handle_of
 from ringlet._options import make_config
 from ringlet._store.torch_store import Store
-from ringlet._torch import compat
+from ringlet._torch import compat, registry
 from ringlet._torch.frontend import FRONTEND, make_error
 from ringlet._torch.handles import HandleServer
 
@@ -24,7 +24,7 @@ class DefaultGroup:
             raise ValueError(
                 "run_elastic makes the default group itself; remove `init_process_group`"
             )
-        if compat.creator_of("ringlet") is None:
+        if registry.creator_of("ringlet") is None:
             _autoload.register()
         self._excepthook = sys.excepthook
         self._replicas: weakref.WeakSet[Any] = weakref.WeakSet()

@@ -14,7 +14,7 @@ from ringlet._options import Duration, Options, make_config
 from ringlet._threads import stuck_threads
 from ringlet._threads.rank import Rank
 from ringlet._threads.torch_state import ISOLATION
-from ringlet._torch import compat
+from ringlet._torch import registry
 from ringlet._torch.frontend import FRONTEND, make_error
 
 _T = TypeVar("_T")
@@ -47,7 +47,7 @@ class World(Generic[_T]):
             raise ValueError(f"`world_size` is {size!r}, but must be a whole number from 1 up")
         if not callable(fn):
             raise TypeError(f"`fn` is {fn!r}, but must be a function that takes the rank")
-        if compat.creator_of("ringlet") is None:
+        if registry.creator_of("ringlet") is None:
             _autoload.register()
         config = make_config("0", range(size), default_pg_timeout, options)
         self._fn = fn

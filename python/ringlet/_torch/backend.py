@@ -10,7 +10,7 @@ import torch.distributed as dist
 from ringlet._core import OpSpec
 from ringlet._errors import PeerTimeoutError
 from ringlet._shared import empty
-from ringlet._torch import compat, dispatch, gate
+from ringlet._torch import compat, dispatch, gate, registry
 from ringlet._torch.adapter import Adapter
 from ringlet._torch.construction import is_split_from_default
 from ringlet._torch.monitored import monitored_barrier
@@ -93,7 +93,7 @@ class Backend(NcclNames, compat.BackendBase):  # type: ignore[misc]
         comm = self.adapter.comm
         ranks = [rank for rank in range(comm.size) if rank not in excluded]
         # torch numbers the ranks afresh when it is the default group that shrinks.
-        world = compat.backends_of(dist.group.WORLD).values()
+        world = registry.backends_of(dist.group.WORLD).values()
         is_default = any(getattr(backend, "adapter", None) is self.adapter for backend in world)
         labels = range(len(ranks)) if is_default else None
         adapter = self.adapter.split(ranks, f"{comm.name}-shrunk", None, options, labels=labels)

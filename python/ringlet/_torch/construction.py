@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.distributed.distributed_c10d import BackendConfig
 
 from ringlet import _autoload
-from ringlet._torch import compat
+from ringlet._torch import compat, registry
 
 
 @dataclass
@@ -31,7 +31,7 @@ def current_construction() -> Construction | None:
 
 
 def is_ours(backend: str) -> bool:
-    return compat.creator_of(backend) is _autoload.create_group
+    return registry.creator_of(backend) is _autoload.create_group
 
 
 def is_split_from_default() -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ringlet._torch import compat, dispatch, gate
+from ringlet._torch import compat, dispatch, gate, patches, registry
 from ringlet._torch.adapter import Adapter
 from ringlet._torch.backend import Backend
 from ringlet._torch.monitored import monitored_barrier
@@ -47,18 +47,18 @@ class Group(compat.GroupBase):  # type: ignore[misc]
         # Hooks see only what passes through the dispatcher.
         self._is_hooked = compat.wants_every_call_dispatched()
         for device, kind in self._other_types.items():
-            compat.add_backend(self, device, kind, compat.backends_of(others)[device])
+            registry.add_backend(self, device, kind, registry.backends_of(others)[device])
         if compat.HAS_PYTHON_BACKEND:
             # torch keeps one backend of each type, whatever the devices. Its C++ asks that one
             # whether to coalesce, which messages on a GPU need and those on the CPU do not mind.
             backend = self._backends.get("cuda") or self._backends["cpu"]
             for device in self._backends:
-                compat.add_backend(self, device, _Base.BackendType.CUSTOM, backend)
+                registry.add_backend(self, device, _Base.BackendType.CUSTOM, backend)
         if adapter.bound_device is not None:
             self.bound_device_id = adapter.bound_device
 
     def _named(self, name: str, description: str) -> "Group":
-        compat.name_group(self, name, description)
+        registry.name_group(self, name, description)
         self._recorder = compat.attach_flight_recorder(self)
         return self
 
@@ -116,7 +116,7 @@ class Group(compat.GroupBase):  # type: ignore[misc]
     ) -> Any:
         name = group_name or f"{self.group_name}:split:{list(ranks)}"
         description = group_desc or f"{self.group_desc}:split"
-        wanted = {device.type for device in device_types or ()} or compat.backends_of(self).keys()
+        wanted = {device.type for device in device_types or ()} or registry.backends_of(self).keys()
         other_types = {d: kind for d, kind in self._other_types.items() if d in wanted}
         others = None
         if other_types:
@@ -240,8 +240,8 @@ for _older, _newer in compat.OLDER_SPELLINGS.items():
     elif hasattr(_Base, _older):
         _offer(_older, OPERATIONS[_newer])
 compat.hide_from_compiler(Group.barrier)
-compat.replace_builtin_hooks(Group)
-compat.spare_unregistered_groups()
-compat.intercept_shrunk_groups(
+patches.replace_builtin_hooks(Group)
+patches.spare_unregistered_groups()
+patches.intercept_shrunk_groups(
     Backend, lambda backend, theirs: Group(theirs.get_group_store(), backend.adapter)
 )

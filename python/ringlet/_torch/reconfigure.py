@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from ringlet import _core
 from ringlet._options import Options, make_config
-from ringlet._torch import compat
+from ringlet._torch import compat, registry
 from ringlet._torch.adapter import Adapter
 from ringlet._torch.backend import Backend
 from ringlet._torch.frontend import FRONTEND
@@ -69,7 +69,7 @@ class ReconfigurableGroup(Group):
         places = {handle: rank for rank, handle in enumerate(members)}
         moves = {rank: places[it] for rank, it in enumerate(self._members) if it in places}
         self._members = members
-        compat.renumber_world(self, moves)
+        registry.renumber_world(self, moves)
         try:
             self._agree_on_group_names()
             adapter.connect(adapter.bound_device)
@@ -93,9 +93,9 @@ class ReconfigurableGroup(Group):
 
     def _agree_on_group_names(self) -> None:
         """torch names a subgroup by counting, and a newcomer has counted fewer."""
-        count = torch.tensor([compat.group_count()])
+        count = torch.tensor([registry.group_count()])
         _core.ArrayApi(self._comm).all_reduce(count, "max")
-        compat.set_group_count(int(count))
+        registry.set_group_count(int(count))
 
     def shutdown(self) -> None:
         super().shutdown()

@@ -8,7 +8,7 @@ from torch.distributed.constants import default_pg_timeout
 
 from ringlet import _autoload, _core, _launchers
 from ringlet._options import Duration, Options, inherit, make_config, warn_once
-from ringlet._torch import compat
+from ringlet._torch import compat, registry
 from ringlet._torch.adapter import Adapter, own_options
 from ringlet._torch.backend import Backend
 from ringlet._torch.construction import (
@@ -47,7 +47,7 @@ def create_group(request: Any, options: object) -> Group | Backend:
     except BaseException:
         adapter.comm.close()
         raise
-    other_types = {device: compat.backend_type(name) for device, name in others.items()}
+    other_types = {device: registry.backend_type(name) for device, name in others.items()}
     group = Group(construction.store, adapter, construction.group, other_types)
     return group._named(request.group_id, getattr(request, "group_desc", ""))
 
@@ -79,7 +79,7 @@ def _divide_devices(construction: Construction) -> tuple[list[str], dict[str, st
         if device not in ("cpu", "cuda"):
             raise ValueError(f"ringlet serves cpu and cuda, not {device}; name another backend")
     for name in others.values():
-        if compat.backend_type(name) == dist.ProcessGroup.BackendType.CUSTOM:
+        if registry.backend_type(name) == dist.ProcessGroup.BackendType.CUSTOM:
             raise ValueError(
                 f"torch cannot tell two third-party backends in one group apart; "
                 f"give {name!r} a group of its own"
@@ -93,7 +93,7 @@ def _make_adapter(request: Any, options: object, devices: list[str], cuda: CudaO
         return Adapter(options, devices, None, cuda)
     store, rank, size = request.store, request.group_rank, request.group_size
     # Over any other store, the ranks that torch was given say nothing of who will come.
-    is_subgroup = bool(request.global_ranks_in_group) and compat.is_under_default_store(store)
+    is_subgroup = bool(request.global_ranks_in_group) and registry.is_under_default_store(store)
     ranks = list(request.global_ranks_in_group if is_subgroup else range(size))
     if is_subgroup and (len(ranks) != size or ranks[rank : rank + 1] != [dist.get_rank()]):
         raise ValueError(
@@ -105,7 +105,7 @@ def _make_adapter(request: Any, options: object, devices: list[str], cuda: CudaO
     config = make_config(request.group_id, ranks, request.timeout, settings)
     if world is not None and world.comm.can_split(config):
         return Adapter(world.comm.split(FRONTEND, ranks, config, devices), devices, settings, cuda)
-    if not compat.is_for_default_group(request):
+    if not registry.is_for_default_group(request):
         return Adapter(_join_and_tidy(store, rank, config, devices), devices, settings, cuda)
     _launchers.warn_of_leftovers(rank, size)
     host, job = compat.store_host(store), _launchers.job_name(size)
@@ -155,7 +155,7 @@ def process_group(
     config, devices = make_config("process_group", range(size), timeout, options), ["cpu", "cuda"]
     comm = _join_and_tidy(store, rank, config, devices)
     group = Group(store, Adapter(comm, devices, options))
-    compat.name_group(group, comm.name, comm.name)
+    registry.name_group(group, comm.name, comm.name)
     return group
 
 
@@ -164,20 +164,20 @@ def _complete(
 ) -> None:
     """Add the other backends that torch has yet to make, since it stops at ours."""
     group = construction.group
-    made = compat.backends_of(group)
+    made = registry.backends_of(group)
     for device, name in others.items():
         store = dist.PrefixStore(f"{device}/", construction.store)
-        backend = made.get(device) or compat.make_backend(name, request, store, options)
-        compat.add_backend(group, device, compat.backend_type(name), backend)
+        backend = made.get(device) or registry.make_backend(name, request, store, options)
+        registry.add_backend(group, device, registry.backend_type(name), backend)
     if others:
-        compat.name_group(group, request.group_id, getattr(request, "group_desc", ""))
+        registry.name_group(group, request.group_id, getattr(request, "group_desc", ""))
 
 
 def adapter_of(group: Any) -> Adapter | None:
     if isinstance(group, Group):
         return group._adapter
     # Where torch assembled the group, our Backend is inside.
-    backends = compat.backends_of(group).values() if isinstance(group, dist.ProcessGroup) else ()
+    backends = registry.backends_of(group).values() if isinstance(group, dist.ProcessGroup) else ()
     return next((backend.adapter for backend in backends if isinstance(backend, Backend)), None)
 
 
@@ -197,5 +197,5 @@ def adopt_survivors(old: object, comm: _core.Communicator) -> Group:
     adapter = Adapter(comm, parent.devices, parent.options, parent.cuda)
     adapter.connect(parent.bound_device)
     group = Group(dist.PrefixStore(f"{comm.name}/", like.get_group_store()), adapter)
-    compat.register_group(group, like, comm.name, comm.global_ranks)
+    registry.register_group(group, like, comm.name, comm.global_ranks)
     return group

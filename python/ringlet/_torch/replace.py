@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from ringlet import _autoload
 from ringlet._options import replaces, warn_once
-from ringlet._torch import compat
+from ringlet._torch import compat, registry
 from ringlet._torch.construction import is_ours
 from ringlet._torch.private import private_names
 
@@ -21,7 +21,7 @@ _CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
 
 def install(backend: str) -> None:
     """Hands `backend` to ringlet. torch may have put its own creator back since the last time."""
-    compat.replace_creator(backend, _autoload.create_group)
+    registry.replace_creator(backend, _autoload.create_group)
     if not compat.HAS_PYTHON_BACKEND:
         _lead_to_creator()
     if backend == "gloo":
@@ -98,7 +98,7 @@ def _intercept_added_backends() -> None:
 
         if group.name() != "gloo":
             return
-        for device, backend in compat.backends_of(group).items():
+        for device, backend in registry.backends_of(group).items():
             if isinstance(backend, Backend):
                 register(group, torch.device(device), _CUSTOM, backend)
                 if group._get_backend(torch.device(device)) is not backend:
@@ -134,7 +134,7 @@ def _route(group: Any, device: torch.device, kind: Any, backend: Any) -> bool:
         return False
     if group._others is None:
         group._others = dist.ProcessGroup(group._store, group.rank(), group.size())
-    compat.add_backend(group._others, device.type, kind, backend)
+    registry.add_backend(group._others, device.type, kind, backend)
     group._other_types[device.type] = kind
     group._backends.pop(device.type, None)
     return True

@@ -9,12 +9,12 @@ import torch
 from torch.futures import Future
 
 from ringlet import _callbacks, _core
-from ringlet._torch import compat, cuda, profiler_events
+from ringlet._torch import compat, cuda, patches, profiler_events
 from ringlet._torch.frontend import FRONTEND
 
 _future_lock = threading.Lock()
 
-compat.announce_future_waits(_core.Completions.end_turn)
+patches.announce_future_waits(_core.Completions.end_turn)
 
 
 class Work(compat.WorkBase):  # type: ignore[misc]

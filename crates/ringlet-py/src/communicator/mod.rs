@@ -1,38 +1,23 @@
 //! The communicator, as both front ends hold it.
 
-use std::time::Duration;
+mod submit;
 
 use parking_lot::Mutex;
 use pyo3::exceptions::{PyBaseException, PyException};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use ringlet_call::{Call, CallArgs, Device};
-use ringlet_comm::{CallOptions, Devices, Record, Streams};
+use ringlet_comm::{Devices, Record};
 use ringlet_cpu::{Group, ShrinkOptions, WaitOptions};
-use ringlet_sys::fork;
-use ringlet_work::{Error, Interrupt, UNINTERRUPTED};
+use ringlet_work::{Error, Interrupt};
 
-use crate::array::Hold;
-use crate::call::{Argument, Arguments, OpSpec, Reader};
-use crate::cuda::{self, CudaLibraries, NcclConfig};
-use crate::frontend::{Frontend, without_panic};
+pub(crate) use self::submit::Mode;
+use crate::call::{Argument, Arguments, OpSpec};
+use crate::cuda::NcclConfig;
+use crate::frontend::Frontend;
 use crate::group_config::GroupConfig;
-use crate::release;
 use crate::rendezvous::PyStore;
 use crate::setting::duration;
 use crate::work::Work;
-
-/// How a front end wants a call made.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Mode<'a, 'py> {
-    pub(crate) async_op: bool,
-    /// In place of the group's.
-    pub(crate) timeout: Option<Duration>,
-    /// The stream that the user named.
-    pub(crate) stream: Argument<'a, 'py>,
-    /// Where a barrier runs, if not on the CPU.
-    pub(crate) gpu: Option<i32>,
-}
 
 /// One rank's handle on a group.
 #[pyclass(frozen, weakref, module = "ringlet._core")]
@@ -72,117 +57,9 @@ impl Communicator {
         self.frontend.get().wait(py, wait)
     }
 
-    /// Checks a call that will outlast the function that makes it.
-    pub(crate) fn describe(
-        &self,
-        py: Python<'_>,
-        spec: &ringlet_call::OpSpec,
-        arguments: &Arguments<'_, '_>,
-    ) -> PyResult<Call> {
-        let frontend = self.frontend.get();
-        let mut args = CallArgs::default();
-        Reader { spec, frontend, hold: Hold::PastTheReturn }.read(arguments, &mut args)?;
-        args.check(spec, self.comm.group().rank_info())
-            .map_err(|error| frontend.exception(py, &error))
-    }
-
-    /// Checks a call and makes it. Only an asynchronous one has a Work.
-    pub(crate) fn call(
-        &self,
-        py: Python<'_>,
-        spec: &ringlet_call::OpSpec,
-        arguments: &Arguments<'_, '_>,
-        mode: Mode<'_, '_>,
-    ) -> PyResult<Option<Work>> {
-        let (frontend, Mode { async_op, timeout, .. }) = (self.frontend.get(), mode);
-        let hold = if async_op { Hold::PastTheReturn } else { Hold::UntilTheReturn };
-        // They stay where they are if they can: moving a call costs as much as checking it.
-        let (mut args, mut checked) = (CallArgs::default(), None);
-        Reader { spec, frontend, hold }.read(arguments, &mut args)?;
-        args.check_into(spec, self.comm.group().rank_info(), &mut checked)
-            .map_err(|error| frontend.exception(py, &error))?;
-        if let Some(call) = &mut checked
-            && call.device() == Device::Cpu
-            && !(async_op || mode.gpu.is_some())
-        {
-            let run = |interrupt: Interrupt<'_>| {
-                self.comm.try_run(call, WaitOptions { timeout, interrupt }).transpose()
-            };
-            if frontend.wait(py, run)?.is_some() {
-                return Ok(None);
-            }
-        }
-        self.submit_calls(py, Vec::from_iter(checked), arguments, mode)
-            .map(|work| async_op.then_some(work))
-    }
-
-    pub(crate) fn submit_calls(
-        &self,
-        py: Python<'_>,
-        calls: Vec<Call>,
-        arguments: &Arguments<'_, '_>,
-        mode: Mode<'_, '_>,
-    ) -> PyResult<Work> {
-        let gpu = match calls.first().map(Call::device) {
-            Some(Device::Cuda(gpu)) => Some(gpu),
-            _ => mode.gpu,
-        };
-        let Mode { async_op, timeout, .. } = mode;
-        let is_large = async_op && calls.iter().map(Call::bytes).sum::<usize>() >= release::LARGE;
-        let large_in = is_large.then(fork::generation);
-        let only_queues = async_op
-            && gpu.or(self.comm.gpu()).is_none()
-            && calls.iter().all(|call| !call.op_type().is_message());
-        let submit = |streams: Option<&Streams>, interrupt: Interrupt<'_>| {
-            let wait = WaitOptions { timeout, interrupt };
-            self.comm.submit(calls, CallOptions { async_op, wait, streams })
-        };
-        if !only_queues {
-            let mut work = self.with_streams(py, gpu, arguments, mode.stream, submit)?;
-            work.large_in = large_in;
-            return Ok(work);
-        }
-        // That takes less time than letting go of the GIL.
-        let work = without_panic(|| submit(None, UNINTERRUPTED));
-        let work = work.map_err(|error| self.frontend.get().exception(py, &error))?;
-        Ok(Work { work, frontend: self.frontend.clone_ref(py), wait_streams: None, large_in })
-    }
-
-    /// Runs `make` with the streams that the front end uses on `gpu`, if there is one.
-    fn with_streams(
-        &self,
-        py: Python<'_>,
-        gpu: Option<i32>,
-        arguments: &Arguments<'_, '_>,
-        stream: Argument<'_, '_>,
-        make: impl FnOnce(Option<&Streams>, Interrupt<'_>) -> Result<ringlet_comm::Work, Error> + Send,
-    ) -> PyResult<Work> {
-        let Frontend { streams_of, allocate, .. } = self.frontend.get();
-        let (mut streams, mut wait_streams) = (None, None);
-        if let (Some(gpu), Some(streams_of), true) = (gpu, streams_of, self.comm.devices().cuda) {
-            self.open_gpu(py, gpu)?;
-            let found =
-                streams_of.bind(py).call1((gpu, stream, arguments.output, arguments.input))?;
-            let mut others = cuda::streams(&found.get_item(0)?)?;
-            let allocator = allocate.as_ref().map(|it| cuda::allocator(it.clone_ref(py), gpu));
-            streams = Some(Streams { gpu, first: others.remove(0), others, allocator });
-            wait_streams = Some(found.get_item(1)?.unbind());
-        }
-        let work = self.wait(py, |interrupt| make(streams.as_ref(), interrupt))?;
-        Ok(Work { work, frontend: self.frontend.clone_ref(py), wait_streams, large_in: None })
-    }
-
     /// A program that leaves a broken group behind need not be told that it is broken.
     fn give_up(&self) {
         self.comm.group().fault().inspect(ringlet_nccl::acknowledge);
-    }
-
-    fn open_gpu(&self, py: Python<'_>, gpu: i32) -> PyResult<()> {
-        if self.comm.gpu().is_some() {
-            return Ok(());
-        }
-        let CudaLibraries(libraries) = CudaLibraries::new(py, self.frontend.get())?;
-        self.wait(py, |_| self.comm.open_gpu(libraries, gpu))
     }
 }
 
