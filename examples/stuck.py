@@ -5,6 +5,7 @@ ringlet status                        # in another terminal
 """
 
 import queue
+import signal
 
 import torch
 import torch.distributed as dist
@@ -17,6 +18,7 @@ def load_batch(step):
     return torch.ones(8)
 
 
+signal.signal(signal.SIGINT, signal.SIG_DFL)  # spares you a traceback from each rank
 dist.init_process_group("ringlet")
 for step in range(10):
     dist.all_reduce(load_batch(step))

@@ -54,7 +54,10 @@ def run(arguments: argparse.Namespace) -> int:
 class _NoJobError(NoAnswerError):
     def __init__(self, pid: int | None) -> None:
         whose = "no job of yours runs here" if pid is None else f"pid {pid} is in no job of yours"
-        super().__init__(f"{whose}; ask as the job's user, and inside its container if it has one")
+        super().__init__(
+            f"{whose}. A job shows once its ranks have made a group; ask as its user, and inside "
+            "its container if it has one"
+        )
 
 
 def _ask(arguments: argparse.Namespace) -> str:
