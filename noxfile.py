@@ -81,10 +81,11 @@ def gpu(session: nox.Session) -> None:
 
 @nox.session
 def rust(session: nox.Session) -> None:
-    """The Rust tests, and the loom models."""
-    session.run("cargo", "test", "--locked", "--workspace", "--exclude", "ringlet-py")
+    """The Rust tests, and the loom models. Arguments go to cargo."""
+    test = ("cargo", "test", "--locked")
+    session.run(*test, "--workspace", "--exclude", "ringlet-py", *session.posargs)
     loom = {"RUSTFLAGS": "--cfg loom", "CARGO_TARGET_DIR": "target/loom"}
-    session.run("cargo", "test", "--locked", "-p", "ringlet-work", "--test", "loom", env=loom)
+    session.run(*test, "-p", "ringlet-work", "--test", "loom", *session.posargs, env=loom)
 
 
 @nox.session

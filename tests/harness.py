@@ -1,6 +1,7 @@
 """Runs a function on several ranks, each forked from this process, which has imported torch."""
 
 import contextlib
+import gc
 import logging
 import multiprocessing
 import multiprocessing.connection
@@ -42,6 +43,8 @@ class Died:
 
 
 def _child(function, rank, pipe):
+    # A collection would copy every page of the parent's objects.
+    gc.freeze()
     # After a fork torch rebuilds its thread pool with no lock, and aborts if threads race to it.
     torch.set_num_threads(1)
     try:

@@ -6,6 +6,7 @@ import time
 import weakref
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -118,7 +119,8 @@ def test_a_tensor_past_4_gib():
     count = (4 << 30) + 1000
 
     def main(rank):
-        tensor = torch.zeros(count, dtype=torch.uint8)
+        # NumPy asks for huge pages, which spares a million page faults.
+        tensor = torch.from_numpy(np.empty(count, np.uint8)).zero_()
         marks = torch.tensor([0, (2 << 30) + 1, (4 << 30) - 1, 4 << 30, count - 1])
         tensor[marks] = rank + 1
         dist.all_reduce(tensor)
