@@ -91,6 +91,57 @@ def test_a_split_that_stalls_is_aborted_with_its_child(on_stand_in):
         assert rig.fake.count("ncclCommAbort") == 2
 
 
+def test_a_rank_that_is_left_out_of_a_split_that_fails_gets_an_error(on_stand_in):
+    @on_stand_in(3, bound=True)
+    def _(rig):
+        if rig.rank == 1:
+            rig.fake.inject("split_stalls", 1)
+        dist.barrier()
+        rig.set_timeout(1 if rig.rank == 0 else 20)
+        with pytest.raises(ringlet.PeerTimeoutError, match="splitting the GPUs"):
+            dist.new_group([0, 1])
+        eventually(lambda: rig.fake.count("communicators") == 0)
+
+
+def test_a_rank_that_is_left_out_of_a_split_keeps_nothing(on_stand_in):
+    @on_stand_in(3, bound=True)
+    def _(rig):
+        check_members(rig, dist.new_group([1]), [1])
+        eventually(lambda: rig.fake.count("communicators") == (2 if rig.rank == 1 else 1))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"max_ctas": 0},
+        {"min_ctas": 0},
+        {"max_ctas": 4, "min_ctas": 8},
+        {"cga_cluster_size": -1},
+        {"collnet_enable": 2},
+        {"cta_policy": 4},
+        {"nvls_ctas": 0},
+    ],
+    ids=str,
+)
+def test_an_option_that_nccl_would_reject_is_refused_by_name(on_stand_in, config):
+    @on_stand_in(2, bound=True)
+    def _(rig):
+        options = dist.ProcessGroupNCCL.Options()
+        for name, value in config.items():
+            setattr(options.config, name, value)
+        with pytest.raises(ValueError, match=f"`config.{name}` is {value}, but must be"):
+            dist.new_group(pg_options=options)
+        check_members(rig, dist.group.WORLD, [0, 1])
+
+
+def test_min_ctas_needs_no_max_ctas(on_gpus):
+    @on_gpus(2, bound=True)
+    def _(rig):
+        options = dist.ProcessGroupNCCL.Options()
+        options.config.min_ctas = 4
+        check_members(rig, dist.new_group(pg_options=options), [0, 1])
+
+
 def test_nccls_options_are_honoured_or_warned_of_once(on_stand_in):
     @on_stand_in(1, bound=True)
     def _(rig):

@@ -21,7 +21,7 @@ class Config(ctypes.Structure):
 
 
 def init(rig, blocking):
-    config = Config(ctypes.sizeof(Config), 0xCAFEBEEF, (0, blocking, UNSET, UNSET, UNSET))
+    config = Config(ctypes.sizeof(Config), 0xCAFEBEEF, (0, blocking, *[UNSET] * 3, *[0] * 9, UNSET))
     rig.store.compare_set("name", "", f"ringlet-test-{threading.get_native_id()}")
     comm, arguments = c_void_p(), (rig.size, Id(rig.store.get("name")), rig.rank, byref(config))
     with rig.fake.on_device(0):

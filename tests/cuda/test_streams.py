@@ -119,6 +119,22 @@ def test_a_future_gives_the_outputs_in_stream_order(on_gpus):
         assert rig.get(seen).equal(total(rig, 4))
 
 
+def test_the_future_of_a_blocking_call_waits_for_the_default_stream(on_gpus):
+    @on_gpus(2)
+    def _(rig):
+        warm_up(rig)
+        tensor, seen = rig.put(data(rig.rank, 4)), rig.put(torch.zeros(4))
+        options, other = dist.AllreduceCoalescedOptions(), rig.new_stream()
+        options.asyncOp = False
+        with rig.held():
+            future = dist.group.WORLD.allreduce_coalesced([tensor], options).get_future()
+            with rig.on(other):
+                future.wait()
+                rig.copy(seen, tensor)
+        with rig.on(other):
+            assert rig.get(seen).equal(total(rig, 4))
+
+
 def test_destroy_gives_a_call_whose_future_was_taken_its_whole_timeout(on_gpus):
     @on_gpus(2)
     def _(rig):

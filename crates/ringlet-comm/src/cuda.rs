@@ -54,6 +54,7 @@ impl Cuda {
         if options.is_staged {
             return Ok(cuda);
         }
+        options.nccl.config.check()?;
         let spans_hosts = || (0..group.rank_info().size).any(|rank| !group.shares_host_with(rank));
         if group.config().settings.node.secret.is_some() && spans_hosts() {
             static WARNED: Once = Once::new();

@@ -159,12 +159,18 @@ impl Comm {
         if matches!(latest, Some(mark @ Mark::Live(_)) if mark.has_passed() == Ok(false)) {
             violation(0, "a communicator was split while it had operations outstanding");
         }
+        if setting("split_stalls").is_some() {
+            return self.link.hang().ok_or(INTERNAL_ERROR);
+        }
         let name = format!("{}-{}-{color}", self.name, self.splits.fetch_add(1, SeqCst));
         let own = [color.to_be_bytes(), key.to_be_bytes()].concat();
-        let all = self.link.all_gather(Channel::Bootstrap, &own).ok_or(INTERNAL_ERROR)?;
+        let all = self.link.all_gather(Channel::Bootstrap, &own);
         if color < 0 {
-            return Ok(());
+            // init.cc, ncclCommInitRankFunc: it stores the error in the child, which is null.
+            let crash = || violation(INTERNAL_ERROR, "a split with no color failed, which crashes");
+            return all.map(drop).ok_or_else(crash);
         }
+        let all = all.ok_or(INTERNAL_ERROR)?;
         let members = || all.iter().zip(0..).filter(|(theirs, _)| theirs[..4] == own[..4]);
         let rank = members().filter(|&member| member < (&own, self.link.rank)).count();
         let child = Self::new(name, Link::new(rank, members().count()), self.device, is_blocking);

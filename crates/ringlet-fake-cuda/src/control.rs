@@ -41,8 +41,9 @@ pub(crate) fn setting(name: &str) -> Option<c_int> {
 
 /// Makes the next call of `function` return `status`. The names
 /// `version`, `capability` and `async_error` set what the library reports as these. While
-/// `launch_stalls` is 1 a launch stays at work on the host, and with `init_stalls` no communicator
-/// gets made. Processes that set one `board` have the same GPUs.
+/// `launch_stalls` is 1 a launch stays at work on the host. With `init_stalls` no communicator
+/// gets made, and with `split_stalls` a split never begins. Processes that set one `board` have
+/// the same GPUs.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fakeInject(function: *const c_char, status: c_int) {
     // SAFETY: the caller passes a C string.

@@ -48,12 +48,22 @@ fn outside_groups(function: &str) -> Status {
 
 /// init.cc, parseCommConfig and envConfigOverride. Returns whether the communicator blocks.
 fn read_config(config: &ncclConfig_t) -> Result<bool, ncclResult_t> {
-    let is_positive = |count| count > 0 || count == NCCL_CONFIG_UNDEF_INT;
     if (config.magic, config.size) != (NCCL_API_MAGIC, size_of_val(config)) {
         refuse(INVALID_ARGUMENT, "a config was not initialised")?;
     }
-    if !is_positive(config.minCTAs) || !is_positive(config.maxCTAs) {
-        return Err(INVALID_ARGUMENT);
+    let ranges = [
+        (config.cgaClusterSize, 0..=c_int::MAX),
+        // An unset maximum is the least of all numbers.
+        (config.minCTAs, 1..=config.maxCTAs),
+        (config.maxCTAs, 1..=c_int::MAX),
+        (config.collnetEnable, 0..=1),
+        (config.CTAPolicy, 0..=2),
+        (config.nvlsCTAs, 1..=c_int::MAX),
+    ];
+    if !ranges.iter().all(|(value, range)| *value == NCCL_CONFIG_UNDEF_INT || range.contains(value))
+    {
+        // init.cc, ncclCommInitChildComm: a split's parent is left with pointers to freed flags.
+        refuse(INVALID_ARGUMENT, "a config is out of range")?;
     }
     note("maxCTAs", config.maxCTAs.max(0));
     Ok(env::var("NCCL_COMM_BLOCKING").map_or(config.blocking != 0, |text| text == "1"))

@@ -128,10 +128,10 @@ impl Communicator {
     /// See [`Comm::split`].
     pub(crate) fn split(
         &self,
-        color_and_key: Option<(usize, usize)>,
+        color_and_key: (usize, usize),
         config: Config,
         patience: Patience<'_>,
-    ) -> Result<Option<Comm>> {
+    ) -> Result<Comm> {
         let _no_launch = self.state.lock();
         self.comm.split(color_and_key, config, patience)
     }

@@ -9,7 +9,7 @@ use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use ringlet_call::{Call, Device};
+use ringlet_call::{Call, Device, RankInfo};
 use ringlet_work::{Deadline, Error, Interrupt, Rank, Result};
 
 use crate::arithmetic::Arithmetic;
@@ -122,8 +122,8 @@ impl Engine {
     ) -> Result<()> {
         let (Watchdog { peers, options, .. }, _context) = (&*self.watchdog, self.enter()?);
         let split = parent.map(|(parent, ranks)| {
-            let color_and_key = ranks.first().map(|&first| (first, peers.rank_info().rank));
-            parent.split(color_and_key, options.config.clone(), interrupt)
+            let color = *ranks.first().ok_or_else(Error::bug)?;
+            parent.split((color, peers.rank_info().rank), options.config.clone(), interrupt)
         });
         let split = split.transpose()?.flatten();
         self.route_of(None, "connecting the GPUs", split, None, interrupt)?;
@@ -131,15 +131,19 @@ impl Engine {
         Ok(())
     }
 
-    /// Takes part in a split that leaves this rank out.
+    /// Takes part in a split that leaves this rank out. It makes a communicator of itself alone,
+    /// while the members make theirs, and frees it.
     pub fn skip_split(&self, interrupt: Interrupt<'_>) -> Result<()> {
-        self.split(None, Config::default(), interrupt).map(drop)
+        let RankInfo { rank, size } = self.watchdog.peers.rank_info();
+        let alone = self.split((size + rank, 0), Config::default(), interrupt)?;
+        alone.into_iter().for_each(release::discard);
+        Ok(())
     }
 
     /// A group that is broken gives nothing, so that its survivors can still make another.
     fn split(
         &self,
-        color_and_key: Option<(usize, usize)>,
+        color_and_key: (usize, usize),
         config: Config,
         interrupt: Interrupt<'_>,
     ) -> Result<Option<Comm>> {

@@ -13,6 +13,7 @@ use crate::communicator::Communicator;
 use crate::ffi::{Comm, Config, Patience, UniqueId};
 use crate::out_of_band::{OobBuffer, Topic};
 use crate::peers::{Completion, at_site};
+use crate::release;
 use crate::wait::poll;
 use crate::watchdog::Watchdog;
 
@@ -43,8 +44,9 @@ impl Meeting<'_> {
             return Ok(None);
         }
         let adopt = |comm| watchdog.adopt(Communicator::new(watchdog, comm, self.partner)?);
-        if let Some(comm) = split.filter(|_| all.iter().all(|theirs| theirs[0] == 1)) {
-            return adopt(comm).map(Some);
+        match split {
+            Some(comm) if all.iter().all(|theirs| theirs[0] == 1) => return adopt(comm).map(Some),
+            unused => unused.into_iter().for_each(release::discard),
         }
         let id = self.agree_on_id()?;
         // Adopted first, so that a fault aborts the init too.
@@ -57,7 +59,7 @@ impl Meeting<'_> {
     pub(crate) fn split(
         &self,
         parent: &Communicator,
-        color_and_key: Option<(usize, usize)>,
+        color_and_key: (usize, usize),
         config: Config,
     ) -> Result<Option<Comm>> {
         let idle = || (!self.watchdog.sweep()).then_some(Ok(()));
@@ -66,7 +68,7 @@ impl Meeting<'_> {
         if self.all_gather(&[is_idle.into()])?.contains(&vec![0]) {
             return Ok(None);
         }
-        self.in_nccl(|patience| parent.split(color_and_key, config, patience))
+        self.in_nccl(|patience| parent.split(color_and_key, config, patience)).map(Some)
     }
 
     /// Breaks the group, and returns what to raise.

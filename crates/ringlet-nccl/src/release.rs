@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use ringlet_work::{Deadline, Error, Result, UNINTERRUPTED};
 
 use crate::communicator::Communicator;
-use crate::ffi::{Gpu, Libraries};
+use crate::ffi::{Comm, Gpu, Libraries};
 use crate::wait::poll;
 use crate::work_queue::Tracked;
 
@@ -29,6 +29,11 @@ pub(crate) fn destroy(communicator: Arc<Communicator>, timeout: Duration) {
         return std::mem::forget(communicator);
     }
     spawn(true, move || communicator.comm.destroy(Deadline::after(timeout)));
+}
+
+/// Frees one that was never used.
+pub(crate) fn discard(comm: Comm) {
+    spawn(true, move || comm.abort(|| ()));
 }
 
 /// Aborts a communicator. Its `works` keep their memory until the GPU has let go of it.
@@ -55,6 +60,7 @@ pub(crate) fn abort(
 fn spawn(is_awaited: bool, job: impl FnOnce() -> Result<()> + Send + 'static) {
     let warn = |error: Error| log::warn!("could not free an NCCL communicator: {error}");
     let builder = thread::Builder::new().name("ringlet-nccl".to_owned());
+    THREADS.lock().retain(|(thread, _)| !thread.is_finished());
     match builder.spawn(move || job().unwrap_or_else(warn)) {
         Ok(thread) if is_awaited => THREADS.lock().push((thread, Deadline::after(Duration::MAX))),
         Ok(_) => {}

@@ -4,7 +4,6 @@ As with torch's NCCL backend, a blocking call is enqueued on the current stream 
 beside it, and `wait()` makes the current stream wait and not the host.
 """
 
-import functools
 from typing import Any
 
 import torch
@@ -44,9 +43,9 @@ def future_behind(stream: int, gpu: int, outputs: list[Tensor]) -> Future[list[T
     return future
 
 
-@functools.lru_cache
 def _as_torch_stream(handle: int, gpu: int) -> Any:
-    return torch.cuda.ExternalStream(handle, gpu)  # type: ignore[no-untyped-call]
+    """`ExternalStream(0)` may be a new stream. Not cached, since `with` keeps its state on it."""
+    return torch.cuda.get_stream_from_external(handle, gpu)
 
 
 def premul_factor(op: Any, tensor: Tensor) -> float | Tensor | None:

@@ -131,15 +131,16 @@ impl Comm {
 
     /// Makes a communicator of the ranks that pass one color, in the order of their keys. Every
     /// rank calls it, with no operation outstanding.
+    ///
+    /// All have a color, since NCCL crashes if a split with `NCCL_SPLIT_NOCOLOR` fails or is aborted.
     pub(crate) fn split(
         &self,
-        color_and_key: Option<(usize, usize)>,
+        (color, key): (usize, usize),
         config: Config,
         patience: Patience<'_>,
-    ) -> Result<Option<Self>> {
+    ) -> Result<Self> {
         let _context = self.gpu.enter()?.relax_capture_mode()?;
-        let (color, key) = color_and_key
-            .map_or((raw::NCCL_SPLIT_NOCOLOR, 0), |(color, key)| (color as i32, key as i32));
+        let (color, key) = (color as i32, key as i32);
         self.while_live(|child| {
             let child = child.insert(Box::new(Self::new(self.gpu, config)));
             let (to, config) = (child.handle.as_ptr(), &mut child.config.raw());
@@ -147,9 +148,9 @@ impl Comm {
             unsafe { checked!(self.nccl(), ncclCommSplit(self.handle(), color, key, to, config)) }
         })?;
         self.settle("ncclCommSplit", patience)?;
-        let child =
-            self.while_live(|child| Ok(child.take().filter(|it| !it.handle().is_null())))?;
-        child.map(|child| child.settle("ncclCommSplit", patience).map(|()| *child)).transpose()
+        let child = self.while_live(|child| Ok(child.take()))?;
+        let child = child.filter(|it| !it.handle().is_null()).ok_or_else(Error::bug)?;
+        child.settle("ncclCommSplit", patience).map(|()| *child)
     }
 
     /// Enqueues `steps` as one operation. It waits for the peers where NCCL has yet to connect.

@@ -3,6 +3,8 @@
 use std::ffi::CString;
 use std::ptr;
 
+use ringlet_work::{Error, Result};
+
 use super::raw;
 
 /// The release whose layout [`raw::ncclConfig_t`] has.
@@ -27,6 +29,29 @@ pub struct Config {
 }
 
 impl Config {
+    /// Refuses what NCCL would. When a split does so, it leaves its parent with pointers to freed
+    /// memory, which an abort then writes to.
+    pub fn check(&self) -> Result<()> {
+        let fields = [
+            ("cga_cluster_size", self.cga_cluster_size, 0, None),
+            ("max_ctas", self.max_ctas, 1, None),
+            ("min_ctas", self.min_ctas, 1, self.max_ctas),
+            ("collnet_enable", self.collnet_enable, 0, Some(1)),
+            ("cta_policy", self.cta_policy, 0, Some(2)),
+            ("nvls_ctas", self.nvls_ctas, 1, None),
+        ];
+        for (name, value, least, most) in fields {
+            if let Some(value) = value.filter(|it| !(least..=most.unwrap_or(i32::MAX)).contains(it))
+            {
+                let range = most.map_or("up".to_owned(), |most| format!("to {most}"));
+                return Err(Error::Value(format!(
+                    "in `pg_options`, `config.{name}` is {value}, but must be from {least} {range}"
+                )));
+            }
+        }
+        Ok(())
+    }
+
     /// Whether NCCL's calls will block. Its variable overrides the field.
     pub(crate) fn is_blocking(&self) -> bool {
         std::env::var("NCCL_COMM_BLOCKING").map_or(self.blocking, |text| text.trim() == "1")
@@ -43,7 +68,8 @@ impl Config {
             blocking: self.blocking.into(),
             cgaClusterSize: number(self.cga_cluster_size),
             minCTAs: number(self.min_ctas),
-            maxCTAs: number(self.max_ctas),
+            // NCCL 2.30 and older take an unset maximum for less than any minimum. They cap this one.
+            maxCTAs: number(self.max_ctas.or(self.min_ctas.and(Some(i32::MAX)))),
             netName: text(&self.net_name),
             splitShare: 0,
             trafficClass: number(self.traffic_class),

@@ -159,7 +159,6 @@ pub const ncclScalarDevice: ncclScalarResidence_t = 0;
 pub const ncclScalarHostImmediate: ncclScalarResidence_t = 1;
 pub const NCCL_API_MAGIC: c_uint = 0xcafebeef;
 pub const NCCL_CONFIG_UNDEF_INT: c_int = -2147483648;
-pub const NCCL_SPLIT_NOCOLOR: c_int = -1;
 
 #[repr(C)]
 pub struct ncclUniqueId {
