@@ -49,9 +49,13 @@ def pids(path):
     return [int(pid) for pid in path.read_text().split()]
 
 
+def state_of(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+
+
 def is_gone(pid):
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
+        return state_of(pid) == "Z"
     except OSError:
         return True
 
@@ -63,8 +67,13 @@ def test_ranks_meet_through_its_store_and_get_their_arguments(start):
             group.all_reduce(total := numpy.array([int(os.environ["LOCAL_RANK"])]))
         os.write(1, f"{total} {sys.argv[1:]}\\n".encode())
     """
-    status, output = finish(start(code, "-n", "3", arguments=["-n", "a b", "--help"]))
-    assert (status, output) == (0, "[3] ['-n', 'a b', '--help']\n" * 3)
+    arguments = ["--", "-n", "a b", "--help", "--m", "--"]
+    status, output = finish(start(code, "-n", "3", arguments=arguments))
+    assert (status, output) == (0, f"[3] {arguments}\n" * 3)
+
+
+def test_two_dashes_may_come_before_the_script(start):
+    assert finish(start("print(sys.argv)", "-n", "1", "--")) == (0, "['script.py']\n")
 
 
 @pytest.mark.parametrize(("restarts", "expected"), [(2, 0), (1, 128 + signal.SIGKILL)])
@@ -73,6 +82,31 @@ def test_a_killed_rank_is_started_again_so_often(start, tmp_path, restarts, expe
     status, output = finish(start(code, "-n", "2", "--max-restarts", str(restarts)))
     assert status == expected, output
     assert [len(pids(tmp_path / f"starts{rank}")) for rank in (0, 1)] == [1, restarts + 1]
+
+
+def test_a_rank_is_not_started_again_once_its_plain_group_cannot_meet(start, tmp_path):
+    code = """
+        import ringlet
+        with ringlet.connect() as group:
+            other = group.all_gather_object(os.getpid())[1]
+        while rank == 0 and os.path.exists(f"/proc/{other}"):
+            time.sleep(0.01)
+        if rank == 0:
+            os.kill(os.getpid(), signal.SIGKILL)
+    """
+    status, output = finish(start(code, "-n", "2"))
+    assert (status, len(pids(tmp_path / "starts0"))) == (128 + signal.SIGKILL, 1)
+    assert "without the ranks that have exited" in output
+
+
+def test_ctrl_z_stops_the_ranks_too(start, tmp_path):
+    process = start("while not os.path.exists('go on'): time.sleep(0.01)", "-n", "2")
+    everyone = [process.pid, *pids(tmp_path / "starts0"), *pids(tmp_path / "starts1")]
+    process.send_signal(signal.SIGTSTP)
+    eventually(lambda: set(map(state_of, everyone)) == {"T"})
+    (tmp_path / "go on").touch()
+    process.send_signal(signal.SIGCONT)
+    assert finish(process) == (0, "")
 
 
 def test_a_failure_is_not_restarted_and_ends_the_others(start, tmp_path):

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 import ringlet
-from harness import FORK, eventually
+from harness import FORK, eventually, logged_warnings, run_processes
 
 
 def be_impatient(group=None, seconds=1):
@@ -148,6 +148,24 @@ def test_a_long_wait_logs_one_warning_and_goes_on(world, through):
 
     [warning] = world.run(3, main, options=ringlet.Options(warn_after="1s"))[0]
     assert warning.startswith('group "0": all_reduce #1 has waited 1s for rank 2 (pid ')
+
+
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_rank_that_is_late_for_set_up_is_warned_of_once(late, tmp_path):
+    warned = FORK.Event()
+
+    def main(rank):
+        store, options = dist.FileStore(str(tmp_path / "store")), ringlet.Options(warn_after=0.2)
+        if rank == late:
+            assert warned.wait(30)
+            time.sleep(0.5)
+        with logged_warnings() as warnings:
+            logging.getLogger("ringlet").addFilter(lambda record: warned.set() or True)
+            ringlet.process_group(store, rank, 2, options=options).shutdown()
+        return warnings
+
+    [warning] = run_processes(2, main)[1 - late]
+    assert re.search(rf"set-up has waited \d+s for rank {late}, and goes on waiting", warning)
 
 
 def test_status_shows_who_is_slow(world):

@@ -50,6 +50,14 @@ def test_watch_asks_until_the_job_has_ended():
     assert first["time"] < second["time"]
 
 
+def test_watch_ends_quietly_when_its_reader_has():
+    with Job([None], idle) as job:
+        command = [*STATUS, "--watch", "--pid", str(job.pid(0))]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as watch:
+            watch.stdout.close()
+            assert (watch.wait(30), watch.stderr.read()) == (128 + signal.SIGPIPE, b"")
+
+
 def test_a_host_whose_ranks_are_all_stopped_says_so():
     with Job([None], idle) as job:
         os.kill(job.pid(0), signal.SIGSTOP)

@@ -161,6 +161,16 @@ def test_a_deadlock(hosts):
     assert re.match(r"rank 2 .* for rank 1 .*: recv, at ", cycle[1])
 
 
+def test_a_deadlock_of_messages_shows_their_tags():
+    def work(rank):
+        (dist.recv if rank else dist.send)(torch.ones(1 << 16), 1 - rank, tag=5 + rank)
+
+    with Job([None] * 2, work) as job:
+        [(_, sender, receiver)] = job.verdict([0, 1], held_up=2)["verdict"]
+    assert ": send with tag 5, at " in sender
+    assert ": recv with tag 6, at " in receiver
+
+
 def test_a_straggler_is_named_and_not_the_rank_that_waits_for_it(hosts):
     logged = FORK.Event()
 

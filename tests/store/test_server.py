@@ -227,6 +227,18 @@ def test_only_holders_of_the_token_get_in(monkeypatch):
     assert holder.clone().add("n", 1) == 1
 
 
+def test_blanks_and_quotes_around_a_token_do_not_count_but_make_none_empty(monkeypatch):
+    monkeypatch.setenv("RINGLET_STORE_TOKEN", "open sesame\n")
+    server = master()
+    monkeypatch.setenv("RINGLET_STORE_TOKEN", ' "open sesame"')
+    assert client(server.port).add("n", 1) == 1
+    monkeypatch.setenv("RINGLET_STORE_TOKEN", " ")
+    server = master()
+    monkeypatch.delenv("RINGLET_STORE_TOKEN")
+    with pytest.raises(dist.DistStoreError, match="requires a token"):
+        client(server.port)
+
+
 def test_the_token_stays_off_the_wire_and_a_replay_fails(monkeypatch, threads):
     monkeypatch.setenv("RINGLET_STORE_TOKEN", "open sesame")
     server = master()

@@ -17,6 +17,17 @@ const COUNTED_AFTER: Duration = Duration::from_micros(500);
 /// How long a call that another rank has finished may go without progress in a broken group.
 const LAST_CHANCE: Duration = Duration::from_millis(300);
 
+pub(crate) fn warn_of_wait(
+    site: &CallSite,
+    ranks: &NamedRanks,
+    waited: Duration,
+    doing: &[String],
+) {
+    let seconds = waited.as_secs_f64();
+    let doing: String = doing.iter().map(|line| format!("\n  {line}")).collect();
+    log::warn!("{site} has waited {seconds:.0}s for {ranks}, and goes on waiting{doing}");
+}
+
 /// The [`Monitor`] of one call.
 pub(crate) struct CallMonitor<'a> {
     group: &'a Membership,
@@ -74,9 +85,7 @@ impl<'a> CallMonitor<'a> {
 
     fn warn(&self, ranks: &[Rank], waited: Duration) -> Result<()> {
         let (ranks, doing) = self.verdict(ranks, waited)?;
-        let (site, seconds) = (self.site(), waited.as_secs_f64());
-        let doing: String = doing.iter().map(|line| format!("\n  {line}")).collect();
-        log::warn!("{site} has waited {seconds:.0}s for {ranks}, and goes on waiting{doing}");
+        warn_of_wait(&self.site(), &ranks, waited, &doing);
         Ok(())
     }
 

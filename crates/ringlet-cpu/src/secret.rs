@@ -23,10 +23,9 @@ impl JobSecret {
     /// A blank one is refused: it is what a missing file gives, and must not turn encryption off.
     pub(crate) fn from_environment() -> Result<Option<Self>> {
         let Some(text) = std::env::var_os(VARIABLE) else { return Ok(KEPT.get().cloned()) };
-        let cleaned = |text| setting::parse(VARIABLE, text, |text| Ok(text.to_owned()));
-        let problem = match text.to_str().map(cleaned).transpose()? {
-            Some(text) if text.chars().count() >= SHORTEST => return Ok(Some(Self(text))),
-            Some(text) if text.is_empty() => "is set but empty".into(),
+        let problem = match text.to_str().map(setting::unquoted) {
+            Some(text) if text.chars().count() >= SHORTEST => return Ok(Some(Self(text.into()))),
+            Some("") => "is set but empty".into(),
             Some(_) => format!("is too short to be safe, with fewer than {SHORTEST} characters"),
             None => "is not text".into(),
         };

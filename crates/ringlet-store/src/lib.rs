@@ -17,11 +17,14 @@ pub use server::{Listeners, Server, ServerOptions};
 pub use tls::{Tls, TlsArguments, TlsFailure};
 
 use ringlet_work::handshake::Secret;
+use ringlet_work::setting;
 
 /// The secret that admits a client: `RINGLET_STORE_TOKEN`, unless that is unset or empty.
 pub fn token_from_env() -> Option<Secret> {
     let token = std::env::var_os("RINGLET_STORE_TOKEN").filter(|token| !token.is_empty())?;
-    Some(token_of(token.as_encoded_bytes()))
+    // One of nothing but blanks and quotes stays a token, or its server would let anyone in.
+    let unquoted = token.to_str().map(setting::unquoted).filter(|text| !text.is_empty());
+    Some(token_of(unquoted.map_or(token.as_encoded_bytes(), str::as_bytes)))
 }
 
 /// The secret that admits a client who knows `text`.

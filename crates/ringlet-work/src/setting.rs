@@ -8,9 +8,14 @@ use crate::{Error, Result};
 /// What a parser returns: the value, or a phrase for what is allowed.
 pub type Parsed<T> = std::result::Result<T, String>;
 
-/// Reads `text`, which was typed for `name`. Quotes that no shell has removed do not count.
+/// `text` without the blanks around it, and quotes that no shell has removed.
+pub fn unquoted(text: &str) -> &str {
+    text.trim().trim_matches(['"', '\'']).trim()
+}
+
+/// Reads `text`, which was typed for `name`.
 pub fn parse<T>(name: &str, text: &str, parser: impl FnOnce(&str) -> Parsed<T>) -> Result<T> {
-    parser(text.trim().trim_matches(['"', '\'']).trim())
+    parser(unquoted(text))
         .map_err(|allowed| Error::Value(format!("{name} is {text:?}, but must be {allowed}")))
 }
 

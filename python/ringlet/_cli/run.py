@@ -17,7 +17,7 @@ from ringlet._elastic.job_store import JobStore, Leader, Outcome
 from ringlet._store import hosting
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-_OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+_OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP)
 _TICK = 0.02
 _STORE_INTERVAL = 0.5
 _FAILURE_GRACE = 5.0
@@ -44,16 +44,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="how often each rank is started again after a kill (default: %(default)s)",
     )
     parser.add_argument("-m", "--module", action="store_true", help="SCRIPT names a module")
-    parser.add_argument("script", metavar="SCRIPT")
-    parser.add_argument("arguments", metavar="ARGS", nargs=argparse.REMAINDER)
+    # Otherwise argparse would take a `--` from the script's arguments, and refuse one like `--m`.
+    parser.add_argument("words", metavar="SCRIPT", nargs=argparse.PARSER, help="and its arguments")
+    parser.allow_abbrev = False
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Return 0 if the job has finished."""
-    command = [sys.executable, *["-m"] * arguments.module, arguments.script, *arguments.arguments]
+    script, *rest = arguments.words[arguments.words[0] == "--" :]
+    command = [sys.executable, *["-m"] * arguments.module, script, *rest]
     try:
-        if not arguments.module and not Path(arguments.script).exists():
-            raise ValueError(f"there is no script {arguments.script!r}")
+        if not arguments.module and not Path(script).exists():
+            raise ValueError(f"there is no script {script!r}")
         if arguments.max_restarts < 0 or (arguments.nproc is not None and arguments.nproc < 1):
             raise ValueError("-n must be at least 1, and --max-restarts at least 0")
         store, rank = _prepare(arguments.nproc)
@@ -207,8 +209,20 @@ class _Supervisor:
                 numbers.append(number)
                 self._due[number] = float("inf")
         for number in numbers:
-            for seat in self._seats:
-                seat.send(number)
+            if number == signal.SIGTSTP:
+                self._suspend()
+            else:
+                self._send(number)
+
+    def _send(self, number: int) -> None:
+        for seat in self._seats:
+            seat.send(number)
+
+    def _suspend(self) -> None:
+        """Until SIGCONT. The ranks have no terminal, and would ignore a SIGTSTP."""
+        self._send(signal.SIGSTOP)
+        signal.raise_signal(signal.SIGSTOP)
+        self._send(signal.SIGCONT)
 
     def _see_to(self, seat: _Seat) -> None:
         if seat.status > 0:
@@ -220,12 +234,22 @@ class _Supervisor:
             event = f"rank {seat.rank} was killed ({signal.strsignal(-seat.status)})"
             if self._outcome is not None:
                 _say(f"{event} after the job had ended")
+            elif self._has_group_lost_a_rank(seat):
+                _say(f"{event}, and cannot start again without the ranks that have exited")
             elif seat.restarts == 0:
                 _say(f"{event}, and has no restarts left (--max-restarts)")
             else:
                 _say(f"{event}; starting it again")
                 seat.restarts -= 1
                 seat.start()
+
+    def _has_group_lost_a_rank(self, killed: _Seat) -> bool:
+        """Only an elastic job can meet again without all its ranks."""
+        if all(seat.is_filled or seat.status for seat in self._seats if seat is not killed):
+            return False
+        with contextlib.suppress(OSError):
+            return self._store.leader() is None and self._store.has_other_users()
+        return False
 
     def _status(self, *, is_elastic: bool) -> int:
         self._read_outcome()

@@ -105,6 +105,10 @@ class JobStore:
         self._with(lambda client: client.set("outcome", self._sign("outcome", outcome)))
         self.outcome()  # a round trip, since this process may be about to exit
 
+    def has_other_users(self) -> bool:
+        """Whether the store has keys that are not an elastic job's, as a plain group's are."""
+        return self._with(lambda client: client.num_keys() > len(client.list_keys()))
+
     def leader(self) -> Leader | None:
         text = self._read("leader")
         return Leader(*json.loads(text)) if text else None

@@ -149,6 +149,9 @@ class _Job(Generic[_T]):
             is_anothers = _follows_from(error, aborts)
             why = str(aborts[0]) if is_anothers else _describe(error)
             self._membership.fail(why, is_first=not is_anothers)
+            if is_anothers and isinstance(error, FAULTS):
+                # That rank's exit was seen before its reason.
+                raise aborts[0] from error
             raise error
         self._fault = faults[0]
         self._membership.break_up()

@@ -8,7 +8,7 @@ state at every step could prove that the live one is still good.
 import contextlib
 import io
 import pickle
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -45,7 +45,7 @@ class _Spec(NamedTuple):
 
 @dataclass
 class _Image:
-    """One entry's value: a pickle, and the dense tensors that were left out of it."""
+    """One entry's value and flags: a pickle, and the dense tensors that were left out of it."""
 
     skeleton: bytes
     specs: list[_Spec]
@@ -75,11 +75,13 @@ class State:
         """Whether its copy is of a state that the ranks have shared, and not this process's own."""
         return self._committed != _INITIAL
 
-    def has_gradients(self) -> bool:
-        """Whether an optimizer's parameters have any. They are no part of the state."""
-        optimizers = (it for it in self._entries.values() if isinstance(it, torch.optim.Optimizer))
-        groups = (group for optimizer in optimizers for group in optimizer.param_groups)
-        return any(it.grad is not None for group in groups for it in group["params"])
+    def find_gradients(self, beyond: Container[int]) -> str | None:
+        """An optimizer that has gradients, other than of the parameters with the ids `beyond`."""
+        for name, entry in self._entries.items():
+            parameters = parameters_of(entry) if isinstance(entry, torch.optim.Optimizer) else ()
+            if any(id(it) not in beyond and it.grad is not None for it in parameters):
+                return name
+        return None
 
     def check(self) -> None:
         """A model may have been sharded since it was given."""
@@ -155,6 +157,10 @@ class State:
                         broadcast(spec, tensor)
 
 
+def parameters_of(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
+
+
 @contextlib.contextmanager
 def _broadcasts(
     comm: _core.Communicator, ranks: list[int]
@@ -197,9 +203,18 @@ def _loading(name: str, entry: Any, image: _Image) -> Iterator[list[torch.Tensor
             for spec in image.specs
         ]
     yield tensors
-    value = _Unpickler(image.skeleton, tensors).load()
+    value, flags = _Unpickler(image.skeleton, tensors).load()
     if not isinstance(entry, torch.Tensor):
-        entry.load_state_dict(value)
+        try:
+            entry.load_state_dict(value)
+        except Exception as error:
+            error.add_note(
+                f"run_elastic: `state[{name!r}]` could not load the job's. Give it its final form, "
+                "with all layers and parameter groups, before `run_elastic` is called"
+            )
+            raise
+        for path, part, flag in _flags_of(entry):
+            setattr(part, flag, flags.get((path, flag), getattr(part, flag)))
     elif (value.shape, value.dtype) == (entry.shape, entry.dtype):
         entry.copy_(value)
     else:
@@ -212,14 +227,22 @@ def _loading(name: str, entry: Any, image: _Image) -> Iterator[list[torch.Tensor
 def _image_of(name: str, entry: Any) -> _Image:
     """Its tensors are the entry's own."""
     value = entry if isinstance(entry, torch.Tensor) else entry.state_dict()
+    flags = {(path, flag): getattr(part, flag) for path, part, flag in _flags_of(entry)}
     pickler = _Pickler(name, skeleton := io.BytesIO())
     try:
-        pickler.dump(value)
+        pickler.dump((value, flags))
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise TypeError(f"the `state_dict()` of `state[{name!r}]` must be picklable") from error
     tensors = [tensor.detach() for tensor in pickler.tensors]
     specs = [_Spec(it.dtype, tuple(it.shape), it.device.type) for it in tensors]
     return _Image(skeleton.getvalue(), specs, tensors)
+
+
+def _flags_of(entry: object) -> Iterator[tuple[str, object, str]]:
+    """What a step may switch on a module, and a fault leave switched. No `state_dict` has them."""
+    if isinstance(entry, torch.nn.Module):
+        yield from ((path, it, "training") for path, it in entry.named_modules())
+        yield from ((path, it, "requires_grad") for path, it in entry.named_parameters())
 
 
 class _Pickler(pickle.Pickler):

@@ -58,9 +58,17 @@ impl Group {
         let size = global_ranks.len();
         check_rank(rank, size)?;
         let (warn_after, settings, timeout) = (settings.warn_after, &settings.node, *timeout);
-        let request =
-            JoinRequest { store, job, rank, group: name, global_ranks, settings, timeout };
-        let node = Node::join(&request, warn_after, interrupt)?;
+        let request = JoinRequest {
+            store,
+            job,
+            rank,
+            group: name,
+            global_ranks,
+            settings,
+            timeout,
+            warn_after,
+        };
+        let node = Node::join(&request, interrupt)?;
         Self::new(node, (0..size).collect(), config, 0)?.init_barrier(interrupt)
     }
 

@@ -72,11 +72,7 @@ pub(crate) struct State {
 
 impl Node {
     /// Meets the other processes of a job.
-    pub(crate) fn join(
-        request: &JoinRequest<'_>,
-        warn_after: Duration,
-        interrupt: Interrupt<'_>,
-    ) -> Result<Arc<Self>> {
+    pub(crate) fn join(request: &JoinRequest<'_>, interrupt: Interrupt<'_>) -> Result<Arc<Self>> {
         let reserved = service::reserved_descriptors(request.global_ranks.len());
         // One call to the store may take many ticks.
         let (directory, listeners) =
@@ -85,7 +81,7 @@ impl Node {
         let limit = request.settings.host_timeout.saturating_sub(Duration::from_secs(2));
         let dump_prefix = request.settings.dump_prefix.clone();
         let node = Self::new(request.rank, Arc::new(directory), limit.mul_f32(0.9), dump_prefix);
-        let started = service::start(&node, listeners, warn_after);
+        let started = service::start(&node, listeners, request.warn_after);
         started.map(|()| node).map_err(|cause| Error::system("start the service thread", cause))
     }
 

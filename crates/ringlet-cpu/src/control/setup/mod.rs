@@ -50,6 +50,7 @@ pub(crate) struct JoinRequest<'a> {
     pub(crate) global_ranks: &'a [Rank],
     pub(crate) settings: &'a NodeSettings,
     pub(crate) timeout: Duration,
+    pub(crate) warn_after: Duration,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -163,12 +164,16 @@ fn all_gather<T: Serialize + DeserializeOwned>(
         (Duration::from_micros(100) * rendezvous.me.size as u32).clamp(TICK / 2, 5 * TICK);
     let backoff = Backoff { first: Duration::from_micros(200), growth: 0.5, longest };
     let mut waiter = Waiter::new(interrupt);
+    let mut warning = Some(Deadline::after(rendezvous.request.warn_after));
     loop {
         let leader = rendezvous.leader;
         let step = || match rendezvous.poll(&|leader| encode(&content(leader)), deadline.expired())
         {
             // Once rank 0 has come the table may be near, so the pauses start afresh.
-            Ok(None) if rendezvous.leader == leader => None,
+            Ok(None) if rendezvous.leader == leader => {
+                warning.take_if(|due| due.expired()).inspect(|due| rendezvous.warn(due.elapsed()));
+                None
+            }
             outcome => Some(outcome),
         };
         match waiter.poll(deadline, backoff, step).unwrap_or(Ok(None)) {

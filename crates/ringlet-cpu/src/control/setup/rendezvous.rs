@@ -12,12 +12,14 @@
 
 use std::collections::HashSet;
 use std::mem::take;
+use std::time::Duration;
 
 use ringlet_work::{CallSite, Error, NamedRanks, Process, Rank, Result};
 
 use super::JoinRequest;
 use super::directory::{Key, Token};
 use super::store_keys::{Announcement, Checked, PeerInfo, StoreKeys, counter_key};
+use crate::monitor::warn_of_wait;
 
 const SECRET_ADVICE: &str = "set RINGLET_SECRET alike on every rank";
 
@@ -262,6 +264,18 @@ impl<'a> Rendezvous<'a> {
     }
 
     fn give_up(&self) -> Error {
+        let (ranks, doing) = self.missing();
+        Error::PeerTimeout { site: self.site(), ranks, waited: self.request.timeout, doing }
+    }
+
+    /// Logs who has not come.
+    pub(super) fn warn(&self, waited: Duration) {
+        let (ranks, doing) = self.missing();
+        warn_of_wait(&self.site(), &ranks, waited, &doing);
+    }
+
+    /// Whom this round waits for, and what is known of them.
+    fn missing(&self) -> (NamedRanks, Vec<String>) {
         let posted = self.leader.and_then(|leader| self.read_infos(leader, 0).ok());
         let posted = posted.iter().flatten().filter(|_| self.me.rank > 0).map(|(info, _)| info);
         let infos = self.infos.iter().chain(posted);
@@ -283,7 +297,7 @@ impl<'a> Rendezvous<'a> {
         let other_secret = self.other_secret.clone().map(|(_, says)| says);
         let hint = self.other_job.clone().or(other_secret).unwrap_or_else(|| hint.into());
         let doing = vec![format!("{} {doing}", ranks.numbers()), hint];
-        Error::PeerTimeout { site: self.site(), ranks, waited: self.request.timeout, doing }
+        (ranks, doing)
     }
 
     fn two_jobs(&self, leader: &Process, theirs: &str) -> String {

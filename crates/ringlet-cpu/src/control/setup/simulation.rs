@@ -102,6 +102,7 @@ fn meet(rng: &mut Rng, store: &Store, processes: &[Process]) -> Vec<Outcome> {
         group: "0",
         global_ranks: &labels[..size],
         settings: &settings,
+        warn_after: Duration::MAX,
         timeout,
     };
     let requests: Vec<_> = processes.iter().zip(&clients).map(request).collect();

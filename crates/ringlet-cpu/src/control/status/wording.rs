@@ -90,7 +90,21 @@ impl Picture {
 
     fn describe_wait(&self, Edge { waiter, wait, targets }: &Edge<'_>) -> String {
         let (rank, awaited) = (self.rank(*waiter), self.named(targets));
-        format!("rank {rank} has waited {} for {awaited} in {}", seconds(wait.waited), wait.site)
+        let (waited, site) = (seconds(wait.waited), &wait.site);
+        let tag = self.tag_of(*waiter, wait).map(|tag| format!(" with tag {tag}"));
+        format!(
+            "rank {rank} has waited {waited} for {awaited} in {site}{}",
+            tag.unwrap_or_default()
+        )
+    }
+
+    /// A message's, unless it is the default or several messages could be meant.
+    fn tag_of(&self, waiter: Peer, wait: &Wait) -> Option<i64> {
+        let calls = self.group_report(waiter, wait.group)?.calls.iter();
+        let pending = calls.filter(|it| it.ended.is_none() && it.op_type.name() == wait.site.call);
+        let awaited = |peer| wait.awaited.iter().any(|it| it == peer);
+        let mut tags = pending.filter(|it| it.peer.is_none_or(awaited)).map(|it| it.tag);
+        tags.next().filter(|&first| first != 0 && tags.all(|tag| tag == first))
     }
 }
 
