@@ -110,7 +110,7 @@ def test_fr_trace_names_a_rank_that_holds_the_gil_from_its_own_dump(tmp_path):
             assert isinstance(job.result(rank), ringlet.PeerTimeoutError)
             stuck = pickle.loads((tmp_path / f"new/rank_{rank}").read_bytes())["entries"][-1]
             assert (stuck["input_sizes"], stuck["retired"]) == ([[5]], False)
-        eventually(lambda: (path := tmp_path / "new/rank_2").exists() and path.stat().st_size)
+        eventually((tmp_path / "new/rank_2").exists)
 
     def analyse(_):
         from torch.distributed.flight_recorder import fr_trace
@@ -133,9 +133,7 @@ def test_fr_trace_names_a_rank_that_holds_the_gil_from_its_own_dump(tmp_path):
 )
 def test_a_dump_is_written_only_when_asked_for(tmp_path, variables, files):
     def dumps():
-        return sorted(
-            path for path in tmp_path.glob("torch/comm_lib_trace_rank_?") if path.stat().st_size
-        )
+        return sorted(tmp_path.glob("torch/comm_lib_trace_rank_?"))
 
     def main(rank):
         pair = dist.new_group([0, 1])
@@ -150,7 +148,8 @@ def test_a_dump_is_written_only_when_asked_for(tmp_path, variables, files):
     World().run(3, main, env={"XDG_CACHE_HOME": str(tmp_path), **variables})
     assert len(dumps()) == files
     for rank, path in enumerate(dumps()[:2]):
-        assert pickle.loads(path.read_bytes())["entries"][-1]["input_sizes"] == [[1 + rank]]
+        # The other's request may have it written again, with the last barrier.
+        assert pickle.loads(path.read_bytes())["entries"][1]["input_sizes"] == [[1 + rank]]
 
 
 def test_the_log_tells_how_a_group_was_formed(tmp_path):

@@ -1,7 +1,7 @@
 //! What a node knows of its own rank, beyond the protocol: its groups' calls, and its stack.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::Path;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver};
@@ -169,9 +169,10 @@ impl Node {
         let groups = self.reporter.groups.lock().clone();
         let Some(newest) = groups.last().filter(|_| reasons > *dumped) else { return };
         *dumped = reasons;
+        let rank = newest.global_ranks[newest.rank];
         let mut path = prefix.clone().into_os_string();
-        path.push(newest.global_ranks[newest.rank].to_string());
-        if let Err(error) = write_dump(path.clone().into(), &groups) {
+        path.push(rank.to_string());
+        if let Err(error) = write_dump(path.as_ref(), rank, &groups) {
             log::warn!("could not write the record of calls to {path:?}: {error}");
         }
     }
@@ -210,7 +211,7 @@ fn wait_of_gpu(group: &GroupEntry, calls: &[CallReport], waits: &[Wait], now: i6
     })
 }
 
-fn write_dump(path: PathBuf, groups: &[GroupEntry]) -> io::Result<()> {
+fn write_dump(path: &Path, rank: Rank, groups: &[GroupEntry]) -> io::Result<()> {
     let recorded = |group: &GroupEntry| {
         let (name, global_ranks) = (group.name.clone(), group.global_ranks.to_vec());
         let calls = group.calls(true)?;
@@ -219,5 +220,9 @@ fn write_dump(path: PathBuf, groups: &[GroupEntry]) -> io::Result<()> {
     let record = flight_record(&Vec::from_iter(groups.iter().filter_map(recorded)));
     let bytes = serde_pickle::to_vec(&record, Default::default()).map_err(io::Error::other)?;
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
-    fs::write(path, bytes)
+    // A later reason has it written again, perhaps just as the launcher ends this rank.
+    // `fr_trace` reads every file whose name has the dumps' prefix.
+    let draft = path.with_file_name(format!(".{rank}.draft"));
+    fs::write(&draft, bytes)?;
+    fs::rename(draft, path)
 }
