@@ -13,6 +13,7 @@ import time
 import traceback
 from dataclasses import dataclass, field
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -153,6 +154,17 @@ class World:
                 return result
 
             return run_processes(size, main, **how)
+
+
+def state_of(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+
+
+def is_gone(pid):
+    try:
+        return state_of(pid) == "Z"
+    except OSError:
+        return True
 
 
 def eventually(condition, limit=20):

@@ -84,6 +84,46 @@ def test_records_strings_and_unaligned_fields():
     assert on_two(main) == [[(1, 3.0, "b")] * 2] * 2
 
 
+FIELDS = [("x", "f8"), ("id", "i4"), ("flag", "u1"), ("n", "i8"), ("inner", [("y", "g")])]
+
+
+@pytest.mark.parametrize("align", [False, True])
+def test_records_are_one_type_wherever_they_lie(align):
+    def main(comm):
+        for dtype in (np.dtype(FIELDS[:count], align=align) for count in range(1, 6)):
+            size, sent = dtype.itemsize, np.ones(2, dtype)
+            for count, out in [
+                (1, np.zeros(1, dtype)),
+                (2, np.zeros(4, dtype)[1::2]),
+                (2, np.zeros(2 * size + 1, "u1")[1:].view(dtype)),
+                (2, np.zeros(2, [("before", "u1"), ("nested", dtype)])["nested"]),
+                (2, np.zeros(2, dtype).view(np.recarray)),
+            ]:
+                comm.sendrecv(out, sent[:count], src=1 - comm.rank, dst=1 - comm.rank)
+                assert out.tolist() == sent[:count].tolist()
+
+    on_two(main)
+
+
+@pytest.mark.parametrize("wrap", [np.asanyarray, memoryview])
+def test_a_view_of_some_fields_can_be_sent_but_never_overwrites_the_others(wrap):
+    def main(comm):
+        other = 1 - comm.rank
+        for view in [
+            np.ones(2, FIELDS)[["x", "n"]],
+            np.ones(2, FIELDS).view(np.recarray)[["x", "id"]][:1],
+            np.ones(2, np.dtype(FIELDS, align=True))[["x", "id", "n", "inner"]],
+            np.ones(2, "f8,O")[["f0"]],
+            np.ones(24, "u1").view("f8,i4")[["f0"]],
+        ]:
+            with pytest.raises(ValueError, match="only some fields"):
+                comm.recv(wrap(view), other)
+            comm.sendrecv(out := np.zeros_like(view), wrap(view), src=other, dst=other)
+            assert out.tolist() == view.tolist()
+
+    on_two(main)
+
+
 def test_what_is_only_read_may_be_read_only():
     def main(comm):
         values = read_only(np.ones(2)) if comm.rank == 0 else np.zeros(2)
@@ -125,6 +165,7 @@ REFUSALS = [
     (ValueError, "`op` is 'mean'.*'avg'", lambda c: c.all_reduce(ONES, "mean")),
     (ValueError, "`op` is None.*'avg'", lambda c: c.all_reduce(ONES, None)),
     (TypeError, "`op`", lambda c: c.all_reduce(ONES, "band")),
+    (ValueError, "`op` is an array.*`out=`", lambda c: c.all_reduce(ONES, ONES)),
     (ValueError, "`root` is 2", lambda c: c.reduce(ONES, 2)),
     (ValueError, "`dst` is -1", lambda c: c.send(ONES, -1)),
     (ValueError, "`part` has room for 2", lambda c: c.reduce_scatter(ONES, np.ones(6))),

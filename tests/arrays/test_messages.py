@@ -1,6 +1,8 @@
 """`sendrecv` and `probe`."""
 
+import resource
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -41,6 +43,17 @@ def test_sendrecv_checks_both_halves_before_it_sends():
         with pytest.raises(ValueError, match="on the CPU only, but an array is on cuda:0"):
             comm.sendrecv(claimed_for_a_gpu(np.ones(2)), np.ones(2), src=0, dst=0)
         assert comm.probe(timeout=0) is None
+
+
+def test_all_hear_when_sendrecv_has_no_memory_to_set_an_overlap_apart():
+    @on_ranks(2)
+    def _(comm):
+        values = np.empty(1 << 30, "u1")
+        if comm.rank == 0:
+            used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+            resource.setrlimit(resource.RLIMIT_AS, (used + (256 << 20), -1))
+        with pytest.raises(ringlet.Error, match=r"failed on rank 0 .*could not allocate"):
+            comm.recv(values, 0) if comm.rank else comm.sendrecv(values, values, src=1, dst=1)
 
 
 def test_sendrecv_ends_its_send_though_its_receive_does_not_fit():

@@ -128,6 +128,8 @@ def test_tensors_keep_their_properties():
         assert copies[0].add_(1).equal(base + 1)
         assert copies[4].resize_(9).numel() == 9
         assert base.untyped_storage().resizable()
+        empty = comm.broadcast_object(torch.empty(0, 3, dtype=torch.uint16), 0)
+        assert (empty.dtype, empty.shape) == (torch.uint16, (0, 3))
 
         views = [base[1, :, ::2, 5], torch.ones(1).expand(3), torch.eye(2).to_sparse()]
         copies = comm.broadcast_object(views, 0)

@@ -6,11 +6,10 @@ import subprocess
 import sys
 import textwrap
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 
-from harness import eventually
+from harness import eventually, is_gone, state_of
 from ports import vacant_port
 
 PRELUDE = """
@@ -47,17 +46,6 @@ def finish(process):
 def pids(path):
     eventually(lambda: path.exists() and path.read_text().endswith("\n"))
     return [int(pid) for pid in path.read_text().split()]
-
-
-def state_of(pid):
-    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
-
-
-def is_gone(pid):
-    try:
-        return state_of(pid) == "Z"
-    except OSError:
-        return True
 
 
 def test_ranks_meet_through_its_store_and_get_their_arguments(start):

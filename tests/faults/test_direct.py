@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import ringlet
-from harness import FORK, World, die, eventually
+from harness import FORK, World, die, eventually, state_of
 from machines.memory import heap_bytes, is_shared, resident
 
 MIB = 1 << 20
@@ -89,7 +89,7 @@ def test_a_late_peer_never_takes_what_was_written_after_the_call_failed(call, em
             with pytest.raises(ringlet.Error):
                 run(rank, tensor)
             return done.set()
-        eventually(lambda: ") T " in Path(f"/proc/{peer}/stat").read_text())
+        eventually(lambda: state_of(peer) == "T")
         dist.group.WORLD.set_timeout(timedelta(seconds=0.2))
         with pytest.raises(ringlet.PeerTimeoutError):
             run(rank, tensor.fill_(1))

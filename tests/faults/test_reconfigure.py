@@ -183,6 +183,7 @@ def test_a_member_that_does_not_come_or_has_another_list_is_named():
             with pytest.raises(ringlet.PeerTimeoutError) as caught:
                 dist._reconfigure(1, handles, timeout=timedelta(seconds=1))
             assert caught.value.ranks == [2]
+            assert "`uuid`" in caught.value.__notes__[0]
         over.wait()
         if process == 2:
             with pytest.raises(ringlet.MismatchError, match="same list"):

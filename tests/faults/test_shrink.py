@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import ringlet
-from harness import FORK, World, die
+from harness import FORK, World, die, eventually, is_gone
 from reference import all_gather_single
 
 
@@ -158,6 +158,24 @@ def test_two_halves_that_exclude_each_other_do_not_both_go_on(placement, winners
 
     results = World(placement).run(4, main)
     assert sum(result is not None for result in results) == 2 * winners
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_an_excluded_rank_does_not_go_on_after_its_excluder_has_exited(first):
+    pid, known = FORK.Value("i"), FORK.Barrier(2)
+
+    def main(rank):
+        if rank == first:
+            pid.value = os.getpid()
+        known.wait()
+        if rank == first:
+            return ringlet.shrink(exclude=[1 - rank]).size()
+        eventually(lambda: is_gone(pid.value))
+        time.sleep(0.3)
+        with pytest.raises(ringlet.PeerLostError, match="have excluded this rank"):
+            ringlet.shrink(exclude=[first])
+
+    assert World().run(2, main)[first] == 1
 
 
 def test_survivors_that_must_agree_again_still_count_those_left_out_before():

@@ -267,7 +267,14 @@ impl<'a> Checker<'a> {
             return Err(self.refuse(name, complaint));
         }
         if access == Access::Write && !buffer.writable {
-            return Err(self.refuse(name, "is read-only; pass a writable array"));
+            let complaint = match buffer.dtype {
+                DType::Opaque { .. } => {
+                    "is read-only, or a view of only some fields of its records; pass a writable \
+                     array, such as its `copy()`"
+                }
+                _ => "is read-only; pass a writable array",
+            };
+            return Err(self.refuse(name, complaint));
         }
         if self.side(access).len + buffer.piece.len > isize::MAX as usize {
             return Err(self.refuse(name, "has more bytes than any memory holds"));

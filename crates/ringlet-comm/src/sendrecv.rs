@@ -22,7 +22,7 @@ impl Communicator {
             )));
         }
         if let (Some(send), Some(receive)) = (&mut send, &receive) {
-            send.copy_input_apart_from(receive)?;
+            send.copy_input_apart_from(receive).map_err(|error| self.group().fail(error))?;
         }
         let options = CallOptions { async_op: true, wait, streams: None };
         let start = |mut call: Call| match self.try_run(&mut call, wait) {

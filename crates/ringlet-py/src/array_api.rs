@@ -47,7 +47,10 @@ fn no_such_op(op: impl Display) -> PyErr {
 }
 
 fn op_name<'a>(op: &'a Bound<'_, PyAny>) -> PyResult<&'a str> {
-    op.extract().map_err(|_| no_such_op(format_args!("{op:?}")))
+    op.extract().map_err(|_| match op.hasattr("shape") {
+        Ok(true) => PyValueError::new_err("`op` is an array; pass the result's array as `out=`"),
+        _ => no_such_op(format_args!("{op:?}")),
+    })
 }
 
 fn truth(value: &Bound<'_, PyAny>) -> PyResult<bool> {

@@ -83,7 +83,7 @@ pub fn boolean(text: &str) -> Parsed<bool> {
 
 /// `a,b` or `a; b`. Blank items do not count.
 pub fn list(text: &str) -> Vec<&str> {
-    text.split([',', ';']).map(str::trim).filter(|item| !item.is_empty()).collect()
+    text.split([',', ';']).map(unquoted).filter(|item| !item.is_empty()).collect()
 }
 
 /// The place of `text` among `names`, whatever its case, hyphens and underscores.
@@ -133,7 +133,7 @@ mod tests {
 
     #[test]
     fn lists_and_choices() {
-        assert_eq!(list(" ib0 , eth0;4 MiB,\r"), ["ib0", "eth0", "4 MiB"]);
+        assert_eq!(list(" ib0 , 'eth0';4 MiB,\r"), ["ib0", "eth0", "4 MiB"]);
         let names = ["all_reduce", "all_gather", "barrier"];
         for text in ["all_gather", "ALL-GATHER", " AllGather\n"] {
             assert_eq!(choice(text, &names), Ok(1), "{text}");

@@ -155,8 +155,8 @@ def _one_each(objs: Iterable[object] | None, size: int) -> Iterable[object]:
 def _not_sent(comm: _core.Communicator, spec: _core.OpSpec, reasons: dict[int, str]) -> Error:
     ranks = [comm.global_ranks[rank] for rank in reasons]
     return Error(
-        f'group "{comm.name}": {spec.name}: {_core.name_ranks(ranks)} could not pickle what was '
-        f"to be sent: {next(iter(reasons.values()), '')}\nLook in its log for the traceback. The "
+        f'group "{comm.name}": {spec.name}: {_core.name_ranks(ranks)} could not send: '
+        f"{next(iter(reasons.values()), '')}\nLook in its log for the traceback. The "
         "group is still usable.",
         ranks,
     )

@@ -50,7 +50,7 @@ class Handle:
 
     @classmethod
     def parse(cls, text: str) -> Self | None:
-        found = _FORMAT.fullmatch(text)
+        found = _FORMAT.fullmatch(text.strip())
         return found and cls(found["host"], int(found["port"]), int(found["pid"]), found["token"])
 
     @property

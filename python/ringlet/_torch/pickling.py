@@ -1,6 +1,7 @@
 """Pickles a tensor as NumPy does an array: its elements alone, as a buffer that is not copied."""
 
 import ctypes
+from functools import partial
 from pickle import PickleBuffer
 from typing import Any
 
@@ -10,8 +11,12 @@ import torch
 def reduce_tensor(tensor: Any) -> Any:
     """For a pickler's `dispatch_table`. torch's own way copies the whole storage, twice."""
     is_plain = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
-    if not (is_plain and tensor.is_cpu and tensor.numel() and not vars(tensor)):
+    if not (is_plain and tensor.is_cpu and not vars(tensor)):
         return tensor.__reduce_ex__(5)
+    if not tensor.numel():
+        # torch's own pickle of the newer types does not load.
+        options = {"dtype": tensor.dtype, "device": "cpu", "requires_grad": tensor.requires_grad}
+        return partial(torch.empty_strided, **options), (tuple(tensor.shape), tensor.stride())
     # In the order of its memory a transposed or channels-last tensor is contiguous too.
     order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
     dense = tensor.detach().resolve_conj().resolve_neg().permute(order).contiguous()

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from ringlet import _core
+from ringlet._errors import PeerTimeoutError
 from ringlet._options import Options, make_config
 from ringlet._torch import compat, registry
 from ringlet._torch.adapter import Adapter
@@ -62,7 +63,13 @@ class ReconfigurableGroup(Group):
         self._uuids.add(opts.uuid)
         adapter.leave_members()
         own, devices = self._server.handle, list(adapter.devices)
-        comm = form_group(own, members, str(opts.uuid), old.name, timeout, adapter.options, devices)
+        try:
+            comm = form_group(
+                own, members, str(opts.uuid), old.name, timeout, adapter.options, devices
+            )
+        except PeerTimeoutError as error:
+            error.add_note("All members must pass one `uuid`, and the `handles` in one order.")
+            raise
         adapter.set_comm(comm)
         self._comm = comm
         self._backends = {device: Backend(adapter, device) for device in devices}

@@ -4,6 +4,7 @@
 mod dlpack;
 mod ndarray;
 mod protocol;
+mod records;
 
 use std::slice;
 use std::sync::OnceLock;

@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyMemoryView;
 use ringlet_call::{Buffer, DType, Device, Geometry, Lazy};
 
-use super::{Description, dimensions, opaque};
+use super::{Description, dimensions, opaque, records};
 
 pub(super) fn is_offered_by(array: &Bound<'_, PyAny>) -> bool {
     // SAFETY: the object is alive and the GIL is held.
@@ -28,15 +28,19 @@ pub(super) fn buffer(array: &Bound<'_, PyAny>) -> PyResult<Buffer> {
         if ffi::PyObject_GetBuffer(owner.as_ptr(), view.as_mut_ptr(), ffi::PyBUF_RECORDS_RO) != 0 {
             return Err(PyErr::fetch(array.py()));
         }
-        let buffer = describe(view.assume_init_ref()).and_then(|found| found.into_buffer(&owner));
+        let found = describe(view.assume_init_ref(), &owner);
+        let buffer = found.and_then(|found| found.into_buffer(&owner));
         ffi::PyBuffer_Release(view.as_mut_ptr());
         buffer
     }
 }
 
 /// # Safety
-/// `view` is a live export.
-unsafe fn describe(view: &ffi::Py_buffer) -> PyResult<Description<'_>> {
+/// `view` is a live export of the memoryview `owner`.
+unsafe fn describe<'a>(
+    view: &'a ffi::Py_buffer,
+    owner: &Bound<'_, PyAny>,
+) -> PyResult<Description<'a>> {
     // SAFETY: in a live export the format is null or a C string, and the shape and the strides are
     // each null or `ndim` values.
     let (format, shape, strides) = unsafe {
@@ -44,11 +48,13 @@ unsafe fn describe(view: &ffi::Py_buffer) -> PyResult<Description<'_>> {
         (format, dimensions(view.shape.cast(), view.ndim), dimensions(view.strides, view.ndim))
     };
     let address = view.buf.expose_provenance();
+    let is_record = format.to_bytes().starts_with(b"T{");
     Ok(Description {
         geometry: Geometry { address, shape, strides, unit: 1, lazy: Lazy::default() },
         dtype: dtype_of(format.to_bytes(), view.itemsize as usize)?,
         device: Device::Cpu,
-        writable: view.readonly == 0,
+        writable: view.readonly == 0
+            && !(is_record && records::hide_fields(&owner.getattr("obj")?)?),
     })
 }
 
@@ -73,7 +79,8 @@ fn dtype_of(format: &[u8], size: usize) -> PyResult<DType> {
         }
         _ => {
             // A record's field names stand between colons, and are not codes.
-            let mut codes = format.split(|&byte| byte == b':').step_by(2).flatten();
+            let parts = format.split(|&byte| byte == b':');
+            let mut codes = parts.clone().step_by(2).flatten();
             if codes.clone().any(|&code| code == b'O') {
                 let message = "it has an object dtype, whose pointers mean nothing to another \
                                  rank; convert it to numbers or pickle it";
@@ -84,7 +91,19 @@ fn dtype_of(format: &[u8], size: usize) -> PyResult<DType> {
                                  `astype(dtype.newbyteorder('='))`";
                 return Err(PyTypeError::new_err(message));
             }
-            opaque(code, size)
+            let codes = Vec::from_iter(parts.clone().step_by(2).map(plain));
+            opaque((codes, Vec::from_iter(parts.skip(1).step_by(2))), size)
         }
     })
+}
+
+/// NumPy spells one type in several ways, by how the array at hand is aligned.
+fn plain(codes: &[u8]) -> Vec<u8> {
+    let spelled = |&code| match code {
+        b'@' | b'=' | b'<' | b'^' => None,
+        b'l' => Some(b'q'),
+        b'L' => Some(b'Q'),
+        code => Some(code),
+    };
+    codes.iter().filter_map(spelled).collect()
 }

@@ -45,6 +45,8 @@ pub(crate) struct Agreement {
     recipients: BTreeSet<Rank>,
     leader: Option<Rank>,
     decision: Option<Decision>,
+    /// What a rank that this one has given up on decided, if that let it go on without this one.
+    rival: Option<(Rank, Decision)>,
     outgoing: Vec<(Rank, AgreeMessage)>,
 }
 
@@ -59,6 +61,7 @@ impl Agreement {
             recipients: BTreeSet::new(),
             leader: None,
             decision: None,
+            rival: None,
             outgoing: Vec::new(),
         }
     }
@@ -69,7 +72,14 @@ impl Agreement {
 
     pub(crate) fn heard(&mut self, from: Rank, message: AgreeMessage) {
         match message {
-            AgreeMessage::Decided(_) if self.seen.contains_key(&from) => {}
+            AgreeMessage::Decided(decision) if self.seen.contains_key(&from) => {
+                if let Decision::Survivors { ranks, unreachable } = &decision
+                    && !ranks.contains(&self.me)
+                    && ranks.len() >= unreachable.len()
+                {
+                    self.rival = Some((from, decision));
+                }
+            }
             AgreeMessage::Decided(decision) => self.decide(decision),
             // A rank that was excluded may wake and ask, too.
             AgreeMessage::Ask => self.owe(from),
@@ -107,7 +117,9 @@ impl Agreement {
             let is_dead =
                 |rank| [&self.seen, &self.reported].iter().any(|l| l.get(&rank) == Some(&true));
             let unreachable = gone.into_iter().filter(|&rank| !is_dead(rank)).collect();
-            self.decide(Decision::Survivors { ranks, unreachable });
+            // Rivals that have ended may have finished the job, which must not go on twice.
+            let ended = self.rival.take().filter(|&(rank, _)| is_dead(rank)).map(|(_, it)| it);
+            self.decide(ended.unwrap_or(Decision::Survivors { ranks, unreachable }));
         }
         std::mem::take(&mut self.outgoing)
     }
