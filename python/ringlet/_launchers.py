@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import string
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -78,7 +79,7 @@ def _launchers() -> list[_Launcher]:
     step = os.environ.get("SLURM_STEP_ID", "")
     is_task = step.isdecimal() and int(step) < _SLURM_SPECIAL_STEPS
     known = [_TORCH, _OPEN_MPI, _HYDRA] + [_SLURM] * is_task
-    return [x for x in known if x.rank in os.environ and x.size in os.environ]
+    return [x for x in known if x.rank in os.environ and x.size in os.environ and any(x.place())]
 
 
 def _number(variable: str) -> int:
@@ -174,11 +175,21 @@ def find_store(address: str | None, size: int) -> tuple[str, int]:
     return store
 
 
+def master_address() -> str:
+    """Without blanks, quotes or the brackets of an IPv6 address. Empty if it is not set."""
+    return os.environ.get("MASTER_ADDR", "").strip(f"{string.whitespace}\"'[]")
+
+
 def _launchers_store(size: int) -> tuple[str, int] | None:
-    if (host := os.environ.get("MASTER_ADDR") or _first_host(size)) is None:
+    if (host := master_address() or _first_host(size)) is None:
         return None
+    if "/" in host or host.count(":") == 1:
+        raise ValueError(f"MASTER_ADDR is {host!r}, but must be a host with no scheme and no port")
     if os.environ.get("MASTER_PORT"):
-        return host, _number("MASTER_PORT")
+        # A rank that is alone may take any port.
+        if (port := _number("MASTER_PORT")) not in range(size > 1, 1 << 16):
+            raise ValueError(f"MASTER_PORT is {port}, but must be from 1 to 65535")
+        return host, port
     if job := job_name(size):
         return host, _JOB_PORTS[zlib.crc32(job.encode()) % len(_JOB_PORTS)]
     return host, _DEFAULT_PORT

@@ -1,6 +1,7 @@
 """Any state reaches a peer whole, and a copy shares nothing with it."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -80,6 +81,37 @@ def test_the_newest_copy_wins_however_often_it_is_restored():
         assert torch.equal(history, before), "it may have been a view of the user's data"
 
     World().run(3, main)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "make_optimizer"),
+    [(torch.float32, partial(torch.optim.Adam, fused=True)), (torch.bfloat16, torch.optim.NAdam)],
+    ids=["fused", "finer than its parameters"],
+)
+def test_an_optimizer_that_was_loaded_goes_on_as_one_that_was_not(dtype, make_optimizer):
+    def make():
+        torch.manual_seed(0)
+        model = torch.nn.Conv2d(3, 4, 3).to(dtype, memory_format=torch.channels_last)
+        return {"model": model, "optimizer": make_optimizer(model.parameters(), lr=0.1)}
+
+    def train(own):
+        torch.manual_seed(1)
+        for _ in range(3):
+            own["optimizer"].zero_grad()
+            own["model"](torch.randn(2, 3, 5, 5).to(dtype)).square().sum().backward()
+            own["optimizer"].step()
+        return own
+
+    def main(rank):
+        state = State(own := make())
+        if rank == 0:
+            train(own)
+            state.commit(Position(1, 3))
+        state.live = None
+        state.synchronize(comm_of(None), 2)
+        assert_alike(train(own), train(train(make())))
+
+    World().run(2, main)
 
 
 def test_ranks_whose_states_differ_in_form_are_told():

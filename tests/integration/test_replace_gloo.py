@@ -117,6 +117,17 @@ def assert_on_ringlet(group):
     assert tensor.item() == group.size()
 
 
+def test_a_groups_backend_takes_the_short_forms_as_gloos_does():
+    def main(rank):
+        backend = dist.group.WORLD._get_backend(CPU)
+        backend.allreduce(most := torch.tensor(rank), op=dist.ReduceOp.MAX).wait()
+        backend.broadcast(first := torch.tensor(rank + 5), 0).wait()
+        backend.barrier().wait()
+        return most.item(), first.item()
+
+    assert World().run(2, main) == [(1, 5)] * 2
+
+
 @needs_constructor
 def test_a_constructed_backend_takes_the_calls_that_gloo_does(tmp_path):
     def main(rank):

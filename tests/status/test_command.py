@@ -14,6 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import ringlet
 from ringlet._inspect import text
 from ringlet._inspect.jobs import find_jobs
 from status.job import Job
@@ -38,6 +39,16 @@ def test_it_needs_no_torch_and_finds_every_job():
         refused = subprocess.run(ask, capture_output=True, text=True)
         assert (refused.returncode, refused.stdout) == (1, "")
         assert "choose with --pid" in refused.stderr
+
+
+def test_json_tells_of_a_side_group_that_is_stuck(tmp_path):
+    def work(rank):
+        if rank < 2:
+            side = ringlet.process_group(dist.FileStore(str(tmp_path / "store")), rank, 2)
+            time.sleep(600) if rank else side.barrier().wait()
+
+    with Job([None] * 3, work) as job:
+        assert len(job.verdict([1], held_up=1)["ranks"]) == 2
 
 
 def test_watch_asks_until_the_job_has_ended():
@@ -86,12 +97,16 @@ def test_another_user_sees_nothing():
 def test_text_from_the_job_cannot_drive_the_terminal():
     def work(rank):
         if rank == 0:
-            exec(compile("import time; time.sleep(600)", "\x1b]0;a\x07\x9b2J\n\u202e.py", "exec"))
+            exec(
+                compile("import time; time.sleep(600)", "\x1b]0;a\x07\x9b2J\n\u202e\xe9.py", "exec")
+            )
         dist.barrier()
 
     with Job([None] * 2, work) as job:
         answer = job.verdict([0], held_up=1)
         shown = job.text()
+        ask, narrow = [*STATUS, "--pid", str(job.pid(0))], {"PYTHONIOENCODING": "ascii"}
+        assert b"2J" in subprocess.check_output(ask, env=os.environ | narrow)
     answer["ranks"][0]["host"] = answer["error"] = answer["ranks"][1]["call"]["group"] = "\x1b[2J\r"
     for output in (shown, text.render(answer)):
         assert "2J" in output

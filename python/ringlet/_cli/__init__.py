@@ -6,6 +6,7 @@ the exit status. Only the one that is asked for is imported, so none pays for an
 
 import argparse
 import importlib
+import io
 import os
 import signal
 import sys
@@ -24,6 +25,8 @@ _SUBCOMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     words = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(prog="ringlet")
     parser.add_argument("--version", action="version", version=f"ringlet {__version__}")

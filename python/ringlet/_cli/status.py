@@ -1,6 +1,7 @@
 """`ringlet status`."""
 
 import argparse
+import contextlib
 import json
 import sys
 import time
@@ -69,12 +70,22 @@ def _ask(arguments: argparse.Namespace) -> str:
         # A process's smaller groups that met through a store of their own are no other job.
         if any(set(job.pids).isdisjoint(jobs[0].pids) for job in jobs):
             raise NoAnswerError(f"choose with --pid among {'; '.join(map(_describe, jobs))}")
-        answer: dict[str, Any] = jobs[0].ask(with_calls=arguments.trace is not None)
+        answer = _ask_the_stuck(jobs, with_calls=arguments.trace is not None)
     if arguments.trace is not None:
         arguments.trace.write_text(json.dumps(chrome_trace(answer)))
         for rank in answer["ranks"]:
             del rank["calls"]
     return json.dumps(answer) if arguments.json else render(answer)
+
+
+def _ask_the_stuck(jobs: list[Job], *, with_calls: bool) -> dict[str, Any]:
+    """The first answer that has a culprit, or else the largest job's."""
+    answer = jobs[0].ask(with_calls=with_calls)
+    for job in jobs[1:]:
+        with contextlib.suppress(NoAnswerError):
+            if not answer["culprits"] and (other := job.ask(with_calls=with_calls))["culprits"]:
+                return other
+    return answer
 
 
 def _describe(job: Job) -> str:

@@ -40,7 +40,17 @@ _INITIAL = Position(0, 0)
 class _Spec(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
+    order: tuple[int, ...]
+    """Of its dimensions in memory, by which fused optimizers pair elements."""
     device: str
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "_Spec":
+        order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+        return cls(tensor.dtype, tuple(tensor.shape), tuple(order), tensor.device.type)
+
+    def allocate(self, device: str) -> torch.Tensor:
+        return torch.empty_permuted(self.shape, self.order, dtype=self.dtype, device=device)
 
 
 @dataclass
@@ -95,9 +105,7 @@ class State:
             fits = old is not None and old.specs == live.specs
             room = old.tensors if old and fits else None
             del old
-            room = room or [
-                torch.empty(spec.shape, dtype=spec.dtype, device="cpu") for spec in live.specs
-            ]
+            room = room or [spec.allocate("cpu") for spec in live.specs]
             for copy, tensor in zip(room, live.tensors, strict=True):
                 copy.copy_(tensor)
             self._copies[name] = _Image(live.skeleton, live.specs, room)
@@ -198,10 +206,7 @@ def _loading(name: str, entry: Any, image: _Image) -> Iterator[list[torch.Tensor
     if own is not None and own.specs == image.specs:
         tensors = own.tensors
     else:
-        tensors = [
-            torch.empty(spec.shape, dtype=spec.dtype, device="cpu" if is_owner else spec.device)
-            for spec in image.specs
-        ]
+        tensors = [spec.allocate("cpu" if is_owner else spec.device) for spec in image.specs]
     yield tensors
     value, flags = _Unpickler(image.skeleton, tensors).load()
     if not isinstance(entry, torch.Tensor):
@@ -213,6 +218,7 @@ def _loading(name: str, entry: Any, image: _Image) -> Iterator[list[torch.Tensor
                 "with all layers and parameter groups, before `run_elastic` is called"
             )
             raise
+        _undo_casts(name, entry, tensors)
         for path, part, flag in _flags_of(entry):
             setattr(part, flag, flags.get((path, flag), getattr(part, flag)))
     elif (value.shape, value.dtype) == (entry.shape, entry.dtype):
@@ -224,8 +230,23 @@ def _loading(name: str, entry: Any, image: _Image) -> Iterator[list[torch.Tensor
         )
 
 
+def _undo_casts(name: str, entry: Any, given: list[torch.Tensor]) -> None:
+    """An optimizer rounds what it loads to its parameters' type, and so would part from a rank that
+    has loaded nothing."""
+    loaded = _pickle(name, entry)[1]
+    if [it.shape for it in loaded] == [it.shape for it in given]:
+        for tensor, exact in zip(loaded, given, strict=True):
+            if tensor.dtype != exact.dtype:
+                tensor.data = exact.to(tensor.device)
+
+
 def _image_of(name: str, entry: Any) -> _Image:
-    """Its tensors are the entry's own."""
+    """Its tensors share the entry's memory."""
+    skeleton, tensors = _pickle(name, entry)
+    return _Image(skeleton, [*map(_Spec.of, tensors)], [tensor.detach() for tensor in tensors])
+
+
+def _pickle(name: str, entry: Any) -> tuple[bytes, list[torch.Tensor]]:
     value = entry if isinstance(entry, torch.Tensor) else entry.state_dict()
     flags = {(path, flag): getattr(part, flag) for path, part, flag in _flags_of(entry)}
     pickler = _Pickler(name, skeleton := io.BytesIO())
@@ -233,9 +254,7 @@ def _image_of(name: str, entry: Any) -> _Image:
         pickler.dump((value, flags))
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise TypeError(f"the `state_dict()` of `state[{name!r}]` must be picklable") from error
-    tensors = [tensor.detach() for tensor in pickler.tensors]
-    specs = [_Spec(it.dtype, tuple(it.shape), it.device.type) for it in tensors]
-    return _Image(skeleton.getvalue(), specs, tensors)
+    return skeleton.getvalue(), pickler.tensors
 
 
 def _flags_of(entry: object) -> Iterator[tuple[str, object, str]]:

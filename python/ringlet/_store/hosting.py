@@ -7,6 +7,7 @@ import threading
 import weakref
 
 from ringlet._core import StoreServer, StoreTls
+from ringlet._launchers import master_address
 
 _shared: weakref.WeakValueDictionary[int, StoreServer] = weakref.WeakValueDictionary()
 _sharing = threading.Lock()
@@ -52,8 +53,8 @@ def serve_if_vacant(host: str, port: int, tls: StoreTls | None = None) -> StoreS
 
 def agent_serves(host: str, port: int) -> bool:
     """Whether torchrun has told its workers that it hosts a store at this address."""
-    names = ("TORCHELASTIC_USE_AGENT_STORE", "MASTER_ADDR", "MASTER_PORT")
-    return [os.environ.get(name) for name in names] == ["True", host, str(port)]
+    told = [os.environ.get(name) for name in ("TORCHELASTIC_USE_AGENT_STORE", "MASTER_PORT")]
+    return told == ["True", str(port)] and host in (os.environ.get("MASTER_ADDR"), master_address())
 
 
 def _start(host: str, port: int, listen_fd: int | None, tls: StoreTls) -> StoreServer:

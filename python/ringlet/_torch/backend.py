@@ -16,6 +16,7 @@ from ringlet._torch.construction import is_split_from_default
 from ringlet._torch.monitored import monitored_barrier
 from ringlet._torch.nccl import NcclNames
 from ringlet._torch.operations import BARRIER, OPERATIONS, Operation
+from ringlet._torch.overloads import full_arguments
 from ringlet._torch.work import Work, failure_code
 
 
@@ -63,7 +64,8 @@ class Backend(NcclNames, compat.BackendBase):  # type: ignore[misc]
     def getBackendName(self) -> str:
         return "ringlet"
 
-    def barrier(self, opts: Any) -> Any:
+    def barrier(self, opts: Any = None) -> Any:
+        opts = opts or dist.BarrierOptions()
         device = self.adapter.barrier_device(opts)
         return _run(BARRIER, self.adapter.barrier, device, opts)
 
@@ -148,7 +150,11 @@ def _run(spec: OpSpec, start: Callable[..., Work | None], *args: Any) -> Work:
 
 
 def _offer(name: str, operation: Operation) -> None:
-    def method(self: Backend, *args: Any) -> Any:
+    arity, last = len(operation.forms[0]), operation.options or int
+
+    def method(self: Backend, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) != arity or type(args[-1]) is not last:
+            args = full_arguments(operation, args, kwargs)
         return _run(operation.spec, operation.run, self.adapter.comm, args)
 
     compat.hide_from_compiler(method)

@@ -44,4 +44,5 @@ def is_split_from_default() -> bool:
     all_come = compat.locals_of("_new_group_with_tag").get("use_local_synchronization") is False
     if not (all_come and found.get("split_from")):
         return False
-    return is_ours(BackendConfig(found["backend"]).get_device_backend_map().get("cuda", ""))
+    backend = BackendConfig(found["backend"]).get_device_backend_map().get("cuda", "")
+    return backend != "gloo" and is_ours(backend)

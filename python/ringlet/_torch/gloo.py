@@ -11,13 +11,11 @@ from ringlet._torch import compat
 from ringlet._torch.adapter import Adapter
 from ringlet._torch.backend import Backend
 from ringlet._torch.nccl import CudaOptions
-from ringlet._torch.operations import OPERATIONS, Operation
-from ringlet._torch.overloads import full_arguments
 from ringlet._torch.registration import process_group, require_adapter
 
 
 class ConstructedBackend(Backend):
-    """Programs call it themselves, in the short forms too, or add it to a group of torch's."""
+    """Programs call it themselves, or add it to a group of torch's."""
 
     def __init__(
         self,
@@ -48,25 +46,8 @@ class ConstructedBackend(Backend):
         """For `isinstance`, without which torch's object collectives refuse a bare backend."""
         return dist.ProcessGroupGloo
 
-    def barrier(self, opts: Any = None) -> Any:
-        return super().barrier(opts or dist.BarrierOptions())
-
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
         super().monitored_barrier(timeout, wait_all_ranks)
 
     def _set_default_timeout(self, timeout: timedelta) -> None:
         self.set_timeout(timeout)
-
-
-def _offer(name: str, operation: Operation) -> None:
-    full = getattr(Backend, name)
-
-    def method(self: ConstructedBackend, *args: Any, **kwargs: Any) -> Any:
-        return full(self, *full_arguments(operation, args, kwargs))
-
-    compat.hide_from_compiler(method)
-    setattr(ConstructedBackend, name, method)
-
-
-for _name, _operation in OPERATIONS.items():
-    _offer(_name, _operation)
