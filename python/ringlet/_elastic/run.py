@@ -129,7 +129,7 @@ class _Job(Generic[_T]):
         if comm.rank == 0 and (step or self._fault):
             seats = _core.name_ranks([member.seat for member in view.members])
             cause = f", after this: {str(self._fault).splitlines()[0]}" if self._fault else ""
-            logger.warning(f"run_elastic: the launcher's {seats} go on from step {step}{cause}")
+            logger.warning(f"run_elastic: step {step} goes on with the launcher's {seats}{cause}")
         self._fault, self._state.live = None, None
         self._run = run = ElasticRun(self._membership, self._state, step, self._commit_every)
         with run._hook:
