@@ -4,7 +4,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.distributed.algorithms.ddp_comm_hooks import (
+    default_hooks,
+    powerSGD_hook,
+    quantization_hooks,
+)
 from torch.distributed.algorithms.join import Join
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -12,6 +16,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import ringlet
+from harness import World
 from training import assert_same_weights, backward, batch, make_model, train
 
 
@@ -138,6 +143,35 @@ def test_ddp_with_power_sgd(world):
         assert_same_weights(fit(None, rank, 2), fit(alone, 0, 1), atol=1e-4, rtol=0)
 
     world.run(2, main, env={"GLOO_SOCKET_IFNAME": "lo"})
+
+
+@pytest.mark.parametrize(
+    ("hook", "make_state"),
+    [
+        (powerSGD_hook.powerSGD_hook, lambda: powerSGD_hook.PowerSGDState(None, 1, 2)),
+        (quantization_hooks.quantization_pertensor_hook, lambda: None),
+    ],
+    ids=["PowerSGD", "quantization"],
+)
+def test_a_hook_with_rounds_keeps_its_buckets_apart(hook, make_state):
+    def and_wait(state, bucket):
+        (future := hook(state, bucket)).wait()
+        return future
+
+    def fit(rank, each_bucket):
+        torch.manual_seed(0)
+        layers = nn.Sequential(*(nn.Linear(128, 128, bias=False) for _ in range(8)))
+        model = DDP(layers, bucket_cap_mb=0.05)
+        model.register_comm_hook(make_state(), each_bucket)
+        torch.manual_seed(rank)
+        for _ in range(10):
+            model(torch.randn(4, 128)).square().sum().backward()
+        return [parameter.grad for parameter in layers.parameters()]
+
+    def main(rank):
+        torch.testing.assert_close(fit(rank, hook), fit(rank, and_wait), atol=0, rtol=0)
+
+    World().run(2, main)
 
 
 def test_a_failure_inside_ddp_is_raised_by_backward(world):

@@ -125,6 +125,21 @@ def locals_of(function: str) -> dict[str, Any]:
     return dict(frame.f_locals) if frame else {}
 
 
+_HOOKS_WITH_ROUNDS = {
+    f"torch.distributed.algorithms.ddp_comm_hooks.{name}"
+    for name in ("powerSGD_hook", "quantization_hooks")
+}
+
+
+def is_for_hook_with_rounds() -> bool:
+    """Whether the caller was called by one of DDP's hooks that start collectives in callbacks.
+
+    Those would race with the next bucket's, and pair up with the wrong ones on other ranks.
+    """
+    frame = sys._getframe(1).f_back
+    return frame is not None and frame.f_globals.get("__name__") in _HOOKS_WITH_ROUNDS
+
+
 def place_in_unannounced_batch() -> tuple[int, int] | None:
     """A message's index and its batch's length, if `batch_isend_irecv` is posting it.
 

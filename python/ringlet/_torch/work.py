@@ -1,5 +1,6 @@
 """torch's Work, over the Communicator's."""
 
+import contextlib
 import threading
 from collections.abc import Callable
 from datetime import timedelta
@@ -9,6 +10,7 @@ import torch
 from torch.futures import Future
 
 from ringlet import _callbacks, _core
+from ringlet._errors import Error
 from ringlet._torch import compat, cuda, patches, profiler_events
 from ringlet._torch.frontend import FRONTEND
 
@@ -74,6 +76,10 @@ class Work(compat.WorkBase):  # type: ignore[misc]
                 self._future = None
             elif self._future is None:
                 self._future = cuda.future_behind(stream, gpu, self.outputs)
+        elif compat.is_for_hook_with_rounds():
+            # Its callbacks then run on this thread, as with NCCL. The future carries any error.
+            with contextlib.suppress(Error):
+                self.wait()
         with _future_lock:
             if self._future is not None:
                 return self._future
