@@ -183,7 +183,7 @@ def master_address() -> str:
 def _launchers_store(size: int) -> tuple[str, int] | None:
     if (host := master_address() or _first_host(size)) is None:
         return None
-    if "/" in host or host.count(":") == 1:
+    if "/" in host or "]" in host or host.count(":") == 1:
         raise ValueError(f"MASTER_ADDR is {host!r}, but must be a host with no scheme and no port")
     if os.environ.get("MASTER_PORT"):
         # A rank that is alone may take any port.

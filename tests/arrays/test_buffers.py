@@ -113,6 +113,8 @@ def test_a_view_of_some_fields_can_be_sent_but_never_overwrites_the_others(wrap)
             np.ones(2, FIELDS)[["x", "n"]],
             np.ones(2, FIELDS).view(np.recarray)[["x", "id"]][:1],
             np.ones(2, np.dtype(FIELDS, align=True))[["x", "id", "n", "inner"]],
+            np.ones(2, [("in", np.dtype(FIELDS[:3], align=True))])["in"][["x", "id"]],
+            np.lib.stride_tricks.as_strided(np.ones(2, FIELDS)[["x", "n"]]),
             np.ones(2, "f8,O")[["f0"]],
             np.ones(24, "u1").view("f8,i4")[["f0"]],
         ]:

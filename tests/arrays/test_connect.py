@@ -91,6 +91,7 @@ def test_jobs_that_share_a_host_get_ports_of_their_own(monkeypatch):
         ("RANK=x WORLD_SIZE=2", {}, "RANK is 'x'"),
         (OPEN_MPI + "MASTER_ADDR=tcp://127.0.0.1", {}, "MASTER_ADDR is 'tcp:"),
         (OPEN_MPI + "MASTER_ADDR=127.0.0.1:7", {}, "MASTER_ADDR.*no port"),
+        (OPEN_MPI + "MASTER_ADDR=[::1]:7", {}, "MASTER_ADDR.*no port"),
         (OPEN_MPI + "MASTER_ADDR=127.0.0.1 MASTER_PORT=0", {}, "MASTER_PORT is 0"),
         (OPEN_MPI + "OMPI_COMM_WORLD_LOCAL_SIZE=2", {}, "set MASTER_ADDR"),
         ("", {"rank": 2, "size": 2}, "`rank` is 2"),

@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import ringlet
 import ringlet._elastic.run  # once, and not in each rank
-from harness import FORK, eventually
+from harness import FORK, eventually, run_processes
 from ports import vacant_port
 from ringlet import _core
 
@@ -243,3 +243,15 @@ class Job(ExitStack):
     def longest_pause(self):
         ends = sorted(event["ended"] for event in self.events())
         return max(later - earlier for earlier, later in itertools.pairwise(ends))
+
+
+def launched(size, function, only=None, **how):
+    """Calls `function(rank)` in processes that have a launcher's variables."""
+    port = vacant_port()
+
+    def main(rank):
+        os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), GLOO_SOCKET_IFNAME="lo")
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+        return function(rank)
+
+    return run_processes(only or size, main, **how)

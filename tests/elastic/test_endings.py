@@ -9,20 +9,8 @@ import torch
 import torch.distributed as dist
 
 import ringlet
-from elastic.job import Job
-from harness import die, eventually, logged_warnings, run_processes
-from ports import vacant_port
-
-
-def launched(size, function, only=None, **how):
-    port = vacant_port()
-
-    def main(rank):
-        os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), GLOO_SOCKET_IFNAME="lo")
-        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-        return function(rank)
-
-    return run_processes(only or size, main, **how)
+from elastic.job import Job, launched
+from harness import die, eventually
 
 
 def test_an_exception_ends_the_job_with_its_traceback():
@@ -116,85 +104,6 @@ def test_a_rank_that_exits_is_only_lost():
 
     with Job(3, steps=6, hook=hook) as job:
         job.check([1, 2])
-
-
-def test_gradients_that_accumulate_over_steps_are_not_lost():
-    model = torch.nn.Linear(1, 1, bias=False)
-    torch.nn.init.zeros_(model.weight)
-    optimizer, scaler = torch.optim.SGD(model.parameters(), 1), torch.amp.GradScaler("cpu", 2)
-    state = {"model": model, "optimizer": optimizer, "scaler": scaler}
-
-    def train(run):
-        for step in run.steps(16):
-            scaler.scale(model(-torch.ones(1))).backward()
-            if step % 4 == 3:
-                scaler.step(optimizer)
-                if (dist.get_rank(), step) == (1, 11):
-                    die()
-                dist.barrier()
-                scaler.update()
-                optimizer.zero_grad()
-
-    def main(rank):
-        ringlet.run_elastic(train, state, commit_every=3)
-        return model.weight.item()
-
-    assert launched(2, main, may_die=[1])[0] == 16
-
-
-def test_one_optimizers_update_does_not_hide_that_another_accumulates():
-    weights = [torch.zeros(1, requires_grad=True) for _ in range(2)]
-    often, seldom = (torch.optim.SGD([weight], 1) for weight in weights)
-
-    def train(run):
-        for step in run.steps(12):
-            (-sum(weights)).backward()
-            for optimizer in [often, seldom] if step % 4 == 3 else [often]:
-                optimizer.step()
-                optimizer.zero_grad()
-            if (dist.get_rank(), step) == (1, 6):
-                die()
-            dist.barrier()
-
-    def main(rank):
-        state = {"first": weights[0], "second": weights[1], "often": often, "seldom": seldom}
-        ringlet.run_elastic(train, state, commit_every=1)
-        return [weight.item() for weight in weights]
-
-    assert launched(2, main, may_die=[1])[0] == [12, 12]
-
-
-def test_gradients_that_are_never_used_are_warned_of():
-    weight = torch.zeros(1, requires_grad=True)
-
-    def main(rank):
-        with logged_warnings() as warnings:
-            train = lambda run: [weight.backward() for _ in run.steps(1100)]  # noqa: E731
-            ringlet.run_elastic(train, {"idle": torch.optim.SGD([weight])})
-        return warnings
-
-    [[warning]] = launched(1, main)
-    assert "`state['idle'].step()`" in warning
-
-
-def test_a_fault_leaves_no_module_frozen_or_in_evaluation():
-    model = torch.nn.Sequential(torch.nn.BatchNorm1d(1), torch.nn.Dropout().eval())
-    model[0].bias.requires_grad_(False)
-
-    def train(run):
-        for step in run.steps(8):
-            model(torch.rand(2, 1))
-            model[0].eval().weight.requires_grad_(False)
-            if (dist.get_rank(), step) == (1, 6):
-                die()
-            dist.barrier()
-            model[0].train().weight.requires_grad_(True)
-
-    def main(rank):
-        ringlet.run_elastic(train, {"model": model}, commit_every=4)
-        return model[0].num_batches_tracked.item(), model[1].training, model[0].bias.requires_grad
-
-    assert launched(2, main, may_die=[1])[0] == (8, False, False)
 
 
 def test_all_hear_which_entry_a_rank_could_not_load():

@@ -8,7 +8,7 @@ state at every step could prove that the live one is still good.
 import contextlib
 import io
 import pickle
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,8 +16,8 @@ import torch
 
 from ringlet import _core
 from ringlet._elastic.exchange import all_gather_objects
+from ringlet._elastic.parts import Flags, Parts
 from ringlet._options import make_config
-from ringlet._torch import compat
 from ringlet._torch.frontend import FRONTEND, make_error
 
 _SHARDED = {"DTensor", "ShardedTensor", "ZeroRedundancyOptimizer", "FullyShardedDataParallel"}
@@ -78,6 +78,7 @@ class State:
         self._copies: dict[str, _Image] = {}
         self.live: Position | None = _INITIAL
         """Where the entries themselves are. None from when the user's code may touch them."""
+        self.initial_flags = self.flags()
         self.commit(_INITIAL)
 
     @property
@@ -85,13 +86,22 @@ class State:
         """Whether its copy is of a state that the ranks have shared, and not this process's own."""
         return self._committed != _INITIAL
 
-    def find_gradients(self, beyond: Container[int]) -> str | None:
-        """An optimizer that has gradients, other than of the parameters with the ids `beyond`."""
-        for name, entry in self._entries.items():
-            parameters = parameters_of(entry) if isinstance(entry, torch.optim.Optimizer) else ()
-            if any(id(it) not in beyond and it.grad is not None for it in parameters):
-                return name
-        return None
+    def parts(self) -> dict[str, Parts]:
+        return {name: Parts(name, entry) for name, entry in self._entries.items()}
+
+    def holder(self) -> Callable[[torch.Tensor], bool]:
+        """Tells whether a tensor is in the state now."""
+        tensors = [it for name, entry in self._entries.items() for it in _pickle(name, entry)[1]]
+        tensors += (it for parts in self.parts().values() for it in parts.module_tensors())
+        places = set(map(_place_of, tensors))
+        return lambda tensor: _place_of(tensor) in places
+
+    def flags(self) -> Flags:
+        return {key: on for parts in self.parts().values() for key, on in parts.flags().items()}
+
+    def set_flags(self, flags: Flags) -> None:
+        for parts in self.parts().values():
+            parts.set_flags(flags)
 
     def check(self) -> None:
         """A model may have been sharded since it was given."""
@@ -135,8 +145,8 @@ class State:
         if not self.is_the_jobs:
             self.commit(Position(view, newest.step))
         self.live = Position(view, newest.step)
-        for entry in self._entries.values():
-            _drop_gradients(entry)
+        for parts in self.parts().values():
+            parts.drop_gradients()
         return newest.step
 
     def _restore(self) -> None:
@@ -165,8 +175,10 @@ class State:
                         broadcast(spec, tensor)
 
 
-def parameters_of(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
-    return (parameter for group in optimizer.param_groups for parameter in group["params"])
+def _place_of(tensor: torch.Tensor) -> int:
+    """Views of one buffer share it."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return tensor.untyped_storage().data_ptr() if is_plain else id(tensor)
 
 
 @contextlib.contextmanager
@@ -219,8 +231,7 @@ def _loading(name: str, entry: Any, image: _Image) -> Iterator[list[torch.Tensor
             )
             raise
         _undo_casts(name, entry, tensors)
-        for path, part, flag in _flags_of(entry):
-            setattr(part, flag, flags.get((path, flag), getattr(part, flag)))
+        Parts(name, entry).set_flags(flags)
     elif (value.shape, value.dtype) == (entry.shape, entry.dtype):
         entry.copy_(value)
     else:
@@ -231,13 +242,15 @@ def _loading(name: str, entry: Any, image: _Image) -> Iterator[list[torch.Tensor
 
 
 def _undo_casts(name: str, entry: Any, given: list[torch.Tensor]) -> None:
-    """An optimizer rounds what it loads to its parameters' type, and so would part from a rank that
-    has loaded nothing."""
+    """Modules and optimizers round what they load to their parameters' type, and so would part from
+    a rank that has loaded nothing."""
     loaded = _pickle(name, entry)[1]
     if [it.shape for it in loaded] == [it.shape for it in given]:
-        for tensor, exact in zip(loaded, given, strict=True):
-            if tensor.dtype != exact.dtype:
-                tensor.data = exact.to(tensor.device)
+        casts = [pair for pair in zip(loaded, given, strict=True) if pair[0].dtype != pair[1].dtype]
+        # A module's `state_dict` gives aliases.
+        own = {it.data_ptr(): it for it in Parts(name, entry).module_tensors() if casts}
+        for tensor, exact in casts:
+            own.get(tensor.data_ptr(), tensor).data = exact.to(tensor.device)
 
 
 def _image_of(name: str, entry: Any) -> _Image:
@@ -248,20 +261,13 @@ def _image_of(name: str, entry: Any) -> _Image:
 
 def _pickle(name: str, entry: Any) -> tuple[bytes, list[torch.Tensor]]:
     value = entry if isinstance(entry, torch.Tensor) else entry.state_dict()
-    flags = {(path, flag): getattr(part, flag) for path, part, flag in _flags_of(entry)}
+    flags = Parts(name, entry).flags()
     pickler = _Pickler(name, skeleton := io.BytesIO())
     try:
         pickler.dump((value, flags))
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise TypeError(f"the `state_dict()` of `state[{name!r}]` must be picklable") from error
     return skeleton.getvalue(), pickler.tensors
-
-
-def _flags_of(entry: object) -> Iterator[tuple[str, object, str]]:
-    """What a step may switch on a module, and a fault leave switched. No `state_dict` has them."""
-    if isinstance(entry, torch.nn.Module):
-        yield from ((path, it, "training") for path, it in entry.named_modules())
-        yield from ((path, it, "requires_grad") for path, it in entry.named_parameters())
 
 
 class _Pickler(pickle.Pickler):
@@ -299,13 +305,3 @@ def _refuse_sharded(name: str, value: object) -> None:
             f"`state[{name!r}]` is sharded ({kind}), so a rank that dies would take its shard "
             "with it. run_elastic needs state that every rank holds whole; use DDP, or checkpoints"
         )
-
-
-def _drop_gradients(entry: object) -> None:
-    """A backward pass that failed leaves anything in them, and the next would add to that."""
-    if isinstance(entry, torch.Tensor):
-        entry.grad = None
-    elif isinstance(entry, torch.nn.Module | torch.optim.Optimizer):
-        entry.zero_grad(set_to_none=True)
-    elif isinstance(entry, torch.amp.GradScaler):
-        compat.forget_unscaling(entry)

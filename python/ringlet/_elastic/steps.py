@@ -8,12 +8,9 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ringlet._elastic.cadence import Cadence
+from ringlet._elastic.gradients import Gradients
 from ringlet._elastic.membership import Membership
-from ringlet._elastic.state import Position, State, parameters_of
-from ringlet._options import warn_once
-
-_LONGEST_ACCUMULATION = 500
-"""Gradients that wait for more steps were probably just left there."""
+from ringlet._elastic.state import Position, State
 
 
 class MembersChanged(BaseException):
@@ -32,13 +29,11 @@ class ElasticRun:
         self._comm, self._view = membership.comm, membership.view.number
         self._step = step
         self._has_begun = self._has_changed = False
-        self._updated: set[int] = set()
-        """The ids of the parameters that an optimizer has updated in this step."""
-        self._accumulated_steps = 0
-        self._hook = register_optimizer_step_post_hook(self._note_update)
-
-    def _note_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        self._updated.update(map(id, parameters_of(optimizer)))
+        # What `train` makes before its loop, DDP above all, must be as it was the first time.
+        self._flags = state.flags()
+        state.set_flags(state.initial_flags)
+        self._gradients = Gradients(state)
+        self._hook = register_optimizer_step_post_hook(self._gradients.note_update)
 
     @property
     def step(self) -> int:
@@ -58,29 +53,19 @@ class ElasticRun:
 
     def _count_to(self, total: int) -> Iterator[int]:
         cadence, is_commit_due = Cadence(self._comm, self._view), False
+        if self._step:
+            self._state.set_flags(self._flags)
+        self._gradients.begin()
         while self._step < total:
-            self._updated.clear()
             yield self._step
             self._step += 1
-            is_accumulating = self._is_accumulating()
+            is_accumulating = self._gradients.end_step()
             is_commit_due |= bool(self._commit_every and self._step % self._commit_every == 0)
             if self._step == total or (is_commit_due and not is_accumulating):
                 self._commit()
                 is_commit_due = False
             if self._step < total and cadence.is_check_due():
                 self._check(cadence, is_accumulating)
-
-    def _is_accumulating(self) -> bool:
-        """Gradients that await an update are in no copy, and no newcomer would get them."""
-        name = self._state.find_gradients(beyond=self._updated)
-        self._accumulated_steps = 0 if name is None else self._accumulated_steps + 1
-        if self._accumulated_steps == _LONGEST_ACCUMULATION:
-            warn_once(
-                f"run_elastic: for {_LONGEST_ACCUMULATION} steps no copy could be made and nobody "
-                f"let in, since gradients await `state[{name!r}].step()`. If it is not to use "
-                "them, call its `zero_grad()` before the step ends"
-            )
-        return name is not None
 
     def _check(self, cadence: Cadence, is_accumulating: bool) -> None:
         self._raise_fault()
