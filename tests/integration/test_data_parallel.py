@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import ringlet
 from harness import World
 from training import assert_same_weights, backward, batch, make_model, train
+from versions import needs_torch
 
 
 @pytest.mark.parametrize(
@@ -149,7 +150,11 @@ def test_ddp_with_power_sgd(world):
     ("hook", "make_state"),
     [
         (powerSGD_hook.powerSGD_hook, lambda: powerSGD_hook.PowerSGDState(None, 1, 2)),
-        (quantization_hooks.quantization_pertensor_hook, lambda: None),
+        pytest.param(
+            quantization_hooks.quantization_pertensor_hook,
+            lambda: None,
+            marks=needs_torch("2.16", "this hook misreads its futures, over Gloo too"),
+        ),
     ],
     ids=["PowerSGD", "quantization"],
 )
