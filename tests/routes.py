@@ -4,6 +4,7 @@ import contextlib
 import threading
 
 import torch
+import torch._dynamo.repro.after_dynamo  # or each rank on the compiled route loads 400 modules
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
