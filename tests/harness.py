@@ -7,6 +7,7 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
+import resource
 import signal
 import tempfile
 import time
@@ -154,6 +155,12 @@ class World:
                 return result
 
             return run_processes(size, main, **how)
+
+
+def limit_memory(spare):
+    """Lets this process map only that many more bytes."""
+    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + spare, -1))
 
 
 def state_of(pid):

@@ -1,15 +1,13 @@
 """`sendrecv` and `probe`."""
 
-import resource
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import ringlet
 from arrays.placed import by_either_transport, claimed_for_a_gpu, everywhere, on_ranks, set_timeout
-from harness import die, eventually
+from harness import die, eventually, limit_memory
 
 LARGE = 100_000
 
@@ -50,8 +48,7 @@ def test_all_hear_when_sendrecv_has_no_memory_to_set_an_overlap_apart():
     def _(comm):
         values = np.empty(1 << 30, "u1")
         if comm.rank == 0:
-            used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-            resource.setrlimit(resource.RLIMIT_AS, (used + (256 << 20), -1))
+            limit_memory(spare=256 << 20)
         with pytest.raises(ringlet.Error, match=r"failed on rank 0 .*could not allocate"):
             comm.recv(values, 0) if comm.rank else comm.sendrecv(values, values, src=1, dst=1)
 

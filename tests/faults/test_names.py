@@ -1,17 +1,15 @@
 """Whatever names a rank says which process it is, and on which host."""
 
 import os
-import resource
 import socket
 from datetime import timedelta
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import ringlet
-from harness import FORK, die, eventually, logged_warnings, run_processes
+from harness import FORK, die, eventually, limit_memory, logged_warnings, run_processes
 
 
 class Processes:
@@ -124,8 +122,7 @@ def test_a_local_failure(run, at):
         # An input that is also the output has to be copied.
         tensor = torch.empty(3 << 28, dtype=torch.uint8)
         if rank == 2:
-            used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-            resource.setrlimit(resource.RLIMIT_AS, (used + (256 << 20), -1))
+            limit_memory(spare=256 << 20)
             call = lambda: dist.all_to_all_single(tensor, tensor, group=group)  # noqa: E731
         else:
             call = lambda: dist.barrier(group)  # noqa: E731

@@ -81,9 +81,11 @@ def _ask(arguments: argparse.Namespace) -> str:
 def _ask_the_stuck(jobs: list[Job], *, with_calls: bool) -> dict[str, Any]:
     """The first answer that has a culprit, or else the largest job's."""
     answer = jobs[0].ask(with_calls=with_calls)
+    if answer["culprits"]:
+        return answer
     for job in jobs[1:]:
         with contextlib.suppress(NoAnswerError):
-            if not answer["culprits"] and (other := job.ask(with_calls=with_calls))["culprits"]:
+            if (other := job.ask(with_calls=with_calls))["culprits"]:
                 return other
     return answer
 

@@ -19,6 +19,7 @@ from ringlet._elastic.exchange import all_gather_objects
 from ringlet._elastic.parts import Flags, Parts
 from ringlet._options import make_config
 from ringlet._torch.frontend import FRONTEND, make_error
+from ringlet._torch.pickling import memory_order
 
 _SHARDED = {"DTensor", "ShardedTensor", "ZeroRedundancyOptimizer", "FullyShardedDataParallel"}
 _OWNERS = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
@@ -46,8 +47,8 @@ class _Spec(NamedTuple):
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "_Spec":
-        order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-        return cls(tensor.dtype, tuple(tensor.shape), tuple(order), tensor.device.type)
+        order = tuple(memory_order(tensor))
+        return cls(tensor.dtype, tuple(tensor.shape), order, tensor.device.type)
 
     def allocate(self, device: str) -> torch.Tensor:
         return torch.empty_permuted(self.shape, self.order, dtype=self.dtype, device=device)
@@ -230,8 +231,9 @@ def _loading(name: str, entry: Any, image: _Image) -> Iterator[list[torch.Tensor
                 "with all layers and parameter groups, before `run_elastic` is called"
             )
             raise
-        _undo_casts(name, entry, tensors)
-        Parts(name, entry).set_flags(flags)
+        parts = Parts(name, entry)
+        _undo_casts(_pickle(name, entry)[1], tensors, parts)
+        parts.set_flags(flags)
     elif (value.shape, value.dtype) == (entry.shape, entry.dtype):
         entry.copy_(value)
     else:
@@ -241,27 +243,26 @@ def _loading(name: str, entry: Any, image: _Image) -> Iterator[list[torch.Tensor
         )
 
 
-def _undo_casts(name: str, entry: Any, given: list[torch.Tensor]) -> None:
+def _undo_casts(loaded: list[torch.Tensor], given: list[torch.Tensor], parts: Parts) -> None:
     """Modules and optimizers round what they load to their parameters' type, and so would part from
     a rank that has loaded nothing."""
-    loaded = _pickle(name, entry)[1]
-    if [it.shape for it in loaded] == [it.shape for it in given]:
-        casts = [pair for pair in zip(loaded, given, strict=True) if pair[0].dtype != pair[1].dtype]
+    if [it.shape for it in loaded] != [it.shape for it in given]:
+        return
+    if casts := [(a, b) for a, b in zip(loaded, given, strict=True) if a.dtype != b.dtype]:
         # A module's `state_dict` gives aliases.
-        own = {it.data_ptr(): it for it in Parts(name, entry).module_tensors() if casts}
+        own = {it.data_ptr(): it for it in parts.module_tensors()}
         for tensor, exact in casts:
             own.get(tensor.data_ptr(), tensor).data = exact.to(tensor.device)
 
 
 def _image_of(name: str, entry: Any) -> _Image:
     """Its tensors share the entry's memory."""
-    skeleton, tensors = _pickle(name, entry)
+    skeleton, tensors = _pickle(name, entry, Parts(name, entry).flags())
     return _Image(skeleton, [*map(_Spec.of, tensors)], [tensor.detach() for tensor in tensors])
 
 
-def _pickle(name: str, entry: Any) -> tuple[bytes, list[torch.Tensor]]:
+def _pickle(name: str, entry: Any, flags: Flags | None = None) -> tuple[bytes, list[torch.Tensor]]:
     value = entry if isinstance(entry, torch.Tensor) else entry.state_dict()
-    flags = Parts(name, entry).flags()
     pickler = _Pickler(name, skeleton := io.BytesIO())
     try:
         pickler.dump((value, flags))

@@ -8,6 +8,11 @@ from typing import Any
 import torch
 
 
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    """Its dimensions, outermost first."""
+    return sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+
+
 def reduce_tensor(tensor: Any) -> Any:
     """For a pickler's `dispatch_table`. torch's own way copies the whole storage, twice."""
     is_plain = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
@@ -18,7 +23,7 @@ def reduce_tensor(tensor: Any) -> Any:
         options = {"dtype": tensor.dtype, "device": "cpu", "requires_grad": tensor.requires_grad}
         return partial(torch.empty_strided, **options), (tuple(tensor.shape), tensor.stride())
     # In the order of its memory a transposed or channels-last tensor is contiguous too.
-    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    order = memory_order(tensor)
     dense = tensor.detach().resolve_conj().resolve_neg().permute(order).contiguous()
     if not dense.data_ptr():
         return tensor.__reduce_ex__(5)
